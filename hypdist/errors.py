@@ -1,0 +1,29 @@
+"""The errors that a user can put right. The command prints them as one line, without a traceback."""
+
+from collections.abc import Collection
+
+
+class UsageError(ValueError):
+    """A bad argument, file or setting. The message gives the value and the remedy."""
+
+
+class DivergedError(FloatingPointError):
+    """Training produced a loss or a weight that is not finite."""
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_positive(**values: float | None) -> None:
+    """Each value is finite and above zero, or None."""
+    for name, value in values.items():
+        if value is not None and not 0 < value < float("inf"):
+            raise UsageError(f"{name} must be a positive number, not {value}")
+
+
+def require_fraction(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value < 1:
+            raise UsageError(f"{name} must be at least 0 and below 1, not {value}")

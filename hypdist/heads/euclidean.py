@@ -1,0 +1,84 @@
+"""The Euclidean baselines, in the form of the hyperbolic heads. They ignore c."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from hypdist.errors import require_positive
+from hypdist.heads.base import Head, constant, normal
+from hypdist.kernels.blocks import Rows
+from hypdist.kernels.links import Identity
+from hypdist.kernels.tile import Planes
+from hypdist.manifolds.unit import Points
+from hypdist.manifolds.vectors import norm
+from hypdist.sharding.layout import Axes
+from hypdist.sharding.mesh import MODEL
+
+
+class EuclideanHead(Head):
+    """A head for plain vectors, computed in their type, float32 at least. It has no time coordinate."""
+
+    link = Identity()
+
+    def points(self, x: Array, c: Array) -> Points:
+        zeros = jnp.zeros_like(x[:, :1], c.dtype)
+        return Points(zeros, x.astype(c.dtype), zeros)
+
+    def from_activations(self, v: Array, c: Array) -> Array:
+        return v
+
+
+class LinearHead(EuclideanHead):
+    """logit = x · z + bias, with `kernel` (classes, in_dim) and `bias` (classes,)."""
+
+    def __init__(
+        self,
+        in_dim: int,
+        out_dim: int,
+        *,
+        rngs: nnx.Rngs,
+        param_dtype: DTypeLike = jnp.float32,
+        class_axis: Axes = MODEL,
+    ) -> None:
+        super().__init__(in_dim, out_dim, class_axis=class_axis)
+        self.kernel = self.class_param("kernel", normal(in_dim**-0.5), (in_dim,), rngs, param_dtype)
+        self.bias = self.class_param("bias", constant(0), (), rngs, param_dtype)
+
+    def planes(self, rows: Rows, c: Array) -> Planes:
+        offset = rows["bias"]
+        return Planes(jnp.zeros_like(offset), rows["kernel"], jnp.ones_like(offset), offset)
+
+
+class CosineHead(EuclideanHead):
+    """logit = scale · cos(x, z), with `kernel` (classes, in_dim)."""
+
+    class_dims: ClassVar[dict[str, int]] = {"kernel": 0}
+
+    def __init__(
+        self,
+        in_dim: int,
+        out_dim: int,
+        *,
+        rngs: nnx.Rngs,
+        scale: float = 16.0,
+        param_dtype: DTypeLike = jnp.float32,
+        class_axis: Axes = MODEL,
+    ) -> None:
+        require_positive(scale=scale)
+        super().__init__(in_dim, out_dim, class_axis=class_axis)
+        self.scale = scale
+        self.kernel = self.class_param("kernel", normal(in_dim**-0.5), (in_dim,), rngs, param_dtype)
+
+    def points(self, x: Array, c: Array) -> Points:
+        x = x.astype(c.dtype)
+        return super().points(x / norm(x), c)
+
+    def planes(self, rows: Rows, c: Array) -> Planes:
+        z = rows["kernel"]
+        zeros = jnp.zeros_like(z[:, 0])
+        return Planes(zeros, (1 / norm(z)) * z, zeros + self.scale, zeros)

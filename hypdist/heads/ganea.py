@@ -1,0 +1,95 @@
+"""The head whose hyperplanes pass through learned points of the ball."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from hypdist.errors import UsageError
+from hypdist.heads.base import normal
+from hypdist.heads.hyperbolic import InputSpace
+from hypdist.heads.hyperplane import ClampedHead
+from hypdist.kernels.blocks import Rows
+from hypdist.kernels.tile import Planes
+from hypdist.manifolds import Poincare, poincare
+from hypdist.manifolds.parameters import Curvature, LearnableCurvature, ManifoldParam, follow
+from hypdist.manifolds.vectors import as_curvature, dot, norm, shrinkage
+from hypdist.sharding.layout import Axes
+from hypdist.sharding.mesh import MODEL
+
+
+class HypRegressionPoincare(ClampedHead):
+    """The head of Ganea et al. 2018: logit = 2|z| · signed distance to the hyperplane through p, normal to z.
+
+    z is a row of `kernel` and p a row of `bias`, both (classes, dim). `bias` is a `ManifoldParam`, stored
+    in float32 at least: train it with `riemannian_adam` or `riemannian_sgd`.
+
+    `curvature` is the c of the ball that holds `bias`, and so the c of every call: a number, a
+    `LearnableCurvature`, or a lambda that returns the value of one. `HyperplaneHead` has the other arguments.
+    """
+
+    model = Poincare
+
+    def __init__(
+        self,
+        manifold_module: Poincare,
+        in_dim: int,
+        out_dim: int,
+        *,
+        rngs: nnx.Rngs,
+        input_space: InputSpace = "manifold",
+        clamping_factor: float | None = 1.0,
+        smoothing_factor: float = 50.0,
+        curvature: Curvature = 1.0,
+        param_dtype: DTypeLike = jnp.float32,
+        class_axis: Axes = MODEL,
+    ) -> None:
+        super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
+        self._set_clamp(clamping_factor, smoothing_factor)
+        self.curvature = follow(curvature)
+        self.kernel = self.class_param("kernel", normal(1.0), (self.dim,), rngs, param_dtype)
+        self.bias = self.class_param(
+            "bias",
+            normal(0.01),
+            (self.dim,),
+            rngs,
+            jnp.promote_types(param_dtype, jnp.float32),
+            variable=ManifoldParam,
+            manifold=manifold_module,
+            curvature=self.curvature,
+        )
+
+    def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
+        own = self.curvature
+        if c is None:
+            if callable(own) and not isinstance(own, LearnableCurvature):
+                raise UsageError(
+                    "this head cannot follow its curvature callable; pass c= in each call, or create a "
+                    "LearnableCurvature before the head and pass it as curvature="
+                )
+            return own() if callable(own) else own
+        if not isinstance(c, jax.core.Tracer):
+            as_curvature(c, jnp.float32)
+            value = own() if callable(own) else own
+            if isinstance(value, jax.core.Tracer):
+                raise UsageError(f"c={c} is fixed, but this head's curvature is learned; leave c out")
+            if not math.isclose(float(c), float(value), rel_tol=1e-6):  # type: ignore[arg-type]
+                raise UsageError(
+                    f"c={c} disagrees with this head's curvature {float(value):g}; "
+                    f"leave c out, or build the head with curvature={c}"
+                )
+        return c
+
+    def planes(self, rows: Rows, c: Array) -> Planes:
+        # With q = √c · proj(p), kept as a factor on p so that no second (classes, dim) array is made.
+        z, p, s = rows["kernel"], rows["bias"], jnp.sqrt(c)
+        length, p_length = norm(z), norm(p)
+        to_q = s * shrinkage(p_length, poincare.max_norm(c))
+        g = 2 * to_q * dot(p, z) / (length * poincare.margin((to_q * p_length) ** 2, 1))
+        scale = 2 / s * length[:, 0]
+        return Planes(-g[:, 0], (1 / length) * z + (g * to_q) * p, scale, jnp.zeros_like(scale))

@@ -1,0 +1,51 @@
+"""The input side of the heads that take a manifold."""
+
+from __future__ import annotations
+
+from typing import ClassVar, Literal
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from hypdist.errors import UsageError, require_choice
+from hypdist.heads.base import Head
+from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.unit import Points
+from hypdist.sharding.layout import Axes
+
+InputSpace = Literal["manifold", "tangent"]
+
+
+def tangent_at_origin(manifold: Hyperbolic, v: Array) -> Array:
+    """The manifold's tangent vector at the origin with the direction and length of the spatial vector v."""
+    v = v.astype(manifold.dtype) / manifold.origin_stretch
+    return jnp.concatenate([jnp.zeros_like(v[..., :1]), v], axis=-1) if manifold.time_entries else v
+
+
+class HyperbolicHead(Head):
+    """A head for points of one hyperbolic model, or for tangent vectors at its origin."""
+
+    model: ClassVar[type[Hyperbolic]]
+
+    def __init__(
+        self, manifold_module: Hyperbolic, in_dim: int, out_dim: int, input_space: InputSpace, class_axis: Axes
+    ) -> None:
+        if not isinstance(manifold_module, self.model):
+            raise UsageError(
+                f"{type(self).__name__} needs hypdist.manifolds.{self.model.__name__}(), not {manifold_module!r}"
+            )
+        require_choice("input_space", input_space, ("manifold", "tangent"))
+        super().__init__(in_dim, out_dim, time_entries=self.model.time_entries, class_axis=class_axis)
+        self.manifold = manifold_module
+        self.input_space = input_space
+
+    def compute_dtype(self, x: Array) -> DTypeLike:
+        return self.manifold.dtype
+
+    def points(self, x: Array, c: Array) -> Points:
+        return self.manifold.tangent_to_unit(x, c) if self.input_space == "tangent" else self.manifold.to_unit(x, c)
+
+    def from_activations(self, v: Array, c: Array) -> Array:
+        v = tangent_at_origin(self.manifold, v)
+        return v if self.input_space == "tangent" else self.manifold.expmap_0(v, c)

@@ -1,0 +1,98 @@
+"""Heads whose logit is a signed distance to a hyperplane, set by a direction and a distance from the origin."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from hypdist.errors import require_positive
+from hypdist.heads.base import Draw, normal, uniform
+from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
+from hypdist.kernels.blocks import Rows
+from hypdist.kernels.links import Asinh
+from hypdist.kernels.tile import Planes
+from hypdist.manifolds import Hyperboloid, Poincare, ProperVelocity, unit
+from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.vectors import norm
+from hypdist.sharding.layout import Axes
+from hypdist.sharding.mesh import MODEL
+
+
+class ClampedHead(HyperbolicHead):
+    """A head with the link asinh ∘ clamp."""
+
+    def _set_clamp(self, clamping_factor: float | None, smoothing_factor: float) -> None:
+        require_positive(clamping_factor=clamping_factor, smoothing_factor=smoothing_factor)
+        self.clamping_factor = clamping_factor
+        self.smoothing_factor = smoothing_factor
+        self.link = Asinh(clamping_factor, smoothing_factor)
+
+
+class HyperplaneHead(ClampedHead):
+    """logit = |z| · signed distance to the hyperplane orthogonal to z at expmap_0(r ẑ), lengths in the metric.
+
+    z is a row of `kernel` (classes, dim) and r the entry of `bias` (classes, 1).
+
+    Args:
+        manifold_module: the model of the input. Its `dtype` is the compute type.
+        in_dim: the input's width, which on the hyperboloid includes time.
+        out_dim: the global class count.
+        input_space: "manifold" for points, "tangent" for tangent vectors at the origin.
+        clamping_factor: caps asinh's argument smoothly at this times ln(2/ε), as hyperbolix did up to
+            1.0.0; gradients stop beyond. None turns the cap off, as in hyperbolix 1.4.0.
+        smoothing_factor: how sharply the cap sets in.
+        param_dtype: the storage type.
+        class_axis: the mesh axis, or axes, that split the classes; None replicates them.
+    """
+
+    def __init__(
+        self,
+        manifold_module: Hyperbolic,
+        in_dim: int,
+        out_dim: int,
+        *,
+        rngs: nnx.Rngs,
+        input_space: InputSpace = "manifold",
+        clamping_factor: float | None = 1.0,
+        smoothing_factor: float = 50.0,
+        param_dtype: DTypeLike = jnp.float32,
+        class_axis: Axes = MODEL,
+    ) -> None:
+        super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
+        self._set_clamp(clamping_factor, smoothing_factor)
+        kernel, bias = self._draws()
+        self.kernel = self.class_param("kernel", kernel, (self.dim,), rngs, param_dtype)
+        self.bias = self.class_param("bias", bias, (1,), rngs, param_dtype)
+
+    def _draws(self) -> tuple[Draw, Draw]:
+        return normal((2 * self.dim * self.num_classes) ** -0.5), normal(0.01)
+
+    def planes(self, rows: Rows, c: Array) -> Planes:
+        z, s = rows["kernel"], jnp.sqrt(c)
+        length = norm(z)[:, 0]
+        time, stretch = unit.hyperplane(self.model.origin_stretch * s * rows["bias"][:, 0])
+        scale = self.model.origin_stretch / s * length
+        return Planes(time, (stretch / length)[:, None] * z, scale, jnp.zeros_like(scale))
+
+
+class HypRegressionPoincarePP(HyperplaneHead):
+    """The HNN++ head on the Poincaré ball (Shimizu et al. 2020). `HyperplaneHead` has the arguments."""
+
+    model = Poincare
+
+
+class HypRegressionHyperboloid(HyperplaneHead):
+    """The Lorentz head on the hyperboloid (Bdeir et al. 2023). `HyperplaneHead` has the arguments."""
+
+    model = Hyperboloid
+
+
+class HypRegressionPV(HyperplaneHead):
+    """The proper velocity head (Chen et al. 2026). `HyperplaneHead` has the arguments."""
+
+    model = ProperVelocity
+
+    def _draws(self) -> tuple[Draw, Draw]:
+        return normal(0.01), uniform(0.001)

@@ -1,0 +1,96 @@
+"""Cutting a shard's classes and a batch's rows into blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hypdist.kernels.tile import NO_LOGIT, Planes, Queries, Summary
+from hypdist.sharding.layout import Tree, pad_rows
+
+Rows = dict[str, Array]
+"""A head's parameters by name, for some classes."""
+
+
+class Shape(NamedTuple):
+    """The size of a block or a tile."""
+
+    rows: int
+    classes: int
+
+
+def stack(tree: Tree, size: int, fill: float = 0) -> Tree:
+    """Pads each leaf's first axis to a multiple of `size`, and splits it into (count, size)."""
+    return jax.tree.map(lambda leaf: pad_rows(leaf, size, fill).reshape(-1, size, *leaf.shape[1:]), tree)
+
+
+def stack_queries(queries: Queries, size: int) -> Queries:
+    """`stack`, with a floor for the padding rows that keeps every link finite."""
+    return stack(queries, size)._replace(floor=stack(queries.floor, size, 1))
+
+
+def stack_cotangent(cotangent: Summary, size: int) -> Summary:
+    """`stack`, with a peak for the padding rows so high that their zero weight never meets an overflow."""
+    return stack(cotangent, size)._replace(peak=stack(cotangent.peak, size, -NO_LOGIT))
+
+
+def unstack(tree: Tree, length: int) -> Tree:
+    """Undoes `stack` for leaves that had `length` rows."""
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:length], tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """How to read one shard of a head's parameters, `size` classes at a time and with no copy of the whole."""
+
+    planes: Callable[[Rows, Any], Planes]
+    """Maps rows, classes first, and the constants that all classes share, to planes."""
+    class_dims: dict[str, int]
+    num_classes: int
+    local_classes: int
+    size: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.local_classes // self.size)
+
+    def _start(self, index: Array) -> Array:
+        # The last block slides back over the one before it, rather than past the end.
+        return jnp.minimum(index * self.size, self.local_classes - self.size).astype(jnp.int32)
+
+    def ids(self, index: Array, first: Array) -> Array:
+        """A block's global class ids: −1 for padding, and for classes that the block before it has."""
+        local = self._start(index) + jnp.arange(self.size, dtype=jnp.int32)
+        return jnp.where((local >= index * self.size) & (first + local < self.num_classes), first + local, -1)
+
+    def read(self, shard: Rows, index: Array) -> Rows:
+        return {
+            name: jnp.moveaxis(lax.dynamic_slice_in_dim(shard[name], self._start(index), self.size, dim), dim, 0)
+            for name, dim in self.class_dims.items()
+        }
+
+    def write(self, shard: Rows, index: Array, rows: Rows) -> Rows:
+        """Blocks may overlap, so write them last to first."""
+        return {
+            name: lax.dynamic_update_slice_in_dim(shard[name], jnp.moveaxis(rows[name], 0, dim), self._start(index), dim)
+            for name, dim in self.class_dims.items()
+        }
+
+    def take(self, shard: Rows, local: Array) -> Rows:
+        """The rows at these positions in the shard."""
+        return {
+            name: jnp.moveaxis(jnp.take(shard[name], local, axis=dim, mode="clip"), dim, 0)
+            for name, dim in self.class_dims.items()
+        }
+
+    def add(self, shard: Rows, local: Array, rows: Rows) -> Rows:
+        """The transpose of `take`, added to `shard`."""
+        return {
+            name: shard[name].at[(slice(None),) * dim + (local,)].add(jnp.moveaxis(rows[name], 0, dim))
+            for name, dim in self.class_dims.items()
+        }

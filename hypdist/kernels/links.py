@@ -1,0 +1,126 @@
+"""The links and their derivatives, defined once for every back end.
+
+They use only operations that lower in XLA, Triton and Mosaic, and are never differentiated by JAX.
+"""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from hypdist.kernels import polynomials
+from hypdist.manifolds import unit
+from hypdist.manifolds.vectors import dot
+
+Log = Callable[[Array], Array]
+
+
+class Link(abc.ABC):
+    """The function between a head's product a = X · W and its logit."""
+
+    @abc.abstractmethod
+    def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:
+        """link(a) and link′(a). `floor` is the least a that the product can resolve."""
+
+    def apply(self, a: Array, floor: Array) -> Array:
+        """link(a), differentiable."""
+        return _apply(self, a, floor)
+
+    def paired(self, points: unit.Points, time: Array, space: Array) -> Array:
+        """link(X[i] · W[i]) for W = (time, space), at full precision and differentiable: the target's term."""
+        a = points.time[..., 0] * time + dot(points.space, space)[..., 0]
+        return self.apply(a, jnp.zeros_like(a))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _apply(link: Link, a: Array, floor: Array) -> Array:
+    return link(a, floor)[0]
+
+
+@_apply.defjvp
+def _apply_jvp(link: Link, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    value, slope = link(*primals)
+    return value, slope * tangents[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity(Link):
+    """The Euclidean heads' link."""
+
+    def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:
+        return a, jnp.ones_like(a)
+
+
+@dataclasses.dataclass(frozen=True)
+class Logarithm(Link):
+    """The Busemann heads' link, for W = (1, −ẑ).
+
+    A floored product keeps the slope at the floor, so a class that a point lines up with is still pushed away.
+    """
+
+    def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:
+        a = jnp.where(a < floor, floor, a)
+        return log(a), 1 / a
+
+    def paired(self, points: unit.Points, time: Array, space: Array) -> Array:
+        return jnp.log(unit.horosphere_argument(points, -space)[..., 0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Asinh(Link):
+    """The hyperplane heads' link: asinh, after the smooth clamp if there is a `clamping_factor`."""
+
+    clamping_factor: float | None = None
+    smoothing_factor: float = 50.0
+
+    def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:
+        if self.clamping_factor is None:
+            return _asinh(a, log)
+        limit, beta = unit.clamp_limit(self.clamping_factor, a.dtype), self.smoothing_factor
+        inside = ~(jnp.abs(a) > limit)
+        decay = jnp.exp(beta * (limit - jnp.abs(a)))
+        fits = _clamped_polynomials(limit, beta, float(jnp.finfo(a.dtype).eps))
+        if fits is None:
+            value, slope = _asinh(jnp.where(inside, a, _signed(limit - log(1 + decay) / beta, a)), log)
+            return value, jnp.where(inside, slope, slope * decay / (1 + decay))
+        value, slope = _asinh(a, log)
+        return (
+            jnp.where(inside, value, _signed(polynomials.evaluate(fits[0], decay), a)),
+            jnp.where(inside, slope, decay * polynomials.evaluate(fits[1], decay)),
+        )
+
+
+def _signed(size: Array, like: Array) -> Array:
+    return jnp.where(like < 0, -size, size)
+
+
+def _asinh(a: Array, log: Log) -> tuple[Array, Array]:
+    size, square = jnp.abs(a), a * a
+    huge = size > 1e9  # The square may overflow, and the 1 beside it is lost anyway.
+    hypotenuse = jnp.where(huge, size, jnp.sqrt(square + 1))
+    # Near 0 the logarithm has only absolute accuracy, and three terms of the series are exact.
+    small = size < float(jnp.finfo(a.dtype).eps) ** (1 / 7)
+    value = jnp.where(small, a * (1 + square * (square * (3 / 40) - 1 / 6)), _signed(log(size + hypotenuse), a))
+    return value, 1 / hypotenuse
+
+
+@functools.cache
+def _clamped_polynomials(limit: float, beta: float, eps: float) -> tuple[tuple[float, ...], ...] | None:
+    """Beyond the clamp's limit, the link and its slope over e, as polynomials in e = exp(β (m − |a|)).
+
+    They spare a logarithm and a division. None where short ones do not reach `eps`, as in float64.
+    """
+
+    def clamped(e: np.ndarray) -> np.ndarray:
+        return limit - np.log1p(e) / beta
+
+    value = polynomials.fit(lambda e: np.arcsinh(clamped(e)), 0, 1, eps * np.arcsinh(limit) / 2)
+    slope = polynomials.fit(lambda e: 1 / ((1 + e) * np.hypot(1, clamped(e))), 0, 1, eps / np.hypot(1, limit))
+    return (value, slope) if value and slope else None

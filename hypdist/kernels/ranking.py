@@ -1,0 +1,60 @@
+"""One shard's exact top k."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hypdist.kernels.blocks import Rows, Table, stack, stack_queries, unstack
+from hypdist.kernels.tile import Formula, Queries
+from hypdist.sharding.layout import vary, varying_axes
+
+GROUP = 16
+
+Ranking = tuple[Array, Array]
+"""Scores and class ids, (batch, k) each, best first."""
+
+
+def shard_top_k(
+    formula: Formula, table: Table, block_rows: int, k: int, queries: Queries, shard: Rows, constants: Any, first: Array
+) -> Ranking:
+    """Ties go to the lower id. A shard with fewer than k classes fills up with −∞."""
+    batch = stack_queries(queries, block_rows)
+
+    def visit(best: Ranking, index: Array) -> tuple[Ranking, None]:
+        planes, ids = table.planes(table.read(shard, index), constants), table.ids(index, first)
+
+        def visit_rows(rows: tuple[Queries, Ranking]) -> Ranking:
+            logits, _, _ = formula.logits(rows[0], planes)
+            return best_of(k, rows[1], _candidates(jnp.where(ids[:, None] >= 0, logits, -jnp.inf), ids, k))
+
+        return lax.map(visit_rows, (batch, best)), None
+
+    shape = (*batch.time.shape, k)
+    nothing = (jnp.full(shape, -jnp.inf, batch.time.dtype), jnp.full(shape, -1, jnp.int32))
+    best, _ = lax.scan(visit, vary(nothing, varying_axes(queries)), jnp.arange(table.count, dtype=jnp.int32))
+    return unstack(best, len(queries.time))
+
+
+def best_of(k: int, *rankings: Ranking) -> Ranking:
+    """The k best of all the entries; ties go to the earlier."""
+    scores, ids = (jnp.concatenate(parts, axis=1) for parts in zip(*rankings, strict=True))
+    scores, positions = lax.top_k(scores, k)
+    return scores, jnp.take_along_axis(ids, positions, axis=1, mode="promise_in_bounds")
+
+
+def _candidates(logits: Array, ids: Array, k: int) -> Ranking:
+    """Some of a (classes, batch) tile's entries, in class order, among which are each row's k best.
+
+    Selecting costs far more than a maximum. The k best lie in the k groups with the best maxima, so
+    only those groups are selected from.
+    """
+    classes, batch = logits.shape
+    if classes <= 4 * k * GROUP:
+        return logits.T, jnp.broadcast_to(ids, (batch, classes))
+    groups = stack(logits, GROUP, -jnp.inf)
+    chosen = jnp.sort(lax.top_k(groups.max(axis=1).T, k)[1], axis=1)
+    scores = groups[chosen, :, jnp.arange(batch)[:, None]]
+    return scores.reshape(batch, -1), stack(ids, GROUP, -1)[chosen].reshape(batch, -1)

@@ -1,0 +1,133 @@
+"""The mathematics of one tile of classes × rows. Every back end runs these same functions.
+
+    logit[k, b] = scale[k] · link(time[k] · X₀[b] + space[k] · X_s[b]) + offset[k]
+
+A row's own target is left out of every sum: the loss adds it apart, at full precision.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hypdist.kernels.links import Link, Log
+from hypdist.manifolds.unit import Points
+from hypdist.manifolds.vectors import norm
+
+Precision = Literal["highest", "bfloat16"]
+
+NO_LOGIT = -1e30
+"""The running maximum before any class is seen. Unlike −∞, it can be subtracted from itself."""
+
+
+class Planes(NamedTuple):
+    """Classes, in the form that all heads share."""
+
+    time: Array  # (classes,)
+    space: Array  # (classes, dim)
+    scale: Array  # (classes,)
+    offset: Array  # (classes,)
+
+
+class Queries(NamedTuple):
+    """Rows of the batch."""
+
+    time: Array  # (batch,)
+    space: Array  # (batch, dim)
+    floor: Array  # (batch,): the least product that rounding leaves meaningful
+    labels: Array  # (batch,) int32
+
+
+class Summary(NamedTuple):
+    """For each row, what the loss needs to know of some classes."""
+
+    peak: Array  # the largest logit
+    mass: Array  # Σ exp(logit − peak)
+    total: Array  # Σ logit; zero without label smoothing
+
+    @classmethod
+    def empty(cls, like: Array) -> Summary:
+        return cls(jnp.full_like(like, NO_LOGIT), jnp.zeros_like(like), jnp.zeros_like(like))
+
+    def merge(self, other: Summary) -> Summary:
+        peak = jnp.maximum(self.peak, other.peak)
+        mass = self.mass * jnp.exp(self.peak - peak) + other.mass * jnp.exp(other.peak - peak)
+        return Summary(peak, mass, self.total + other.total)
+
+
+class Gradients(NamedTuple):
+    """A tile's share of the gradient."""
+
+    time: Array  # of `Queries.time`
+    space: Array  # of `Queries.space`
+    planes: Planes
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """What is fixed when a tile is compiled."""
+
+    link: Link
+    precision: Precision = "highest"
+    smoothing: bool = False
+    log: Log = jnp.log
+
+    def queries(self, points: Points, labels: Array) -> Queries:
+        rounding = 2**-8 if self.precision == "bfloat16" else 2 * float(jnp.finfo(points.space.dtype).eps)
+        floor = lax.stop_gradient(points.gap + rounding * norm(points.space))
+        return Queries(points.time[:, 0], points.space, floor[:, 0], labels)
+
+    def product(self, left: Array, right: Array, contract: tuple[int, int], dtype: Any) -> Array:
+        """A matrix product at this precision, accumulated in `dtype`."""
+        narrow = self.precision == "bfloat16"
+        if narrow:
+            left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+        axes = (((contract[0],), (contract[1],)), ((), ()))
+        precision = lax.Precision.DEFAULT if narrow else lax.Precision.HIGHEST
+        return lax.dot_general(left, right, axes, precision, preferred_element_type=dtype)
+
+    def argument(self, queries: Queries, planes: Planes) -> Array:
+        """X · W, (classes, batch). Time is a rank-one term, so the product keeps the width `dim`."""
+        spatial = self.product(planes.space, queries.space, (1, 1), queries.time.dtype)
+        return spatial + planes.time[:, None] * queries.time[None, :]
+
+    def logits(self, queries: Queries, planes: Planes) -> tuple[Array, Array, Array]:
+        """The logits, and the link's value and slope; (classes, batch) each."""
+        value, slope = self.link(self.argument(queries, planes), queries.floor[None, :], self.log)
+        return planes.scale[:, None] * value + planes.offset[:, None], value, slope
+
+    def summarize(self, queries: Queries, planes: Planes, ids: Array) -> Summary:
+        """`ids` holds each class's global id, or −1 for padding."""
+        logits, _, _ = self.logits(queries, planes)
+        counted = _counted(queries, ids)
+        masked = jnp.where(counted, logits, -jnp.inf)
+        peak = jnp.maximum(jnp.max(masked, axis=0), NO_LOGIT)
+        mass = jnp.sum(jnp.exp(masked - peak[None, :]), axis=0)
+        total = jnp.sum(jnp.where(counted, masked, 0), axis=0) if self.smoothing else jnp.zeros_like(mass)
+        return Summary(peak, mass, total)
+
+    def gradients(self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary) -> Gradients:
+        """Recomputes the tile and pulls back `cotangent`, whose `peak` is the forward pass's own."""
+        logits, value, slope = self.logits(queries, planes)
+        d_logits = cotangent.mass[None, :] * jnp.exp(logits - cotangent.peak[None, :])
+        if self.smoothing:
+            d_logits += cotangent.total[None, :]
+        d_logits = jnp.where(_counted(queries, ids), d_logits, 0)
+        d_a = d_logits * slope * planes.scale[:, None]
+        return Gradients(
+            time=jnp.sum(d_a * planes.time[:, None], axis=0),
+            space=self.product(d_a, planes.space, (0, 0), d_a.dtype),
+            planes=Planes(
+                time=jnp.sum(d_a * queries.time[None, :], axis=1),
+                space=self.product(d_a, queries.space, (1, 0), d_a.dtype),
+                scale=jnp.sum(d_logits * value, axis=1),
+                offset=jnp.sum(d_logits, axis=1),
+            ),
+        )
+
+
+def _counted(queries: Queries, ids: Array) -> Array:
+    return (ids[:, None] >= 0) & (ids[:, None] != queries.labels[None, :])

@@ -1,0 +1,47 @@
+"""Flat space."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from hypdist.manifolds.base import Manifold
+from hypdist.manifolds.vectors import dot, norm
+
+
+class Euclidean(Manifold):
+    """ℝᵈ, behind the interface of the hyperbolic models. c is ignored, and may be 0."""
+
+    def _cast(self, c: ArrayLike, *arrays: ArrayLike) -> tuple[Array, ...]:
+        return super()._cast(1.0, *arrays)
+
+    def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
+        return jnp.asarray(x, self.dtype)
+
+    def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        return self.proj(x, c) + self.proj(y, c)
+
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        return norm(self.logmap(y, x, c))[..., 0]
+
+    def expmap(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        return self.addition(x, v, c)
+
+    def expmap_0(self, v: ArrayLike, c: ArrayLike) -> Array:
+        return self.proj(v, c)
+
+    def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        return self.proj(y, c) - self.proj(x, c)
+
+    def logmap_0(self, y: ArrayLike, c: ArrayLike) -> Array:
+        return self.proj(y, c)
+
+    def ptransp(self, v: ArrayLike, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        return self.proj(v, c)
+
+    def tangent_inner(self, u: ArrayLike, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        return dot(self.proj(u, c), self.proj(v, c))[..., 0]
+
+    def egrad2rgrad(self, grad: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        return self.proj(grad, c)

@@ -1,0 +1,110 @@
+"""The Poincaré ball."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from hypdist.manifolds import unit
+from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.vectors import cap_norm, dot, norm
+
+
+def max_norm(c: Array) -> Array:
+    """The largest norm that `proj` lets through: 1/√c − ε^0.75."""
+    return 1 / jnp.sqrt(c) - float(jnp.finfo(c.dtype).eps) ** 0.75
+
+
+def margin(squared_norm: Array, c: ArrayLike) -> Array:
+    """1 − c|x|², kept positive against rounding at the boundary."""
+    return jnp.maximum(1 - c * squared_norm, jnp.finfo(squared_norm.dtype).eps)
+
+
+def _mobius_add(x: Array, y: Array, c: Array) -> Array:
+    # Written in x + y, so that nothing cancels when y is near −x.
+    total, room = x + y, margin(dot(x, x), c)
+    spread = c * dot(total, total)
+    return (room * total + spread * x) / (room * margin(dot(y, y), c) + spread)
+
+
+class Poincare(Hyperbolic):
+    """The ball |x| < 1/√c with the metric λ² ⟨u, v⟩, where λ = 2 / (1 − c|x|²).
+
+    Points stay within `proj`'s cap, which at c = 1 is the radius ρ = 12.6 in float32 and 27.7 in float64.
+    """
+
+    origin_stretch = 2.0
+
+    compute_mlr_pp = Hyperbolic._mlr
+    busemann = Hyperbolic._busemann
+
+    def conformal_factor(self, x: ArrayLike, c: ArrayLike) -> Array:
+        """λ, keeping a last axis of length 1."""
+        c, x = self._cast(c, x)
+        return 2 / margin(dot(x, x), c)
+
+    def to_unit(self, x: ArrayLike, c: ArrayLike) -> unit.Points:
+        c, x = self._cast(c, self.proj(x, c))
+        factor = self.conformal_factor(x, c)
+        return unit.from_coordinates(factor - 1, jnp.sqrt(c) * factor * x)
+
+    def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
+        c, x = self._cast(c, x)
+        return cap_norm(x, max_norm(c))
+
+    def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        c, x, y = self._cast(c, x, y)
+        return self.proj(_mobius_add(x, y, c), c)
+
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        c, x, y = self._cast(c, x, y)
+        half_chord = norm(x - y) * jnp.sqrt(c / (margin(dot(x, x), c) * margin(dot(y, y), c)))
+        return 2 / jnp.sqrt(c) * jnp.arcsinh(half_chord)[..., 0]
+
+    def expmap(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, v, x = self._cast(c, v, x)
+        return self.addition(x, self.expmap_0(self.conformal_factor(x, c) / 2 * v, c), c)
+
+    def expmap_0(self, v: ArrayLike, c: ArrayLike) -> Array:
+        c, v = self._cast(c, v)
+        length = norm(v)
+        return jnp.minimum(jnp.tanh(jnp.sqrt(c) * length) / jnp.sqrt(c), max_norm(c)) / length * v
+
+    def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, y, x = self._cast(c, y, x)
+        # |−x ⊕ y| saturates for far pairs, so the length comes from `dist`. For a near pair the two
+        # floored norms cancel, which keeps the derivative at y = x.
+        step = y - x
+        length, room = norm(step), margin(dot(x, x), c)
+        heading = room * step - c * length**2 * x
+        heading_length = length * jnp.sqrt(room * margin(dot(y, y), c) + c * length**2)
+        return room / 2 * self.dist(x, y, c)[..., None] / heading_length * heading
+
+    def logmap_0(self, y: ArrayLike, c: ArrayLike) -> Array:
+        return self.logmap(y, jnp.zeros_like(y), c)
+
+    def ptransp(self, v: ArrayLike, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        c, v, x, y = self._cast(c, v, x, y)
+        # The gyration gyr[y, −x] is the rotation (p + Ω)/(p − Ω), with p = 1 − c x·y and Ω = c x∧y.
+        # Written in y − x, it stays a rotation for a short step near the boundary.
+        step = y - x
+        xx, xs, ss, xv, sv = dot(x, x), dot(x, step), dot(step, step), dot(x, v), dot(step, v)
+        room_x, room_y = margin(xx, c), margin(dot(y, y), c)
+        p = room_x - c * xs
+        along_x = p * sv + c * (xs * sv - ss * xv)
+        along_step = p * xv + c * (xx * sv - xs * xv)
+        turn = 2 * c / (room_x * room_y + c * ss)
+        return room_y / room_x * (v + turn * along_x * x - turn * along_step * step)
+
+    def tangent_inner(self, u: ArrayLike, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, u, v = self._cast(c, u, v)
+        return (self.conformal_factor(x, c) ** 2 * dot(u, v))[..., 0]
+
+    def egrad2rgrad(self, grad: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, grad = self._cast(c, grad)
+        return grad * self.conformal_factor(x, c) ** -2
+
+    def is_in_manifold(self, x: ArrayLike, c: ArrayLike) -> Array:
+        c, x = self._cast(c, x)
+        return c * dot(x, x)[..., 0] < 1

@@ -1,0 +1,87 @@
+"""The proper velocity model: the hyperboloid, charted by its spatial coordinates."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from hypdist.manifolds import unit
+from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.vectors import MAX_RADIUS, MIN_NORM, dot, norm
+
+
+def lorentz_factor(x: Array, c: ArrayLike) -> Array:
+    """γ = √(1 + c|x|²) = cosh ρ."""
+    return jnp.sqrt(1 + c * dot(x, x))
+
+
+def _half_chord(x: Array, y: Array, c: Array) -> Array:
+    """sinh(D/2) for D = √c · dist(x, y), from a law of cosines in which all terms are positive."""
+    norm_x, norm_y, s = norm(x), norm(y), jnp.sqrt(c)
+    radial = jnp.sinh((jnp.arcsinh(s * norm_x) - jnp.arcsinh(s * norm_y)) / 2)
+    turn = x / norm_x - y / norm_y
+    return jnp.sqrt(jnp.maximum(radial**2 + c * norm_x * norm_y * dot(turn, turn) / 4, MIN_NORM**2))
+
+
+class ProperVelocity(Hyperbolic):
+    """All of ℝᵈ, with the metric ⟨u, v⟩ − c ⟨x, u⟩⟨x, v⟩ / (1 + c|x|²)."""
+
+    compute_mlr = Hyperbolic._mlr
+
+    def to_unit(self, x: ArrayLike, c: ArrayLike) -> unit.Points:
+        c, x = self._cast(c, x)
+        return unit.from_coordinates(lorentz_factor(x, c), jnp.sqrt(c) * x)
+
+    def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
+        return self._cast(c, x)[1]
+
+    def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        c, x, y = self._cast(c, x, y)
+        return self.ptransp_0(y, x, c) + lorentz_factor(y, c) * x
+
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        c, x, y = self._cast(c, x, y)
+        return 2 / jnp.sqrt(c) * jnp.arcsinh(_half_chord(x, y, c))[..., 0]
+
+    def expmap(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, v, x = self._cast(c, v, x)
+        length = jnp.sqrt(c) * self.tangent_norm(v, x, c)[..., None]
+        travelled = jnp.minimum(length, MAX_RADIUS)
+        return jnp.cosh(travelled) * x + jnp.sinh(travelled) / length * v
+
+    def expmap_0(self, v: ArrayLike, c: ArrayLike) -> Array:
+        c, v = self._cast(c, v)
+        return self.tangent_to_unit(v, c).space / jnp.sqrt(c)
+
+    def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, y, x = self._cast(c, y, x)
+        half = _half_chord(x, y, c)
+        return jnp.arcsinh(half) / (half * jnp.sqrt(1 + half**2)) * (y - x - 2 * half**2 * x)
+
+    def logmap_0(self, y: ArrayLike, c: ArrayLike) -> Array:
+        c, y = self._cast(c, y)
+        length = jnp.sqrt(c) * norm(y)
+        return jnp.arcsinh(length) / length * y
+
+    def ptransp(self, v: ArrayLike, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        c, v, x, y = self._cast(c, v, x, y)
+        excess = 2 * _half_chord(x, y, c) ** 2  # cosh D − 1
+        towards_y = self.tangent_inner(y - x - excess * x, v, x, c)[..., None]
+        return v + c * towards_y / (2 + excess) * (x + y)
+
+    def ptransp_0(self, v: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+        c, v, y = self._cast(c, v, y)
+        return v + c * dot(y, v) / (1 + lorentz_factor(y, c)) * y
+
+    def tangent_inner(self, u: ArrayLike, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, u, v, x = self._cast(c, u, v, x)
+        # Carried to the origin, where the metric is a dot product. The difference in the class's
+        # formula would lose a radial vector's whole length in float32 from ρ = 8 on.
+        gamma = lorentz_factor(x, c)
+        u, v = (w - c * dot(x, w) / (gamma * (1 + gamma)) * x for w in (u, v))
+        return dot(u, v)[..., 0]
+
+    def egrad2rgrad(self, grad: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
+        c, grad, x = self._cast(c, grad, x)
+        return grad + c * dot(x, grad) * x

@@ -1,0 +1,132 @@
+"""Which mesh axes split the classes and the batch, on any user's mesh or on none."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+from hypdist.errors import UsageError
+
+Axes = str | tuple[str, ...] | None
+Tree = TypeVar("Tree")
+
+
+def axis_names(axes: Axes) -> tuple[str, ...]:
+    return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def pad_rows(array: Array, multiple: int, fill: float = 0) -> Array:
+    """`array`, with its first axis padded to a multiple of `multiple`."""
+    extra = -array.shape[0] % multiple
+    return jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), constant_values=fill) if extra else array
+
+
+def mesh_of(array: Any) -> AbstractMesh:
+    """The mesh that is set; failing that, the one that `array` lives on, which may be empty."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.typeof(array).sharding.mesh if mesh.empty else mesh
+
+
+def spec_of(array: Any) -> tuple[Axes, ...]:
+    """The Explicit axes that split each axis of `array`."""
+    spec = tuple(jax.typeof(array).sharding.spec)
+    return spec + (None,) * (jnp.ndim(array) - len(spec))
+
+
+def checked_axes(mesh: AbstractMesh, axes: Axes, argument: str) -> tuple[str, ...]:
+    """The names in `axes`, all of which the mesh has. Without a mesh there are none."""
+    names = () if mesh.empty else axis_names(axes)
+    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    if not set(names) <= set(free):
+        raise UsageError(f"{argument}={axes!r} is not among the mesh's free axes {free}; pass one of those, or None")
+    return names
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The axes of an enclosing `shard_map` along which any leaf differs between devices."""
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
+
+
+def vary(tree: Tree, axes: Iterable[str]) -> Tree:
+    """Marks every leaf as differing along `axes`. In reverse, that sums its gradient over them."""
+
+    def mark(leaf: Array) -> Array:
+        missing = tuple(sorted(set(axes) - varying_axes(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A mesh and the roles of its axes. Axes of size 1 are left out, so they cost no collective."""
+
+    mesh: AbstractMesh
+    class_axes: tuple[str, ...]
+    batch_axes: tuple[str, ...]
+
+    @classmethod
+    def on(cls, mesh: AbstractMesh, class_axis: Axes, batch_axes: Axes = None) -> Layout:
+        """With `batch_axes=None`, every axis that does not split the classes splits the batch."""
+        classes = checked_axes(mesh, class_axis, "class_axis")
+        if batch_axes is None:
+            batch_axes = tuple(name for name in mesh.axis_names if name not in (*classes, *mesh.manual_axes))
+        batch = checked_axes(mesh, batch_axes, "batch_axes")
+        # A batch that arrives split along a class axis is gathered along it: each class meets each row.
+        return cls(
+            mesh,
+            tuple(name for name in classes if mesh.shape[name] > 1),
+            tuple(name for name in batch if mesh.shape[name] > 1 and name not in classes),
+        )
+
+    @property
+    def class_shards(self) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.class_axes)
+
+    @property
+    def batch_shards(self) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.batch_axes)
+
+    @property
+    def batch_spec(self) -> P:
+        return P(self.batch_axes or None)
+
+    def class_spec(self, class_dim: int) -> P:
+        return P(*[None] * class_dim, self.class_axes or None)
+
+    def first_class(self, local_classes: int) -> Array:
+        """Inside `shard_map`: the id of this device's first class."""
+        return local_classes * (lax.axis_index(self.class_axes) if self.class_axes else jnp.int32(0))
+
+    def shard_map(
+        self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *, check_vma: bool = True
+    ) -> Callable[..., Any]:
+        """`jax.shard_map` over the whole mesh; the function itself where there is one device."""
+        free = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
+        if all(self.mesh.shape[name] == 1 for name in free):
+            return function
+        return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=free, check_vma=check_vma)
+
+    def run(self, function: Callable[..., Any], *args: Any, out_spec: tuple[Axes, ...]) -> Any:
+        """Calls `function` with every axis in Auto mode, where it may pad, reshape and slice any array.
+
+        On Explicit axes, each result is then laid out as `out_spec`.
+        """
+        if self.mesh.empty:
+            return function(*args)
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            if self.mesh.explicit_axes:
+                function = jax.sharding.auto_axes(function, axes=self.mesh.explicit_axes, out_sharding=P(*out_spec))
+            return function(*args)
