@@ -148,7 +148,9 @@ class Head(nnx.Module):
         """The class-indexed parameters on the host, unpadded, in hyperbolix's names and shapes."""
         weights = {}
         for name, value in self.table().items():
-            whole = value if value.is_fully_addressable else multihost_utils.process_allgather(value, tiled=True)
+            whole = (
+                value if value.is_fully_addressable else multihost_utils.process_allgather(value, tiled=True)
+            )
             weights[name] = np.array(np.asarray(whole)[tuple(map(slice, self._shape(name)))])
         return weights
 
@@ -175,9 +177,13 @@ def _dense_logits(head: Head, x: Array, c: Array, layout: Layout) -> Array:
         formula = Formula(head.link)
         points = head.points(x.reshape(-1, head.in_dim), c)
         queries = formula.queries(points, jnp.zeros(len(points.time), jnp.int32))
-        planes = planes_in(head, {name: jnp.moveaxis(table[name], dim, 0) for name, dim in head.class_dims.items()}, c)
-        value = head.link.apply(formula.argument(queries, planes).T, queries.floor[:, None])
-        return (planes.scale * value + planes.offset)[:, : head.num_classes].reshape(*x.shape[:-1], head.num_classes)
+        planes = planes_in(
+            head, {name: jnp.moveaxis(table[name], dim, 0) for name, dim in head.class_dims.items()}, c
+        )
+        value = head.link.apply(formula.argument(queries, planes), queries.floor[:, None])
+        return (planes.scale * value + planes.offset)[:, : head.num_classes].reshape(
+            *x.shape[:-1], head.num_classes
+        )
 
     # An Explicit axis cannot split an uneven count, nor two axes of one array.
     leading = spec_of(x)[:-1]

@@ -50,7 +50,9 @@ class BusemannHead(HyperbolicHead):
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         z, offset = rows["kernel"], rows["bias"]
-        return Planes(jnp.ones_like(offset), (-1 / norm(z)) * z, -jnp.exp(rows["log_scale"]) / jnp.sqrt(c), offset)
+        return Planes(
+            jnp.ones_like(offset), (-1 / norm(z)) * z, -jnp.exp(rows["log_scale"]) / jnp.sqrt(c), offset
+        )
 
 
 @jax.jit

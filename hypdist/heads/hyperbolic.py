@@ -29,7 +29,12 @@ class HyperbolicHead(Head):
     model: ClassVar[type[Hyperbolic]]
 
     def __init__(
-        self, manifold_module: Hyperbolic, in_dim: int, out_dim: int, input_space: InputSpace, class_axis: Axes
+        self,
+        manifold_module: Hyperbolic,
+        in_dim: int,
+        out_dim: int,
+        input_space: InputSpace,
+        class_axis: Axes,
     ) -> None:
         if not isinstance(manifold_module, self.model):
             raise UsageError(
@@ -44,7 +49,11 @@ class HyperbolicHead(Head):
         return self.manifold.dtype
 
     def points(self, x: Array, c: Array) -> Points:
-        return self.manifold.tangent_to_unit(x, c) if self.input_space == "tangent" else self.manifold.to_unit(x, c)
+        return (
+            self.manifold.tangent_to_unit(x, c)
+            if self.input_space == "tangent"
+            else self.manifold.to_unit(x, c)
+        )
 
     def from_activations(self, v: Array, c: Array) -> Array:
         v = tangent_at_origin(self.manifold, v)

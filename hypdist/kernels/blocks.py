@@ -70,14 +70,18 @@ class Table:
 
     def read(self, shard: Rows, index: Array) -> Rows:
         return {
-            name: jnp.moveaxis(lax.dynamic_slice_in_dim(shard[name], self._start(index), self.size, dim), dim, 0)
+            name: jnp.moveaxis(
+                lax.dynamic_slice_in_dim(shard[name], self._start(index), self.size, dim), dim, 0
+            )
             for name, dim in self.class_dims.items()
         }
 
     def write(self, shard: Rows, index: Array, rows: Rows) -> Rows:
         """Blocks may overlap, so write them last to first."""
         return {
-            name: lax.dynamic_update_slice_in_dim(shard[name], jnp.moveaxis(rows[name], 0, dim), self._start(index), dim)
+            name: lax.dynamic_update_slice_in_dim(
+                shard[name], jnp.moveaxis(rows[name], 0, dim), self._start(index), dim
+            )
             for name, dim in self.class_dims.items()
         }
 

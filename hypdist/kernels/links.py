@@ -45,7 +45,9 @@ def _apply(link: Link, a: Array, floor: Array) -> Array:
 
 
 @_apply.defjvp
-def _apply_jvp(link: Link, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+def _apply_jvp(
+    link: Link, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     value, slope = link(*primals)
     return value, slope * tangents[0]
 
@@ -91,9 +93,10 @@ class Asinh(Link):
             value, slope = _asinh(jnp.where(inside, a, _signed(limit - log(1 + decay) / beta, a)), log)
             return value, jnp.where(inside, slope, slope * decay / (1 + decay))
         value, slope = _asinh(a, log)
+        centred = decay - 0.5
         return (
-            jnp.where(inside, value, _signed(polynomials.evaluate(fits[0], decay), a)),
-            jnp.where(inside, slope, decay * polynomials.evaluate(fits[1], decay)),
+            jnp.where(inside, value, _signed(polynomials.evaluate(fits[0], centred), a)),
+            jnp.where(inside, slope, decay * polynomials.evaluate(fits[1], centred)),
         )
 
 
@@ -107,20 +110,25 @@ def _asinh(a: Array, log: Log) -> tuple[Array, Array]:
     hypotenuse = jnp.where(huge, size, jnp.sqrt(square + 1))
     # Near 0 the logarithm has only absolute accuracy, and three terms of the series are exact.
     small = size < float(jnp.finfo(a.dtype).eps) ** (1 / 7)
-    value = jnp.where(small, a * (1 + square * (square * (3 / 40) - 1 / 6)), _signed(log(size + hypotenuse), a))
+    value = jnp.where(
+        small, a * (1 + square * (square * (3 / 40) - 1 / 6)), _signed(log(size + hypotenuse), a)
+    )
     return value, 1 / hypotenuse
 
 
 @functools.cache
 def _clamped_polynomials(limit: float, beta: float, eps: float) -> tuple[tuple[float, ...], ...] | None:
-    """Beyond the clamp's limit, the link and its slope over e, as polynomials in e = exp(β (m − |a|)).
+    """Beyond the clamp's limit, the link and its slope over e = exp(β (m − |a|)), as polynomials in e − ½.
 
     They spare a logarithm and a division. None where short ones do not reach `eps`, as in float64.
+    In e itself they would be slow: XLA turns each power of an exponential into another exponential.
     """
 
-    def clamped(e: np.ndarray) -> np.ndarray:
-        return limit - np.log1p(e) / beta
+    def clamped(u: np.ndarray) -> np.ndarray:
+        return limit - np.log(u + 1.5) / beta
 
-    value = polynomials.fit(lambda e: np.arcsinh(clamped(e)), 0, 1, eps * np.arcsinh(limit) / 2)
-    slope = polynomials.fit(lambda e: 1 / ((1 + e) * np.hypot(1, clamped(e))), 0, 1, eps / np.hypot(1, limit))
+    value = polynomials.fit(lambda u: np.arcsinh(clamped(u)), -0.5, 0.5, eps * np.arcsinh(limit) / 2)
+    slope = polynomials.fit(
+        lambda u: 1 / ((u + 1.5) * np.hypot(1, clamped(u))), -0.5, 0.5, eps / np.hypot(1, limit)
+    )
     return (value, slope) if value and slope else None

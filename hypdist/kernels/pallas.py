@@ -41,7 +41,9 @@ class Pallas(Backend):
     ) -> Gradients:
         """`gradients`, with every argument and result stacked by tile."""
 
-    def _stacks(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> tuple[Queries, Planes, Array]:
+    def _stacks(
+        self, formula: Formula, queries: Queries, planes: Planes, ids: Array
+    ) -> tuple[Queries, Planes, Array]:
         dim = queries.space.shape[1]
 
         def operand(space: Array) -> Array:
@@ -72,7 +74,9 @@ class Pallas(Backend):
 def result_like(tree: Any, typed: Array) -> Any:
     """Results with the shapes of `tree`, and the dtype and `shard_map` axes of `typed`."""
     axes = jax.typeof(typed).manual_axis_type
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, typed.dtype, manual_axis_type=axes), tree)
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, typed.dtype, manual_axis_type=axes), tree
+    )
 
 
 def load(refs: Any, index: Any = ...) -> Any:

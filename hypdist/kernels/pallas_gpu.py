@@ -26,7 +26,9 @@ class Triton(Pallas):
     def _call(self, kernel: Any, grid: tuple[int, ...], results: Any, **options: Any) -> Any:
         warps = 8 if self.tile.rows * self.tile.classes >= 128 * 64 else 4
         params = triton.CompilerParams(num_warps=warps, num_stages=2)
-        return pl.pallas_call(kernel, results, grid=grid, compiler_params=params, interpret=self.interpret, **options)
+        return pl.pallas_call(
+            kernel, results, grid=grid, compiler_params=params, interpret=self.interpret, **options
+        )
 
     def launch_summary(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
         # A program takes one tile of rows and one share of the classes, so a small batch fills the GPU too.
@@ -57,7 +59,9 @@ class Triton(Pallas):
         # kernel for it would evaluate every link a third time.
         row_tiles = len(queries.time)
 
-        def kernel(_time: Any, _space: Any, queries: Any, planes: Any, ids: Any, cotangent: Any, out: Any) -> None:
+        def kernel(
+            _time: Any, _space: Any, queries: Any, planes: Any, ids: Any, cotangent: Any, out: Any
+        ) -> None:
             index = pl.program_id(0)
             classes, class_ids = load((planes, ids), index)
 

@@ -28,7 +28,9 @@ def evaluate(coefficients: Sequence[float], x: Array) -> Array:
     """Estrin's scheme: its short chains of dependent products run faster than Horner's long one."""
     terms: list[Array | float] = list(coefficients)
     while len(terms) > 1:
-        terms = [terms[i] + x * terms[i + 1] if i + 1 < len(terms) else terms[i] for i in range(0, len(terms), 2)]
+        terms = [
+            terms[i] + x * terms[i + 1] if i + 1 < len(terms) else terms[i] for i in range(0, len(terms), 2)
+        ]
         x = x * x
     return jnp.asarray(terms[0], x.dtype)
 
@@ -51,4 +53,6 @@ def log(x: Array) -> Array:
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     f = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32) - 1  # x = 2^exponent · (1 + f)
     keep_nan = x - x
-    return (exponent.astype(jnp.float32) * math.log(2) + keep_nan) + (f + f * f * evaluate(_log_remainder(), f))
+    return (exponent.astype(jnp.float32) * math.log(2) + keep_nan) + (
+        f + f * f * evaluate(_log_remainder(), f)
+    )

@@ -18,7 +18,14 @@ Ranking = tuple[Array, Array]
 
 
 def shard_top_k(
-    formula: Formula, table: Table, block_rows: int, k: int, queries: Queries, shard: Rows, constants: Any, first: Array
+    formula: Formula,
+    table: Table,
+    block_rows: int,
+    k: int,
+    queries: Queries,
+    shard: Rows,
+    constants: Any,
+    first: Array,
 ) -> Ranking:
     """Ties go to the lower id. A shard with fewer than k classes fills up with −∞."""
     batch = stack_queries(queries, block_rows)
@@ -28,7 +35,7 @@ def shard_top_k(
 
         def visit_rows(rows: tuple[Queries, Ranking]) -> Ranking:
             logits, _, _ = formula.logits(rows[0], planes)
-            return best_of(k, rows[1], _candidates(jnp.where(ids[:, None] >= 0, logits, -jnp.inf), ids, k))
+            return best_of(k, rows[1], _candidates(jnp.where(ids >= 0, logits, -jnp.inf), ids, k))
 
         return lax.map(visit_rows, (batch, best)), None
 
@@ -46,15 +53,17 @@ def best_of(k: int, *rankings: Ranking) -> Ranking:
 
 
 def _candidates(logits: Array, ids: Array, k: int) -> Ranking:
-    """Some of a (classes, batch) tile's entries, in class order, among which are each row's k best.
+    """Some of a (batch, classes) tile's entries, in class order, among which are each row's k best.
 
     Selecting costs far more than a maximum. The k best lie in the k groups with the best maxima, so
     only those groups are selected from.
     """
-    classes, batch = logits.shape
+    batch, classes = logits.shape
     if classes <= 4 * k * GROUP:
-        return logits.T, jnp.broadcast_to(ids, (batch, classes))
-    groups = stack(logits, GROUP, -jnp.inf)
-    chosen = jnp.sort(lax.top_k(groups.max(axis=1).T, k)[1], axis=1)
-    scores = groups[chosen, :, jnp.arange(batch)[:, None]]
+        return logits, jnp.broadcast_to(ids, logits.shape)
+    groups = jnp.pad(logits, [(0, 0), (0, -classes % GROUP)], constant_values=-jnp.inf).reshape(
+        batch, -1, GROUP
+    )
+    chosen = jnp.sort(lax.top_k(groups.max(axis=2), k)[1], axis=1)
+    scores = groups[jnp.arange(batch)[:, None], chosen]
     return scores.reshape(batch, -1), stack(ids, GROUP, -1)[chosen].reshape(batch, -1)

@@ -72,7 +72,9 @@ def xla_tile(device: Device, work: Shape) -> Shape:
 
 def _pallas_block(tile: Shape, work: Shape, dim: int, max_rows: int) -> Shape:
     """As many classes as have 16 MiB of planes."""
-    return fitted(Shape(max(max_rows, tile.rows), round_up(2**22 // max(dim, 64), tile.classes)), work, tile.rows)
+    return fitted(
+        Shape(max(max_rows, tile.rows), round_up(2**22 // max(dim, 64), tile.classes)), work, tile.rows
+    )
 
 
 def _triton(device: Device, work: Shape, dim: int, tile: Shape | None) -> Backend:
@@ -92,4 +94,6 @@ def _mosaic(device: Device, work: Shape, dim: int, tile: Shape | None) -> Backen
     if any(size % 128 for size in tile):
         raise UsageError(f"the TPU kernel's tile must be multiples of 128, not {tuple(tile)}")
     # 2 MiB of VMEM for the block's row gradient.
-    return Mosaic(_pallas_block(tile, work, dim, 2**19 // max(dim, 128)), tile, interpret=device.platform != "tpu")
+    return Mosaic(
+        _pallas_block(tile, work, dim, 2**19 // max(dim, 128)), tile, interpret=device.platform != "tpu"
+    )

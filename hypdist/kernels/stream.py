@@ -28,7 +28,13 @@ def _target_positions(table: Table, queries: Queries, first: Array) -> Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def stream(
-    backend: Backend, formula: Formula, table: Table, queries: Queries, shard: Rows, constants: Any, first: Array
+    backend: Backend,
+    formula: Formula,
+    table: Table,
+    queries: Queries,
+    shard: Rows,
+    constants: Any,
+    first: Array,
 ) -> tuple[Summary, Rows]:
     """Each row's summary of the shard's classes other than its target, and the target's own parameters.
 
@@ -72,10 +78,16 @@ def _backward(
 
         d_planes, d_rows = lax.scan(visit_rows, _zeros_like(planes), (batch, cotangent))
         d_block, d_shared = pull_back(d_planes)
-        return (_plus(d_batch, d_rows), table.write(d_shard, index, d_block), _plus(d_constants, d_shared)), None
+        return (
+            _plus(d_batch, d_rows),
+            table.write(d_shard, index, d_block),
+            _plus(d_constants, d_shared),
+        ), None
 
     zeros = _zeros_like(((batch.time, batch.space), shard, constants))
-    (d_batch, d_shard, d_constants), _ = lax.scan(visit, zeros, jnp.arange(table.count, dtype=jnp.int32), reverse=True)
+    (d_batch, d_shard, d_constants), _ = lax.scan(
+        visit, zeros, jnp.arange(table.count, dtype=jnp.int32), reverse=True
+    )
     d_time, d_space = unstack(d_batch, len(queries.time))
     d_shard = table.add(d_shard, _target_positions(table, queries, first), d_targets)
     return Queries(d_time, d_space, None, None), d_shard, d_constants, None  # type: ignore[arg-type]

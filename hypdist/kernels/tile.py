@@ -1,6 +1,6 @@
-"""The mathematics of one tile of classes × rows. Every back end runs these same functions.
+"""The mathematics of one tile of rows × classes. Every back end runs these same functions.
 
-    logit[k, b] = scale[k] · link(time[k] · X₀[b] + space[k] · X_s[b]) + offset[k]
+    logit[b, k] = scale[k] · link(time[k] · X₀[b] + space[k] · X_s[b]) + offset[k]
 
 A row's own target is left out of every sum: the loss adds it apart, at full precision.
 """
@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hypdist.kernels.links import Link, Log
+from hypdist.kernels.links import Link
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import norm
 
@@ -73,7 +73,9 @@ class Formula:
     link: Link
     precision: Precision = "highest"
     smoothing: bool = False
-    log: Log = jnp.log
+
+    def log(self, x: Array) -> Array:
+        return jnp.log(x)
 
     def queries(self, points: Points, labels: Array) -> Queries:
         rounding = 2**-8 if self.precision == "bfloat16" else 2 * float(jnp.finfo(points.space.dtype).eps)
@@ -90,44 +92,49 @@ class Formula:
         return lax.dot_general(left, right, axes, precision, preferred_element_type=dtype)
 
     def argument(self, queries: Queries, planes: Planes) -> Array:
-        """X · W, (classes, batch). Time is a rank-one term, so the product keeps the width `dim`."""
-        spatial = self.product(planes.space, queries.space, (1, 1), queries.time.dtype)
-        return spatial + planes.time[:, None] * queries.time[None, :]
+        """X · W, (batch, classes). Time is a rank-one term, so the product keeps the width `dim`."""
+        spatial = self.product(queries.space, planes.space, (1, 1), queries.time.dtype)
+        return spatial + queries.time[:, None] * planes.time[None, :]
+
+    def argument_gradients(
+        self, queries: Queries, planes: Planes, d_a: Array
+    ) -> tuple[Array, Array, Array, Array]:
+        """The transpose of `argument`: the gradients of the rows' time and space, then of the classes'."""
+        return (
+            jnp.sum(d_a * planes.time[None, :], axis=1),
+            self.product(d_a, planes.space, (1, 0), d_a.dtype),
+            jnp.sum(d_a * queries.time[:, None], axis=0),
+            self.product(d_a, queries.space, (0, 0), d_a.dtype),
+        )
 
     def logits(self, queries: Queries, planes: Planes) -> tuple[Array, Array, Array]:
-        """The logits, and the link's value and slope; (classes, batch) each."""
-        value, slope = self.link(self.argument(queries, planes), queries.floor[None, :], self.log)
-        return planes.scale[:, None] * value + planes.offset[:, None], value, slope
+        """The logits, and the link's value and slope; (batch, classes) each."""
+        value, slope = self.link(self.argument(queries, planes), queries.floor[:, None], self.log)
+        return planes.scale[None, :] * value + planes.offset[None, :], value, slope
 
     def summarize(self, queries: Queries, planes: Planes, ids: Array) -> Summary:
         """`ids` holds each class's global id, or −1 for padding."""
         logits, _, _ = self.logits(queries, planes)
         counted = _counted(queries, ids)
         masked = jnp.where(counted, logits, -jnp.inf)
-        peak = jnp.maximum(jnp.max(masked, axis=0), NO_LOGIT)
-        mass = jnp.sum(jnp.exp(masked - peak[None, :]), axis=0)
-        total = jnp.sum(jnp.where(counted, masked, 0), axis=0) if self.smoothing else jnp.zeros_like(mass)
+        peak = jnp.maximum(jnp.max(masked, axis=1), NO_LOGIT)
+        mass = jnp.sum(jnp.exp(masked - peak[:, None]), axis=1)
+        total = jnp.sum(jnp.where(counted, masked, 0), axis=1) if self.smoothing else jnp.zeros_like(mass)
         return Summary(peak, mass, total)
 
     def gradients(self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary) -> Gradients:
         """Recomputes the tile and pulls back `cotangent`, whose `peak` is the forward pass's own."""
         logits, value, slope = self.logits(queries, planes)
-        d_logits = cotangent.mass[None, :] * jnp.exp(logits - cotangent.peak[None, :])
+        d_logits = cotangent.mass[:, None] * jnp.exp(logits - cotangent.peak[:, None])
         if self.smoothing:
-            d_logits += cotangent.total[None, :]
+            d_logits += cotangent.total[:, None]
         d_logits = jnp.where(_counted(queries, ids), d_logits, 0)
-        d_a = d_logits * slope * planes.scale[:, None]
-        return Gradients(
-            time=jnp.sum(d_a * planes.time[:, None], axis=0),
-            space=self.product(d_a, planes.space, (0, 0), d_a.dtype),
-            planes=Planes(
-                time=jnp.sum(d_a * queries.time[None, :], axis=1),
-                space=self.product(d_a, queries.space, (1, 0), d_a.dtype),
-                scale=jnp.sum(d_logits * value, axis=1),
-                offset=jnp.sum(d_logits, axis=1),
-            ),
+        d_time, d_space, *d_w = self.argument_gradients(
+            queries, planes, d_logits * slope * planes.scale[None, :]
         )
+        d_scale, d_offset = jnp.sum(d_logits * value, axis=0), jnp.sum(d_logits, axis=0)
+        return Gradients(d_time, d_space, Planes(d_w[0], d_w[1], d_scale, d_offset))
 
 
 def _counted(queries: Queries, ids: Array) -> Array:
-    return (ids[:, None] >= 0) & (ids[:, None] != queries.labels[None, :])
+    return (ids[None, :] >= 0) & (ids[None, :] != queries.labels[:, None])

@@ -14,9 +14,9 @@ from jax.sharding import PartitionSpec as P
 
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head, planes_in
-from hypdist.kernels import polynomials
-from hypdist.kernels.backend import Backend
+from hypdist.kernels.backend import Backend, Xla
 from hypdist.kernels.blocks import Rows, Shape, Table
+from hypdist.kernels.cpu import CpuFormula
 from hypdist.kernels.selection import Device, Implementation, select
 from hypdist.kernels.tile import Formula, Planes, Precision
 from hypdist.sharding.layout import Axes, Layout, vary, varying_axes
@@ -54,8 +54,9 @@ class Plan:
         device = Device.of(layout.mesh)
         rows = max(1, -(-math.prod(x.shape[:-1]) // layout.batch_shards))
         work = Shape(rows, head.padded_classes // layout.class_shards)
-        log = polynomials.log if device.platform == "cpu" else jnp.log
-        return cls(layout, select(implementation, device, work, head.dim, tile), Formula(head.link, precision, smoothing, log))
+        backend = select(implementation, device, work, head.dim, tile)
+        formula = CpuFormula if device.platform == "cpu" and isinstance(backend, Xla) else Formula
+        return cls(layout, backend, formula(head.link, precision, smoothing))
 
     def table(self, head: Head) -> Table:
         # The backward pass outlives this trace, so it may hold the head's settings but not its arrays.

@@ -60,7 +60,11 @@ def _top_k(head: Head, x: Array, constants: Constants, plan: Plan, k: int) -> Ra
         rows = x.reshape(-1, head.in_dim)
         points = head.points(pad_rows(rows, layout.batch_shards), constants[0])
         side_by_side = P(layout.batch_axes or None, layout.class_axes or None)
-        scores, ids = best_of(k, plan.on_each_device(device_best, head, side_by_side)(points, table, constants))
+        scores, ids = best_of(
+            k, plan.on_each_device(device_best, head, side_by_side)(points, table, constants)
+        )
         return scores[: len(rows)].reshape(shape), ids[: len(rows)].reshape(shape)
 
-    return layout.run(best, *lax.stop_gradient((head.table(), x, constants)), out_spec=(*spec_of(x)[:-1], None))
+    return layout.run(
+        best, *lax.stop_gradient((head.table(), x, constants)), out_spec=(*spec_of(x)[:-1], None)
+    )

@@ -90,7 +90,9 @@ def _checked_labels(labels: Any, shape: tuple[int, ...], num_classes: int) -> Ar
             extremes = int(labels.min()), int(labels.max())
         for label in extremes:
             if not IGNORED <= label < num_classes:
-                raise UsageError(f"label {label} is not a class: use 0 to {num_classes - 1}, or -1 to ignore a row")
+                raise UsageError(
+                    f"label {label} is not a class: use 0 to {num_classes - 1}, or -1 to ignore a row"
+                )
     return jnp.asarray(labels)
 
 
@@ -111,7 +113,9 @@ def planned_cross_entropy(
         rows = jnp.where(scored[:, None], x.reshape(-1, head.in_dim), 0)
         points = head.points(pad_rows(rows, layout.batch_shards), constants[0])
         batch = points, pad_rows(jnp.where(scored, ids, IGNORED), layout.batch_shards, IGNORED)
-        found = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)[: labels.size]
+        found = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)[
+            : labels.size
+        ]
         return jnp.where(scored, found, jnp.where(fits & (ids == IGNORED), 0, jnp.nan)).reshape(labels.shape)
 
     return layout.run(losses, head.table(), x, labels, constants, out_spec=spec_of(x)[:-1])

@@ -49,7 +49,9 @@ class Hyperboloid(Hyperbolic):
         points = unit.from_coordinates(jnp.sqrt(c) * x[..., :1], jnp.sqrt(c) * x[..., 1:])
         # Time is a free input here, so the gap takes the derivative of the difference that it stands for.
         difference = points.time - norm(points.space)
-        return points._replace(gap=lax.stop_gradient(points.gap) + (difference - lax.stop_gradient(difference)))
+        return points._replace(
+            gap=lax.stop_gradient(points.gap) + (difference - lax.stop_gradient(difference))
+        )
 
     def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
         return self._point(self._space(x), c)

@@ -30,7 +30,9 @@ def round_up(count: int, multiple: int) -> int:
 def pad_rows(array: Array, multiple: int, fill: float = 0) -> Array:
     """`array`, with its first axis padded to a multiple of `multiple`."""
     extra = -array.shape[0] % multiple
-    return jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), constant_values=fill) if extra else array
+    return (
+        jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), constant_values=fill) if extra else array
+    )
 
 
 def mesh_of(array: Any) -> AbstractMesh:
@@ -50,7 +52,9 @@ def checked_axes(mesh: AbstractMesh, axes: Axes, argument: str) -> tuple[str, ..
     names = () if mesh.empty else axis_names(axes)
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     if not set(names) <= set(free):
-        raise UsageError(f"{argument}={axes!r} is not among the mesh's free axes {free}; pass one of those, or None")
+        raise UsageError(
+            f"{argument}={axes!r} is not among the mesh's free axes {free}; pass one of those, or None"
+        )
     return names
 
 
@@ -117,7 +121,9 @@ class Layout:
         free = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
         if all(self.mesh.shape[name] == 1 for name in free):
             return function
-        return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=free, check_vma=check_vma)
+        return jax.shard_map(
+            function, in_specs=in_specs, out_specs=out_specs, axis_names=free, check_vma=check_vma
+        )
 
     def run(self, function: Callable[..., Any], *args: Any, out_spec: tuple[Axes, ...]) -> Any:
         """Calls `function` with every axis in Auto mode, where it may pad, reshape and slice any array.
@@ -128,5 +134,7 @@ class Layout:
             return function(*args)
         with jax.sharding.use_abstract_mesh(self.mesh):
             if self.mesh.explicit_axes:
-                function = jax.sharding.auto_axes(function, axes=self.mesh.explicit_axes, out_sharding=P(*out_spec))
+                function = jax.sharding.auto_axes(
+                    function, axes=self.mesh.explicit_axes, out_sharding=P(*out_spec)
+                )
             return function(*args)

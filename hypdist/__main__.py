@@ -1,0 +1,3 @@
+from hypdist.cli import main
+
+main()

@@ -1,0 +1,76 @@
+"""What the optimizer notes about each parameter at `init`. In `update`, nnx gives it only bare arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from hypdist.errors import UsageError
+from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.parameters import ManifoldParam, Tie, curvature_tag
+from hypdist.sharding.layout import Axes
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    spec: tuple[Axes, ...]
+    """Its layout on Auto axes, which a traced array does not show."""
+    is_curvature: bool = False
+    manifold: Hyperbolic | None = None
+    c: float = 1.0
+    curvature_leaf: int | None = None
+    """Where c is learned: the position of its logarithm among the leaves."""
+
+
+def describe(params: Any) -> tuple[Leaf, ...]:
+    """A `Leaf` for each of `jax.tree.leaves(params)`."""
+    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    entries = [(path, node, value) for path, node in nodes for value in jax.tree.leaves(node)]
+    ties = [
+        node.get_metadata().get("tie") if isinstance(node, nnx.Variable) else None for _, node, _ in entries
+    ]
+
+    def leaf(index: int) -> Leaf:
+        path, node, value = entries[index]
+        spec = _spec(node, value)
+        if not (isinstance(node, ManifoldParam) and isinstance(node.manifold, Hyperbolic)):
+            return Leaf(spec, is_curvature=isinstance(ties[index], Tie))
+        manifold = dataclasses.replace(
+            node.manifold, dtype=jnp.promote_types(node.manifold.dtype, value.dtype)
+        )
+        tag, name = curvature_tag(node.curvature), jax.tree_util.keystr(path, simple=True, separator=".")
+        if callable(tag):
+            raise UsageError(
+                f"cannot follow the curvature callable of {name}, which would go stale under jit; pass a "
+                "number, a LearnableCurvature, or a lambda that returns the value of one unchanged"
+            )
+        if not isinstance(tag, Tie):
+            return Leaf(spec, manifold=manifold, c=tag)
+        tied = [other for other, tie in enumerate(ties) if tie is tag]
+        if not tied:
+            raise UsageError(
+                f"the LearnableCurvature of {name} is not among this optimizer's parameters; train both "
+                "with the same Riemannian optimizer, or pass a number as the curvature"
+            )
+        # Clones of one model share their tie, and each goes with the curvature nearest to it in the tree.
+        nearest = max(tied, key=lambda other: _shared_length(path, entries[other][0]))
+        return Leaf(spec, manifold=manifold, curvature_leaf=nearest)
+
+    return tuple(map(leaf, range(len(entries))))
+
+
+def _spec(node: Any, value: Any) -> tuple[Axes, ...]:
+    if isinstance(node, nnx.Variable) and node.get_metadata().get("out_sharding"):
+        return tuple(nnx.get_partition_spec(node).get_value())
+    sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
+    return tuple(sharding.spec) if isinstance(sharding, NamedSharding) and any(sharding.spec) else ()
+
+
+def _shared_length(left: tuple[Any, ...], right: tuple[Any, ...]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), len(left))
