@@ -16,7 +16,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import tyro
@@ -59,7 +59,7 @@ def diagnoses() -> list[Row]:
 
 
 def split(rows: list[Row], tune: bool) -> tuple[list[Row], list[Row]]:
-    """Training rows and evaluation rows. Tenth 0 is the one reported; settings are chosen on tenth 1."""
+    """Training and evaluation rows. Tenth 0 is the one reported; settings are chosen on tenth 1."""
     tenths = [(zlib.crc32(row.id.encode()) % 10, row) for row in rows]
     return [row for tenth, row in tenths if tenth > tune], [row for tenth, row in tenths if tenth == tune]
 
@@ -72,19 +72,20 @@ def write(path: Path, rows: list[Row]) -> Path:
 
 
 def main(recipe: Recipe) -> None:
-    recipe.make_mesh()  # A mesh that does not fit is reported before any file is written.
+    recipe.check()  # Bad options are reported before any file is written.
+    recipe.make_mesh()
     rows = diagnoses()
     train, held_out = split(rows, recipe.tune)
     data = recipe.out.parent / ("icd10-tuning-data" if recipe.tune else "icd10-data")
     data.mkdir(parents=True, exist_ok=True)
-    settings = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Settings)}
-    files = {"train": write(data / "train.tsv", train), "valid": write(data / "valid.tsv", held_out)}
-    classifier = hypdist.train(hypdist.Config(**(settings | files)))
+    settings: dict[str, Any] = {
+        field.name: getattr(recipe, field.name) for field in dataclasses.fields(Settings)
+    }
+    files = write(data / "train.tsv", train), write(data / "valid.tsv", held_out)
+    classifier = hypdist.train(hypdist.Config(train=files[0], valid=files[1], **settings))
 
     metrics = classifier.evaluate([row.text for row in held_out], [row.label for row in held_out])
-    print(
-        f"top-1 {metrics['r@1']:.1%}, top-5 {metrics['r@5']:.1%} on {len(held_out):,} rows kept out of training"
-    )
+    print(f"top-1 {metrics['r@1']:.1%}, top-5 {metrics['r@5']:.1%} on {len(held_out):,} unseen rows")
     names, shown = {row.id: row.text for row in rows}, held_out[:: len(held_out) // 4]
     for row, prediction in zip(shown, classifier.predict([row.text for row in shown], 3), strict=True):
         print(f"\n{row.text}  (under {row.label})")

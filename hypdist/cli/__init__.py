@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import tyro
 
@@ -14,6 +15,6 @@ from hypdist.cli.train import Train
 
 def main(args: Sequence[str] | None = None) -> None:
     with one_line_errors():
-        verbs = {"train": Train, "eval": Evaluate, "predict": Predict}
+        verbs: dict[str, Any] = {"train": Train, "eval": Evaluate, "predict": Predict}
         description = "Train and use classifiers with sharded hyperbolic heads."
         tyro.extras.subcommand_cli_from_dict(verbs, prog="hypdist", description=description, args=args).run()

@@ -40,7 +40,7 @@ def batches_per_epoch(examples: int, batch_size: int) -> int:
 def batches(
     dataset: Dataset, batch_size: int, padded_size: int, steps: range, seed: int | None = None
 ) -> Iterator[Batch]:
-    """The batches of these steps, prefetched. Each epoch holds each example once, shuffled if there is a seed.
+    """The batches of these steps, prefetched. An epoch has each example once, shuffled if there is a seed.
 
     A batch depends only on the seed and its step, so the step is all the position there is to resume.
     """

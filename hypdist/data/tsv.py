@@ -64,7 +64,7 @@ def _content(path: Path) -> str:
 
 
 def _name(cell: str) -> str:
-    return cell.strip().strip('"').lower()
+    return cell.strip('\ufeff" ').lower()
 
 
 def _rows(path: Path, content: str) -> Iterator[tuple[int, list[str]]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +12,16 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError
+from hypdist.heads.tables import Draw, class_spec, draw_table
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Link
 from hypdist.kernels.tile import Formula, Planes
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import as_curvature
-from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, round_up, spec_of
-
-Draw = Callable[[Array, tuple[int, ...], DTypeLike], Array]
-
-
-def normal(std: float) -> Draw:
-    return lambda key, shape, dtype: std * jax.random.normal(key, shape, dtype)
-
-
-def uniform(bound: float) -> Draw:
-    return lambda key, shape, dtype: jax.random.uniform(key, shape, dtype, -bound, bound)
-
-
-def constant(value: float) -> Draw:
-    return lambda key, shape, dtype: jnp.full(shape, value, dtype)
+from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, spec_of
 
 
 class Head(nnx.Module):
@@ -70,7 +56,7 @@ class Head(nnx.Module):
         raise NotImplementedError
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        """W, scale and offset for some classes. `rows` has their parameters, classes first, in the compute type."""
+        """W, scale and offset of the classes whose parameters are `rows`: classes first, in the type of c."""
         raise NotImplementedError
 
     def from_activations(self, v: Array, c: Array) -> Array:
@@ -85,7 +71,7 @@ class Head(nnx.Module):
         return 1.0 if c is None else c
 
     def __call__(self, x: ArrayLike, c: ArrayLike | None = None) -> Array:
-        """Dense logits (..., classes) for x (..., in_dim). For a large head use `cross_entropy` and `top_k`."""
+        """Dense logits (..., classes) for x (..., in_dim). `cross_entropy` and `top_k` avoid them."""
         x, c = self.checked_input(x, c)
         return _dense_logits(self, x, c, self.layout())
 
@@ -100,28 +86,21 @@ class Head(nnx.Module):
         return x, as_curvature(self.resolve_curvature(c), self.compute_dtype(x))
 
     def class_param(
-        self, name: str, draw: Draw, shape: tuple[int, ...], rngs: nnx.Rngs, dtype: DTypeLike, **metadata: Any
-    ) -> Any:
-        """A parameter with an entry of `shape` for each class. Each device draws only its own classes.
-
-        `metadata` may hold `variable`, the subclass of `nnx.Param` to make.
-        """
-        variable = metadata.pop("variable", nnx.Param)
-        mesh = jax.sharding.get_abstract_mesh()
-        layout, class_dim = Layout.on(mesh, self.class_axis), self.class_dims[name]
-        padded = round_up(self.num_classes, layout.class_shards)
-        spec: list[Axes] = [None] * len(shape)
-        spec.insert(class_dim, self.class_axis)
-
-        def create(key: Array) -> Array:
-            # Drawn classes first, which gives a class the same values under any padding.
-            rows = draw(key, (padded, *shape), dtype)
-            real = jax.lax.broadcasted_iota(jnp.int32, rows.shape, 0) < self.num_classes
-            value = jnp.moveaxis(jnp.where(real, rows, 0), 0, class_dim)
-            return value if mesh.empty else jax.lax.with_sharding_constraint(value, P(*spec))
-
-        value = jax.jit(lambda key: layout.run(create, key, out_spec=tuple(spec)))(rngs.params())
-        return variable(value, **metadata, **({} if mesh.empty else {"out_sharding": tuple(spec)}))
+        self,
+        name: str,
+        draw: Draw,
+        entry: tuple[int, ...],
+        rngs: nnx.Rngs,
+        dtype: DTypeLike,
+        variable: Callable[..., nnx.Param] = nnx.Param,
+    ) -> nnx.Param:
+        """A sharded, annotated parameter with an array of shape `entry` for each class."""
+        dim = self.class_dims[name]
+        shape = (*entry[:dim], self.num_classes, *entry[dim:])
+        value = draw_table(rngs.params(), draw, shape, dim, self.class_axis, dtype)
+        if jax.sharding.get_abstract_mesh().empty:  # nnx refuses an annotation where there is no mesh.
+            return variable(value)
+        return variable(value, out_sharding=class_spec(self.class_axis, dim, len(shape)))
 
     def table(self) -> Rows:
         """The class-indexed parameters as they are stored: sharded and padded."""

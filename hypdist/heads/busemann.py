@@ -10,8 +10,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from hypdist.heads.base import constant, normal
 from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
+from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Logarithm
 from hypdist.kernels.tile import Planes
@@ -44,8 +44,10 @@ class BusemannHead(HyperbolicHead):
         class_axis: Axes = MODEL,
     ) -> None:
         super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
-        self.kernel = self.class_param("kernel", normal(self.dim**-0.5), (self.dim,), rngs, param_dtype)
-        self.bias = self.class_param("bias", constant(0), (), rngs, param_dtype)
+        self.kernel = self.class_param(
+            "kernel", Draw("normal", self.dim**-0.5), (self.dim,), rngs, param_dtype
+        )
+        self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, param_dtype)
         self.log_scale = self.bias.replace(_log_length(self.kernel[...]))
 
     def planes(self, rows: Rows, c: Array) -> Planes:

@@ -10,7 +10,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
-from hypdist.heads.base import Head, constant, normal
+from hypdist.heads.base import Head
+from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Identity
 from hypdist.kernels.tile import Planes
@@ -46,8 +47,8 @@ class LinearHead(EuclideanHead):
         class_axis: Axes = MODEL,
     ) -> None:
         super().__init__(in_dim, out_dim, class_axis=class_axis)
-        self.kernel = self.class_param("kernel", normal(in_dim**-0.5), (in_dim,), rngs, param_dtype)
-        self.bias = self.class_param("bias", constant(0), (), rngs, param_dtype)
+        self.kernel = self.class_param("kernel", Draw("normal", in_dim**-0.5), (in_dim,), rngs, param_dtype)
+        self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, param_dtype)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         offset = rows["bias"]
@@ -72,7 +73,7 @@ class CosineHead(EuclideanHead):
         require_positive(scale=scale)
         super().__init__(in_dim, out_dim, class_axis=class_axis)
         self.scale = scale
-        self.kernel = self.class_param("kernel", normal(in_dim**-0.5), (in_dim,), rngs, param_dtype)
+        self.kernel = self.class_param("kernel", Draw("normal", in_dim**-0.5), (in_dim,), rngs, param_dtype)
 
     def points(self, x: Array, c: Array) -> Points:
         x = x.astype(c.dtype)

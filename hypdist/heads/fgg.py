@@ -10,8 +10,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.errors import require_choice, require_positive
-from hypdist.heads.base import Head, constant, normal, uniform
+from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import tangent_at_origin
+from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
@@ -48,9 +49,13 @@ class FGGLorentzMLR(Head):
         require_positive(eps=eps)
         super().__init__(in_features, num_classes, time_entries=1, class_axis=class_axis)
         self.reset_params, self.init_bias, self.eps = reset_params, init_bias, eps
-        draw = normal((5 / in_features) ** 0.5) if reset_params == "mlr" else uniform(in_features**-0.5)
+        draw = (
+            Draw("normal", (5 / in_features) ** 0.5)
+            if reset_params == "mlr"
+            else Draw("uniform", in_features**-0.5)
+        )
         self.kernel = self.class_param("kernel", draw, (self.dim,), rngs, param_dtype)
-        self.bias = self.class_param("bias", constant(init_bias), (), rngs, param_dtype)
+        self.bias = self.class_param("bias", Draw("constant", init_bias), (), rngs, param_dtype)
 
     def points(self, x: Array, c: Array) -> unit.Points:
         return Hyperboloid(c.dtype).to_unit(x, c)

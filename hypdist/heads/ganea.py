@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import jax
@@ -11,9 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError
-from hypdist.heads.base import normal
 from hypdist.heads.hyperbolic import InputSpace
 from hypdist.heads.hyperplane import ClampedHead
+from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Poincare, poincare
@@ -52,17 +53,10 @@ class HypRegressionPoincare(ClampedHead):
         super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
         self._set_clamp(clamping_factor, smoothing_factor)
         self.curvature = follow(curvature)
-        self.kernel = self.class_param("kernel", normal(1.0), (self.dim,), rngs, param_dtype)
-        self.bias = self.class_param(
-            "bias",
-            normal(0.01),
-            (self.dim,),
-            rngs,
-            jnp.promote_types(param_dtype, jnp.float32),
-            variable=ManifoldParam,
-            manifold=manifold_module,
-            curvature=self.curvature,
-        )
+        self.kernel = self.class_param("kernel", Draw("normal", 1.0), (self.dim,), rngs, param_dtype)
+        on_ball = functools.partial(ManifoldParam, manifold=manifold_module, curvature=self.curvature)
+        dtype = jnp.promote_types(param_dtype, jnp.float32)
+        self.bias = self.class_param("bias", Draw("normal", 0.01), (self.dim,), rngs, dtype, on_ball)
 
     def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
         own = self.curvature

@@ -1,4 +1,4 @@
-"""Heads whose logit is a signed distance to a hyperplane, set by a direction and a distance from the origin."""
+"""Heads whose logit is a signed distance to a hyperplane that is set by a direction and a shift."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
-from hypdist.heads.base import Draw, normal, uniform
 from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
+from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
@@ -31,7 +31,7 @@ class ClampedHead(HyperbolicHead):
 
 
 class HyperplaneHead(ClampedHead):
-    """logit = |z| · signed distance to the hyperplane orthogonal to z at expmap_0(r ẑ), lengths in the metric.
+    """logit = |z| · signed distance to the hyperplane orthogonal to z at expmap_0(r ẑ), both in the metric.
 
     z is a row of `kernel` (classes, dim) and r the entry of `bias` (classes, 1).
 
@@ -67,7 +67,7 @@ class HyperplaneHead(ClampedHead):
         self.bias = self.class_param("bias", bias, (1,), rngs, param_dtype)
 
     def _draws(self) -> tuple[Draw, Draw]:
-        return normal((2 * self.dim * self.num_classes) ** -0.5), normal(0.01)
+        return Draw("normal", (2 * self.dim * self.num_classes) ** -0.5), Draw("normal", 0.01)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         z, s = rows["kernel"], jnp.sqrt(c)
@@ -95,4 +95,4 @@ class HypRegressionPV(HyperplaneHead):
     model = ProperVelocity
 
     def _draws(self) -> tuple[Draw, Draw]:
-        return normal(0.01), uniform(0.001)
+        return Draw("normal", 0.01), Draw("uniform", 0.001)

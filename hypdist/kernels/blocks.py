@@ -46,7 +46,7 @@ def unstack(tree: Tree, length: int) -> Tree:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """How to read one shard of a head's parameters, `size` classes at a time and with no copy of the whole."""
+    """How to read one shard of a head's parameters, `size` classes at a time, never copying the whole."""
 
     planes: Callable[[Rows, Any], Planes]
     """Maps rows, classes first, and the constants that all classes share, to planes."""
@@ -92,9 +92,10 @@ class Table:
             for name, dim in self.class_dims.items()
         }
 
-    def add(self, shard: Rows, local: Array, rows: Rows) -> Rows:
-        """The transpose of `take`, added to `shard`."""
+    def add(self, block: Rows, index: Array, local: Array, rows: Rows) -> Rows:
+        """Adds to a block those of `rows` whose positions in the shard lie within it."""
+        within = local - self._start(index)
         return {
-            name: shard[name].at[(slice(None),) * dim + (local,)].add(jnp.moveaxis(rows[name], 0, dim))
-            for name, dim in self.class_dims.items()
+            name: block[name].at[within].add(rows[name], mode="drop", wrap_negative_indices=False)
+            for name in block
         }

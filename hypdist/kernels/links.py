@@ -34,7 +34,7 @@ class Link(abc.ABC):
         return _apply(self, a, floor)
 
     def paired(self, points: unit.Points, time: Array, space: Array) -> Array:
-        """link(X[i] · W[i]) for W = (time, space), at full precision and differentiable: the target's term."""
+        """link(X[i] · W[i]) for W = (time, space), exact and differentiable: the target's term."""
         a = points.time[..., 0] * time + dot(points.space, space)[..., 0]
         return self.apply(a, jnp.zeros_like(a))
 
@@ -64,7 +64,7 @@ class Identity(Link):
 class Logarithm(Link):
     """The Busemann heads' link, for W = (1, −ẑ).
 
-    A floored product keeps the slope at the floor, so a class that a point lines up with is still pushed away.
+    A floored product keeps the slope at the floor, so a rival that a point lines up with is still repelled.
     """
 
     def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:

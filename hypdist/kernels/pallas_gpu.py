@@ -35,7 +35,7 @@ class Triton(Pallas):
         row_tiles, class_tiles = len(queries.time), len(ids)
         shares = min(class_tiles, pl.cdiv(PROGRAMS, row_tiles))
 
-        def kernel(queries: Any, planes: Any, ids: Any, out: Any) -> None:
+        def kernel(queries: Any, planes: Any, ids: Any, *out: Any) -> None:
             row, share = pl.program_id(0), pl.program_id(1)
             rows = load(queries, row)
 
@@ -60,8 +60,9 @@ class Triton(Pallas):
         row_tiles = len(queries.time)
 
         def kernel(
-            _time: Any, _space: Any, queries: Any, planes: Any, ids: Any, cotangent: Any, out: Any
+            _time: Any, _space: Any, queries: Any, planes: Any, ids: Any, cotangent: Any, *outs: Any
         ) -> None:
+            out = Gradients(*outs)
             index = pl.program_id(0)
             classes, class_ids = load((planes, ids), index)
 

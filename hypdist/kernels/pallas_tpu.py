@@ -18,8 +18,8 @@ class Mosaic(Pallas):
     """The grid runs in order, so sums build up in result blocks that stay in VMEM between its steps."""
 
     def launch_summary(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
-        def kernel(queries: Any, planes: Any, ids: Any, out: Any) -> None:
-            rows = _read(queries)
+        def kernel(queries: Any, planes: Any, ids: Any, *outs: Any) -> None:
+            rows, out = _read(queries), Summary(*outs)
 
             @pl.when(pl.program_id(1) == 0)
             def _() -> None:
@@ -44,7 +44,8 @@ class Mosaic(Pallas):
     def launch_gradients(
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, cotangent: Summary
     ) -> Gradients:
-        def kernel(queries: Any, planes: Any, ids: Any, cotangent: Any, out: Any) -> None:
+        def kernel(queries: Any, planes: Any, ids: Any, cotangent: Any, *outs: Any) -> None:
+            out = Gradients(*outs)
             gradients = formula.gradients(*_read((queries, planes, ids, cotangent)))
             row = pl.program_id(1)
             _accumulate(out.planes, gradients.planes, first=row == 0)

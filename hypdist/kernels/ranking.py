@@ -30,18 +30,18 @@ def shard_top_k(
     """Ties go to the lower id. A shard with fewer than k classes fills up with −∞."""
     batch = stack_queries(queries, block_rows)
 
-    def visit(best: Ranking, index: Array) -> tuple[Ranking, None]:
+    def visit(index: Array, best: Ranking) -> Ranking:
         planes, ids = table.planes(table.read(shard, index), constants), table.ids(index, first)
 
         def visit_rows(rows: tuple[Queries, Ranking]) -> Ranking:
             logits, _, _ = formula.logits(rows[0], planes)
             return best_of(k, rows[1], _candidates(jnp.where(ids >= 0, logits, -jnp.inf), ids, k))
 
-        return lax.map(visit_rows, (batch, best)), None
+        return lax.map(visit_rows, (batch, best))
 
     shape = (*batch.time.shape, k)
     nothing = (jnp.full(shape, -jnp.inf, batch.time.dtype), jnp.full(shape, -1, jnp.int32))
-    best, _ = lax.scan(visit, vary(nothing, varying_axes(queries)), jnp.arange(table.count, dtype=jnp.int32))
+    best = lax.fori_loop(0, table.count, visit, vary(nothing, varying_axes(queries)))
     return unstack(best, len(queries.time))
 
 

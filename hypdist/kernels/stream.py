@@ -12,6 +12,7 @@ from jax import Array, lax
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Table, stack_cotangent, stack_queries, unstack
 from hypdist.kernels.tile import Formula, Planes, Queries, Summary
+from hypdist.sharding.layout import vary, varying_axes
 
 
 def _plus(left: Any, right: Any) -> Any:
@@ -22,7 +23,7 @@ def _zeros_like(tree: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def _target_positions(table: Table, queries: Queries, first: Array) -> Array:
+def _positions(table: Table, queries: Queries, first: Array) -> Array:
     return jnp.clip(queries.labels - first, 0, table.local_classes - 1)
 
 
@@ -39,19 +40,22 @@ def stream(
     """Each row's summary of the shard's classes other than its target, and the target's own parameters.
 
     `first` is the shard's first class id. A row whose target is elsewhere gets some class's parameters.
-    `peak` is a constant to the VJP. The targets are gathered in here so that their gradient is added
-    to the streamed one in place: outside, it would be a second array the size of the table.
+    `peak` is a constant to the VJP.
 
-    Under `shard_map`, all the arguments must vary along the same axes.
+    Under `shard_map`, all arguments but `shard` must vary along the same axes. The shard's gradient is
+    finished block by block: the targets' part is added to it, and it is summed over the axes that split
+    the batch. Done outside, either would need a second array the size of the table.
     """
-    batch = stack_queries(queries, backend.block.rows)
+    batch, axes = stack_queries(queries, backend.block.rows), varying_axes(queries)
 
-    def visit(summary: Summary, index: Array) -> tuple[Summary, None]:
-        planes, ids = table.planes(table.read(shard, index), constants), table.ids(index, first)
-        return summary.merge(lax.map(lambda rows: backend.summarize(formula, rows, planes, ids), batch)), None
+    def visit(index: Array, summary: Summary) -> Summary:
+        planes, ids = table.planes(vary(table.read(shard, index), axes), constants), table.ids(index, first)
+        return summary.merge(lax.map(lambda rows: backend.summarize(formula, rows, planes, ids), batch))
 
-    summary, _ = lax.scan(visit, Summary.empty(batch.time), jnp.arange(table.count, dtype=jnp.int32))
-    return unstack(summary, len(queries.time)), table.take(shard, _target_positions(table, queries, first))
+    summary = lax.fori_loop(0, table.count, visit, Summary.empty(batch.time))
+    return unstack(summary, len(queries.time)), table.take(
+        vary(shard, axes), _positions(table, queries, first)
+    )
 
 
 def _forward(backend: Backend, formula: Formula, table: Table, *inputs: Any) -> tuple[Any, Any]:
@@ -64,12 +68,14 @@ def _backward(
 ) -> tuple[Queries, Rows, Any, None]:
     queries, shard, constants, first, peak = residuals
     d_summary, d_targets = cotangents
-    batch = stack_queries(queries, backend.block.rows)
+    batch, axes = stack_queries(queries, backend.block.rows), varying_axes(queries)
     cotangent = stack_cotangent(d_summary._replace(peak=peak), backend.block.rows)
+    batch_axes = tuple(sorted(axes - varying_axes(shard)))
 
-    def visit(sums: Any, index: Array) -> tuple[Any, None]:
+    def visit(step: Array, sums: Any) -> Any:
         d_batch, d_shard, d_constants = sums
-        planes, pull_back = jax.vjp(table.planes, table.read(shard, index), constants)
+        index = table.count - 1 - step
+        planes, pull_back = jax.vjp(table.planes, vary(table.read(shard, index), axes), constants)
         ids = table.ids(index, first)
 
         def visit_rows(d_planes: Planes, rows: tuple[Queries, Summary]) -> tuple[Planes, tuple[Array, Array]]:
@@ -78,19 +84,14 @@ def _backward(
 
         d_planes, d_rows = lax.scan(visit_rows, _zeros_like(planes), (batch, cotangent))
         d_block, d_shared = pull_back(d_planes)
-        return (
-            _plus(d_batch, d_rows),
-            table.write(d_shard, index, d_block),
-            _plus(d_constants, d_shared),
-        ), None
+        d_block = table.add(d_block, index, _positions(table, queries, first), d_targets)
+        d_block = lax.psum(d_block, batch_axes) if batch_axes else d_block
+        return _plus(d_batch, d_rows), table.write(d_shard, index, d_block), _plus(d_constants, d_shared)
 
     zeros = _zeros_like(((batch.time, batch.space), shard, constants))
-    (d_batch, d_shard, d_constants), _ = lax.scan(
-        visit, zeros, jnp.arange(table.count, dtype=jnp.int32), reverse=True
-    )
+    d_batch, d_shard, d_constants = lax.fori_loop(0, table.count, visit, zeros)
     d_time, d_space = unstack(d_batch, len(queries.time))
-    d_shard = table.add(d_shard, _target_positions(table, queries, first), d_targets)
-    return Queries(d_time, d_space, None, None), d_shard, d_constants, None  # type: ignore[arg-type]
+    return queries._replace(time=d_time, space=d_space, floor=None, labels=None), d_shard, d_constants, None
 
 
 stream.defvjp(_forward, _backward)

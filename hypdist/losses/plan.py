@@ -75,15 +75,16 @@ class Plan:
     ) -> Callable[[Any, Rows, Constants], Any]:
         """Runs `function(rows of the batch, shard of the table, constants, first class id)` on each device.
 
-        Its arguments are all marked as varying, which is where their gradients are summed over the
-        mesh: once, outside the kernels' loops.
+        All but the shard are marked as varying on entry, so their gradients are summed over the mesh
+        once, outside the kernels' loops.
         """
         layout = self.layout
 
-        def run(*inputs: Any) -> Any:
+        def run(batch: Any, shard: Rows, constants: Constants) -> Any:
             first = layout.first_class(head.padded_classes // layout.class_shards)
-            axes = varying_axes(inputs).union(layout.class_axes, layout.batch_axes)
-            return function(*vary((*inputs, first), axes))
+            axes = varying_axes((batch, shard, constants)).union(layout.class_axes, layout.batch_axes)
+            batch, constants, first = vary((batch, constants, first), axes)
+            return function(batch, shard, constants, first)
 
         table_specs = {name: layout.class_spec(dim) for name, dim in head.class_dims.items()}
         in_specs = (layout.batch_spec, table_specs, P())

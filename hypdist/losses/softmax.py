@@ -110,12 +110,13 @@ def planned_cross_entropy(
         fits = (ids.astype(labels.dtype) == labels.reshape(-1)) & ((ids < 0) == (labels.reshape(-1) < 0))
         scored = fits & (ids >= 0) & (ids < head.num_classes)
         # An ignored row may hold anything, and a NaN there would spread through the products.
-        rows = jnp.where(scored[:, None], x.reshape(-1, head.in_dim), 0)
-        points = head.points(pad_rows(rows, layout.batch_shards), constants[0])
-        batch = points, pad_rows(jnp.where(scored, ids, IGNORED), layout.batch_shards, IGNORED)
-        found = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)[
-            : labels.size
-        ]
+        c, kept = constants[0], pad_rows(jnp.where(scored, ids, IGNORED), layout.batch_shards, IGNORED)
+        origin = lax.stop_gradient(head.from_activations(jnp.zeros(head.dim, c.dtype), c))
+        rows = jnp.where(
+            kept[:, None] >= 0, pad_rows(x.reshape(-1, head.in_dim), layout.batch_shards), origin
+        )
+        on_devices = plan.on_each_device(device_losses, head, layout.batch_spec)
+        found = on_devices((head.points(rows, c), kept), table, constants)[: labels.size]
         return jnp.where(scored, found, jnp.where(fits & (ids == IGNORED), 0, jnp.nan)).reshape(labels.shape)
 
     return layout.run(losses, head.table(), x, labels, constants, out_spec=spec_of(x)[:-1])
@@ -139,9 +140,10 @@ def _device_losses(
     target = planes.scale * head.link.paired(points, planes.time, planes.space) + planes.offset
     target = jnp.where((first <= labels) & (labels < first + table.local_classes), target, 0)
 
-    local_peak = lax.stop_gradient(rivals.peak)
-    peak = lax.pmax(local_peak, axes)
-    target, mass, total = lax.psum((target, rivals.mass * jnp.exp(local_peak - peak), rivals.total), axes)
+    peak, mass, total = lax.stop_gradient(rivals.peak), rivals.mass, rivals.total
+    if axes:
+        local_peak, peak = peak, lax.pmax(peak, axes)
+        target, mass, total = lax.psum((target, mass * jnp.exp(local_peak - peak), total), axes)
 
     # softplus(logsumexp(rivals) − target) keeps its accuracy as the target's probability nears 1.
     # The mass is at least 1 unless there is no rival at all.

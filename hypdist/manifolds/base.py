@@ -139,7 +139,7 @@ class Hyperbolic(Manifold):
         clamping_factor: float | None = None,
         smoothing_factor: float = 50.0,
     ) -> Array:
-        """Dense logits (..., classes) for hyperplanes with normals z (classes, dim) and biases r (classes, 1).
+        """Dense logits (..., classes) for normals z (classes, dim) and biases r (classes, 1).
 
         Each is the signed distance from x to the hyperplane, times the length of z in the metric.
         """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -34,14 +34,14 @@ class Rule(abc.ABC):
 
 
 class RiemannianState(NamedTuple):
-    count: Array
+    step: Array
     mu: Any
     nu: Any
     leaves: tuple[Leaf, ...]
 
 
 class Scalars(NamedTuple):
-    count: Array
+    step: Array
     rate: Array
     c: Array
     next_c: Array
@@ -55,18 +55,18 @@ def riemannian(
 
     def init(params: Any) -> RiemannianState:
         leaves = describe(params)
-        values, structure = jax.tree.flatten(params)
+        values = jax.tree.leaves(params)
         keeps_mu, keeps_nu = rule.kept()
         squares = (x[..., :1] if leaf.manifold else x for leaf, x in zip(leaves, values, strict=True))
-        mu = structure.unflatten(map(_zeros_like, values)) if keeps_mu else None
-        nu = structure.unflatten(map(_zeros_like, squares)) if keeps_nu else None
+        mu = _like(params, map(_zeros_like, values)) if keeps_mu else None
+        nu = _like(params, map(_zeros_like, squares)) if keeps_nu else None
         return RiemannianState(jnp.zeros((), jnp.int32), mu, nu, leaves)
 
     def update(grads: Any, state: RiemannianState, params: Any = None) -> tuple[Any, RiemannianState]:
-        leaves, count = state.leaves, optax.safe_increment(state.count)
+        leaves, count = state.leaves, optax.safe_increment(state.step)
         if params is None and (weight_decay or any(leaf.manifold for leaf in leaves)):
             raise UsageError("a Riemannian step needs the parameters: call update(grads, state, params)")
-        rate = jnp.asarray(learning_rate(state.count) if callable(learning_rate) else learning_rate)
+        rate = jnp.asarray(learning_rate(state.step) if callable(learning_rate) else learning_rate)
         xs = jax.tree.leaves(grads if params is None else params)
         gs = _with_points_following_curvature(leaves, xs, jax.tree.leaves(grads))
         mus, nus = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, state.nu))
@@ -93,8 +93,8 @@ def _zeros_like(x: Array) -> Array:
     return jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
-def _like(tree: Any, leaves: list[Any]) -> Any:
-    return jax.tree.structure(tree).unflatten(leaves)
+def _like(tree: Any, leaves: Iterable[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def _with_points_following_curvature(
@@ -128,7 +128,7 @@ class Step:
 
     def _flat(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
         grad = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))
-        direction, moments = self.rule.direction(grad, grad * grad, moments, scalars.count)
+        direction, moments = self.rule.direction(grad, grad * grad, moments, scalars.step)
         if self.weight_decay:
             direction += self.weight_decay * x
         return -scalars.rate.astype(grad.dtype) * direction, moments
@@ -140,7 +140,7 @@ class Step:
         x = manifold.proj(stored, c)
         grad = manifold.egrad2rgrad(grad, x, c)
         square = manifold.tangent_inner(grad, grad, x, c)[..., None]
-        direction, (mu, nu) = self.rule.direction(grad, square, moments, scalars.count)
+        direction, (mu, nu) = self.rule.direction(grad, square, moments, scalars.step)
         if self.weight_decay:
             direction -= self.weight_decay * manifold.logmap(manifold.origin_like(x, c), x, c)
         moved = (manifold.expmap if self.use_expmap else manifold.retraction)(-rate * direction, x, c)

@@ -43,7 +43,7 @@ def all_finite(state: nnx.State) -> Array:
 
 
 def saved_steps(directory: Path) -> list[int]:
-    """The steps with a finished checkpoint, in order. Orbax renames each folder to its step when it is whole."""
+    """The steps with a finished checkpoint. Orbax renames each folder to its step when it is whole."""
     return sorted(int(path.name) for path in directory.glob("*") if path.name.isdecimal())
 
 
@@ -85,13 +85,15 @@ def restore(directory: Path, step: int, like: nnx.State, head: Head) -> nnx.Stat
         raise UsageError(
             f"cannot read {path}: {cause}; move it away to use the checkpoint before it"
         ) from error
-    leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(
-        jax.random.wrap_key_data(loaded[name], impl=jax.random.key_impl(leaf))
-        if _is_key(leaf)
-        else loaded[name]
-        for name, leaf in zip(wanted, leaves, strict=True)
-    )
+
+    def value(name: str, leaf: Array) -> Array:
+        return (
+            jax.random.wrap_key_data(loaded[name], impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else loaded[name]
+        )
+
+    return jax.tree.unflatten(jax.tree.structure(like), map(value, wanted, jax.tree.leaves(like)))
 
 
 def _check_shapes(path: Path, saved: dict[str, Any], wanted: dict[str, Array], head: Head) -> None:

@@ -91,7 +91,8 @@ class Settings(Placement):
     log_every: int = 20
     """Steps between lines of metrics.jsonl."""
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """Raises for a setting out of range."""
         for name, choices in (
             ("head", HeadName),
             ("precision", Precision),

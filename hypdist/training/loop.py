@@ -41,6 +41,7 @@ def train(
         ValueError: for bad input, before the folder is touched.
         FloatingPointError: if the loss or a weight stops being finite. The last good checkpoint stays.
     """
+    config.check()
     if featurize is not None and encoder is None:
         raise UsageError("featurize needs an encoder that takes its features; pass encoder= too")
     mesh = with_auto_axes(config.make_mesh())

@@ -46,9 +46,9 @@ class Stepper:
         )
         model.train()
         self._settings = settings
-        self._graph, state = nnx.split(nnx.Dict(model=model, optimizer=optimizer))
-        self.state = state
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+        both: Any = nnx.Dict(model=model, optimizer=optimizer)
+        self._graph, self.state = nnx.split(both)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state)
         self._step = jax.jit(self._update, donate_argnums=0, out_shardings=(shardings, None))
 
     @property

@@ -1,0 +1,64 @@
+"""Creating a parameter that has an entry for each class, already padded and sharded."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from hypdist.sharding.layout import Axes, Layout, round_up
+
+
+class Draw(NamedTuple):
+    """Initial values: `size` times a standard normal, a uniform within ±1, or 1."""
+
+    kind: Literal["normal", "uniform", "constant"]
+    size: float
+
+
+def class_spec(class_axis: Axes, class_dim: int, ndim: int) -> tuple[Axes, ...]:
+    return tuple(class_axis if dim == class_dim else None for dim in range(ndim))
+
+
+def draw_table(
+    key: Array, draw: Draw, shape: tuple[int, ...], class_dim: int, class_axis: Axes, dtype: DTypeLike
+) -> Array:
+    """An array of `shape`, its class axis padded with zeros to fit the mesh. A device draws only its part."""
+    layout = Layout.on(jax.sharding.get_abstract_mesh(), class_axis)
+    return _draw_table(key, draw.size, draw.kind, shape, class_dim, class_axis, jnp.dtype(dtype), layout)
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 8))
+def _draw_table(
+    key: Array,
+    size: float,
+    kind: str,
+    shape: tuple[int, ...],
+    class_dim: int,
+    class_axis: Axes,
+    dtype: DTypeLike,
+    layout: Layout,
+) -> Array:
+    classes, spec = shape[class_dim], class_spec(class_axis, class_dim, len(shape))
+    # Drawn classes first, which gives a class the same values under any padding.
+    padded = (round_up(classes, layout.class_shards), *shape[:class_dim], *shape[class_dim + 1 :])
+
+    def create(key: Array, size: Array) -> Array:
+        if kind == "constant":
+            rows = jnp.ones(padded, dtype)
+        else:
+            rows = (
+                jax.random.normal(key, padded, dtype)
+                if kind == "normal"
+                else jax.random.uniform(key, padded, dtype, -1)
+            )
+        real = lax.broadcasted_iota(jnp.int32, padded, 0) < classes
+        value = jnp.moveaxis(jnp.where(real, size * rows, 0).astype(dtype), 0, class_dim)
+        return value if layout.mesh.empty else lax.with_sharding_constraint(value, P(*spec))
+
+    return layout.run(create, key, size, out_spec=spec)

@@ -1,0 +1,144 @@
+"""Heads with weights away from their initial values, and their results beside the dense reference's."""
+
+import contextlib
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import AxisType
+
+import hypdist
+from hypdist.heads.hyperbolic import HyperbolicHead
+from hypdist.heads.hyperplane import ClampedHead
+from hypdist.heads.registry import HEADS
+from tools import reference
+
+ALL = list(HEADS)
+HYPERBOLIC = [name for name in ALL if name not in ("linear", "cosine")]
+CLAMPED = [name for name in ALL if issubclass(HEADS[name], ClampedHead)]
+
+
+def on_mesh(shape, names=("data", "model"), kind=AxisType.Explicit):
+    if shape is None:
+        return contextlib.nullcontext()
+    devices = jax.devices()[: int(np.prod(shape))]
+    return jax.set_mesh(jax.make_mesh(shape, names, (kind,) * len(shape), devices=devices))
+
+
+def new_head(name, dim, classes, *, dtype=jnp.float32, c=1.0, tangent=True, clamp=None, **options):
+    cls = HEADS[name]
+    options = {"rngs": nnx.Rngs(0), "param_dtype": dtype} | options
+    if name in CLAMPED:
+        options["clamping_factor"] = clamp
+    if name == "poincare":
+        options.setdefault("curvature", c)
+    if issubclass(cls, HyperbolicHead):
+        space = "tangent" if tangent else "manifold"
+        return cls(cls.model(dtype), dim + cls.model.time_entries, classes, input_space=space, **options)
+    return cls(dim + (name == "fgg"), classes, **options)
+
+
+def linear_head_with_logits(logits):
+    """A head that gives these logits for the input [0]."""
+    head = new_head("linear", 1, len(logits))
+    head.set_weights({"kernel": np.ones((len(logits), 1)), "bias": np.array(logits)})
+    return head
+
+
+def unpadded(head, tree):
+    shapes = {name: value.shape for name, value in head.get_weights().items()}
+    return {name: np.asarray(getattr(tree, name)[...])[tuple(map(slice, shapes[name]))] for name in shapes}
+
+
+def assert_close(found, expected, tolerance):
+    """Each leaf is within `tolerance` of the expected one's largest entry, or of 1e-3 if that is more."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for (path, value), wanted in zip(
+        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
+    ):
+        atol = tolerance * max(np.abs(np.asarray(wanted)).max(), 1e-3)
+        value = np.asarray(value).astype(np.float64)
+        np.testing.assert_allclose(value, wanted, rtol=0, atol=atol, equal_nan=False, err_msg=str(path))
+
+
+@dataclasses.dataclass
+class Case:
+    name: str
+    dim: int = 5
+    classes: int = 37
+    batch: int = 7
+    c: float = 0.7
+    dtype: type = jnp.float32
+    tangent: bool = True
+    clamp: float | None = None
+    distance: float = 2.0
+    options: dict = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self):
+        rng = np.random.default_rng(0)
+        self.head = new_head(
+            self.name,
+            self.dim,
+            self.classes,
+            dtype=self.dtype,
+            c=self.c,
+            tangent=self.tangent,
+            clamp=self.clamp,
+            **self.options,
+        )
+        spread = {"kernel": 1.5 / self.dim**0.5, "bias": 0.3, "log_scale": 0.3}
+        if self.name == "poincare":
+            spread["bias"] = 0.25 / self.dim**0.5
+        shapes = self.head.get_weights()
+        self.weights = {
+            k: (spread[k] * rng.normal(size=shapes[k].shape)).astype(self.dtype) for k in sorted(shapes)
+        }
+        self.head.set_weights(self.weights)
+        h = rng.normal(size=(self.batch, self.dim))
+        h *= self.distance * rng.uniform(0.1, 1, (self.batch, 1)) / np.linalg.norm(h, axis=1, keepdims=True)
+        self.x = np.asarray(
+            jax.jit(lambda head, h: hypdist.lift(head, h, max_norm=None, c=self.c))(
+                self.head, h.astype(self.dtype)
+            )
+        )
+        self.labels = rng.integers(self.classes, size=self.batch)
+        self.labels[:3] = [self.classes - 1, -1, 0][: self.batch]
+        self.row_weights = np.resize([0.5, 1, 2, 0, 1.5], self.batch).astype(self.dtype)
+
+    def _with_gradients(self, losses, parameters, cast):
+        def total(*inputs):
+            values = losses(*inputs)
+            return jnp.sum(values * self.row_weights), values
+
+        inputs = (parameters, cast(self.x), cast(self.c), cast(1.3))
+        gradients, values = jax.jit(jax.grad(total, (0, 1, 2, 3), has_aux=True))(*inputs)
+        return dict(zip(("losses", "weights", "x", "c", "logit_scale"), (values, *gradients), strict=True))
+
+    def streamed(self, **options):
+        """Losses, and the gradients of their weighted sum."""
+
+        def losses(head, x, c, scale):
+            return hypdist.cross_entropy(head, x, self.labels, c, logit_scale=scale, **options)
+
+        found = self._with_gradients(losses, self.head, lambda value: np.asarray(value, self.dtype))
+        self.padded_gradient = found["weights"]
+        return found | {"weights": unpadded(self.head, found["weights"])}
+
+    def reference_logits(self, weights, x, c):
+        limit = self.clamp and self.clamp * np.log(2 / float(np.finfo(self.dtype).eps))
+        beta = self.options.get("smoothing_factor", 50.0)
+        return reference.logits(self.name, weights, x, c, tangent=self.tangent, limit=limit, beta=beta)
+
+    def dense(self, label_smoothing=0.0):
+        """`streamed`, from the float64 reference."""
+
+        def losses(weights, x, c, scale):
+            return reference.cross_entropy(
+                scale * self.reference_logits(weights, x, c), self.labels, label_smoothing
+            )
+
+        with jax.enable_x64(), jax.set_mesh(None):
+            weights = jax.tree.map(np.float64, self.weights)
+            return jax.device_get(self._with_gradients(losses, weights, np.float64))

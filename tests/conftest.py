@@ -1,0 +1,25 @@
+import jax
+import pytest
+from hypothesis import settings
+
+from hypdist.testing import simulate_devices
+
+simulate_devices(8)
+
+# The suite's time goes into compiling small programs.
+jax.config.update("jax_disable_most_optimizations", True)
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    yield
+    jax.clear_caches()

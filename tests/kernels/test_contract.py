@@ -1,0 +1,80 @@
+"""What every back end must do. The Pallas kernels run in interpret mode."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hypdist
+from tests.cases import ALL, Case, assert_close, linear_head_with_logits, on_mesh
+
+TILES = {"xla": (16, 16), "pallas-gpu": (16, 16), "pallas-tpu": (128, 128)}
+
+
+@pytest.fixture(params=TILES)
+def backend(request):
+    return {"implementation": request.param, "tile": TILES[request.param]}
+
+
+def ragged(backend):
+    """Sizes that take several tiles each way, and fill none exactly."""
+    rows, classes = backend["tile"]
+    return {"batch": rows + 5, "classes": 2 * classes + 5}
+
+
+@functools.cache
+def case_in_float64(name):
+    case = Case(name, dtype=jnp.float64, tangent=False, distance=5, **ragged({"tile": (128, 128)}))
+    return case, case.dense(0.1)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_losses_and_gradients_equal_the_definition(x64, backend, name):
+    case, expected = case_in_float64(name)
+    assert_close(case.streamed(label_smoothing=0.1, **backend), expected, 1e-9)
+
+
+@pytest.mark.parametrize("name, clamp", [("poincare", 0.2), ("hyperboloid-busemann", None)])
+def test_float32_under_shard_map(backend, name, clamp):
+    sizes = ragged(backend)
+    with on_mesh((2, 3)):
+        case = Case(
+            name, clamp=clamp, distance=4, batch=2 * sizes["batch"] - 1, classes=3 * sizes["classes"] - 2
+        )
+        assert_close(case.streamed(**backend), case.dense(), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["poincare-pp", "poincare-busemann"])
+def test_bfloat16_products(backend, name):
+    case = Case(name, dim=24, **ragged(backend))
+    found, expected = case.streamed(precision="bfloat16", **backend), case.dense()
+    assert found["losses"].dtype == jnp.float32
+    assert_close(found, expected, 2e-2)
+    assert np.abs(found["losses"] - expected["losses"]).max() > 1e-5
+
+
+@pytest.mark.parametrize("batch, classes, dim", [(1, 1, 2), (3, 2, 130)])
+def test_odd_shapes_with_the_default_tile(backend, batch, classes, dim):
+    case = Case("pv", batch=batch, classes=classes, dim=dim)
+    assert_close(case.streamed(implementation=backend["implementation"]), case.dense(), 1e-4)
+
+
+def test_a_shard_of_nothing_but_padding(backend):
+    with on_mesh((1, 4)):
+        head = linear_head_with_logits([-300.0] * 3)
+        loss = jax.value_and_grad(
+            lambda head: hypdist.cross_entropy(head, np.zeros((1, 1)), [2], **backend).sum()
+        )
+        value, grads = jax.jit(loss)(head)
+    assert value == pytest.approx(np.log(3))
+    np.testing.assert_allclose(grads.bias[...], [1 / 3, 1 / 3, -2 / 3, 0], rtol=1e-5)
+
+
+def test_padding_rows_do_not_overflow_on_a_large_offset(backend):
+    head, rows = linear_head_with_logits([500.0, 500.0]), backend["tile"][0] + 1
+    grads = jax.grad(lambda h: hypdist.cross_entropy(h, np.zeros((rows, 1)), [0] * rows, **backend).mean())(
+        head
+    )
+    np.testing.assert_allclose(grads.bias[...], [-0.5, 0.5], rtol=1e-5)

@@ -1,0 +1,41 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from hypdist.kernels import polynomials
+from hypdist.kernels.links import Asinh, Logarithm
+
+SIZES = np.geomspace(1e-30, 1e36, 20_001, dtype=np.float32)
+
+
+def test_the_polynomial_logarithm():
+    x = np.concatenate([SIZES, np.linspace(0.5, 2, 20_001, dtype=np.float32)])
+    np.testing.assert_allclose(jax.jit(polynomials.log)(x), np.log(x.astype(np.float64)), rtol=3e-7)
+
+
+@pytest.mark.parametrize("log", [jnp.log, polynomials.log])
+def test_asinh_keeps_its_relative_accuracy_at_every_size(log):
+    a = np.concatenate([SIZES, -SIZES, np.zeros(1, np.float32)])
+    value, slope = jax.jit(lambda a: Asinh()(a, a, log))(a)
+    np.testing.assert_allclose(value, np.arcsinh(a.astype(np.float64)), rtol=2e-6)
+    np.testing.assert_allclose(slope, 1 / np.hypot(1, a.astype(np.float64)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("factor, beta", [(1.0, 50.0), (0.1, 2.0), (0.05, 0.1)])
+def test_the_clamp_in_float32(factor, beta):
+    limit = factor * np.log(2.0**24)
+    a = (limit + np.concatenate([np.linspace(-0.501, 30, 3000) / beta, [1e30]])).astype(np.float32)
+    a = np.concatenate([a, -a])
+    value, slope = jax.jit(lambda a: Asinh(factor, beta)(a, a, polynomials.log))(a)
+
+    excess = beta * (np.abs(a.astype(np.float64)) - np.float32(limit))
+    clamped = np.where(excess > 0, np.sign(a) * (limit - np.logaddexp(0, -excess) / beta), a)
+    np.testing.assert_allclose(value, np.arcsinh(clamped), rtol=1e-6, atol=2e-6)
+    expected = np.where(excess > 0, np.exp(-np.logaddexp(0, excess)), 1) / np.hypot(1, clamped)
+    np.testing.assert_allclose(slope, expected, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("link", [Asinh(), Asinh(1.0), Logarithm()])
+def test_no_link_hides_a_nan(link):
+    assert np.isnan(jax.jit(lambda a: link(a, jnp.ones(1), polynomials.log)[0])(jnp.array([jnp.nan])))

@@ -1,0 +1,99 @@
+"""What can be shown of the kernels without their hardware, beyond the contract."""
+
+import dataclasses
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from jax.experimental.pallas import tpu
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+import hypdist
+from hypdist.kernels import selection
+from hypdist.kernels.backend import Xla
+from hypdist.kernels.blocks import Shape
+from hypdist.kernels.pallas_gpu import Triton
+from hypdist.kernels.pallas_tpu import Mosaic
+from hypdist.losses import plan
+from tests.cases import ALL, Case, assert_close, new_head, on_mesh
+
+H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+TPU = AbstractDevice("TPU v5 lite", 1, "tpu")
+WORK = Shape(4096, 1_000_000)
+
+
+def lowered(device, name, dim, **options):
+    mesh = AbstractMesh((2, 4), ("data", "model"), (AxisType.Explicit,) * 2, abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
+        head = jax.eval_shape(lambda: new_head(name, dim, 1_000_003, clamp=1.0, rngs=nnx.Rngs(0)))
+        inputs = (
+            jax.ShapeDtypeStruct((1000, head.in_dim), jnp.float32),
+            jax.ShapeDtypeStruct((1000,), jnp.int32),
+        )
+        loss = jax.grad(lambda head, x, y: hypdist.cross_entropy(head, x, y, **options).mean(), (0, 1))
+        return jax.jit(loss).trace(head, *inputs).lower(lowering_platforms=(device.platform,)).as_text()
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+@pytest.mark.parametrize("device, call", [(H100, "triton"), (TPU, "tpu_custom_call")], ids=["cuda", "tpu"])
+@pytest.mark.parametrize(
+    "name, dim, options",
+    [(name, 64, {"precision": "bfloat16"}) for name in ALL]
+    + [("pv", 17, {"label_smoothing": 0.1}), ("poincare-busemann", 512, {})],
+)
+def test_both_passes_lower(device, call, name, dim, options):
+    text = lowered(device, name, dim, implementation="pallas", **options)
+    assert sum("custom_call" in line and call in line for line in text.splitlines()) == 2
+
+
+@pytest.mark.parametrize("device", [H100, TPU])
+def test_auto_takes_no_kernel_that_has_not_run(device):
+    assert "triton" not in (text := lowered(device, "pv", 64)) and "tpu_custom_call" not in text
+
+
+def test_auto_takes_the_kernel_on_a_verified_device(monkeypatch):
+    monkeypatch.setattr(selection, "PALLAS_VERIFIED", {"A", "B"})
+    for platform, kind, expected in [("gpu", "A", Triton), ("tpu", "B", Mosaic), ("gpu", "C", Xla)]:
+        assert type(selection.select("auto", selection.Device(platform, kind), WORK, 64, None)) is expected
+
+
+def test_a_jax_without_triton_falls_back_to_xla(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hypdist.kernels.pallas_gpu", None)
+    with pytest.warns(UserWarning, match="no Pallas Triton"):
+        assert type(selection.select("pallas", selection.Device("gpu", "A"), WORK, 64, None)) is Xla
+
+
+def adjust_backend(monkeypatch, **changes):
+    monkeypatch.setattr(plan, "select", lambda *args: dataclasses.replace(selection.select(*args), **changes))
+
+
+@pytest.mark.parametrize("implementation, tile", [("pallas-gpu", (16, 16)), ("pallas-tpu", (128, 128))])
+def test_many_blocks_of_many_tiles(monkeypatch, implementation, tile):
+    adjust_backend(monkeypatch, block=Shape(2 * tile[0], 3 * tile[1]))
+    monkeypatch.setattr("hypdist.kernels.pallas_gpu.PROGRAMS", 4)
+    case = Case("fgg", batch=3 * tile[0] + 1, classes=7 * tile[1] + 3)
+    assert_close(case.streamed(implementation=implementation, tile=tile), case.dense(), 1e-4)
+
+
+def test_the_tpu_kernel_under_simulated_memory(monkeypatch):
+    """This interpreter fills fresh memory with NaN, checks bounds, and runs under `check_vma`."""
+    adjust_backend(monkeypatch, interpret=tpu.InterpretParams())
+    with on_mesh((1, 2)):
+        case = Case("poincare-busemann", batch=130, classes=300)
+        assert_close(case.streamed(implementation="pallas-tpu", tile=(128, 128)), case.dense(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"implementation": "cuda"}, "implementation must be one of"),
+        ({"tile": 128}, "two positive integers"),
+        ({"implementation": "pallas-gpu", "tile": (48, 64)}, "powers of two"),
+        ({"implementation": "pallas-tpu", "tile": (64, 128)}, "multiples of 128"),
+    ],
+)
+def test_bad_choices(options, message):
+    with pytest.raises(ValueError, match=message):
+        hypdist.cross_entropy(new_head("linear", 1, 2), jnp.ones((1, 1)), [0], **options)

@@ -1,0 +1,35 @@
+"""A small labelled file, and helpers for runs on it."""
+
+import hashlib
+import json
+
+import numpy as np
+
+import hypdist
+
+LABELS = [f"{i:03}" for i in range(9)] + ["[bold]é"]
+
+
+def write_rows(path, count=100, seed=0):
+    rng = np.random.default_rng(seed)
+    lines = [
+        f"{LABELS[i % 10]}\tkey{i % 10} noise{rng.integers(9)} noise{rng.integers(9)}\n" for i in range(count)
+    ]
+    path.write_text("label\ttext\n" + "".join(lines), encoding="utf-8")
+    return path
+
+
+def config(folder, **changes):
+    settings = {"dim": 4, "batch_size": 22, "steps": 12, "log_every": 1, "checkpoint_every": 4, "mesh": "1x1"}
+    return hypdist.Config(
+        **{"train": write_rows(folder / "train.tsv"), "out": folder / "run"} | settings | changes
+    )
+
+
+def logged(run, name):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line[name]) for line in lines if name in line]
+
+
+def snapshot(run):
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in run.rglob("*") if path.is_file()}

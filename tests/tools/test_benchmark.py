@@ -1,0 +1,39 @@
+import pytest
+
+from hypdist.heads.registry import HEADS
+from hypdist.kernels import polynomials
+from tools import accuracy, benchmark
+
+
+def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "HEADS", {"pv": HEADS["pv"]})
+    monkeypatch.setattr(benchmark, "TILES", {("cpu", "xla"): [(2, 16)]})
+    options = (
+        "--batch 4 --classes 32 --dim 4 --rounds 2 --only heads tiles scaling top-k optimizer peers busemann"
+    )
+    assert benchmark.main([*options.split(), "--plot", str(tmp_path / "plot.png")]) == 0
+    printed = capsys.readouterr().out
+    for row in (
+        "dense",
+        "three bare products",
+        "pv, clamp on",
+        "xla 2 × 16",
+        "hyperboloid | 320",
+        "optax.adam",
+        "12",
+    ):
+        assert f"| {row} |" in printed
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_nothing_starts_after_the_deadline(capsys):
+    benchmark.main(["--minutes", "0", "--only", "heads"])
+    assert "Left out, for lack of time: heads" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("dim, fault, failed", [(8, 1.0, set()), (9, 1.01, {"xla"})])
+def test_the_check_finds_a_wrong_back_end(monkeypatch, dim, fault, failed):
+    log = polynomials.log
+    monkeypatch.setattr(polynomials, "log", lambda x: fault * log(x))
+    monkeypatch.setattr(accuracy, "HEADS", ["poincare"])
+    assert accuracy.check_back_ends({"xla": "xla", "pallas-gpu": "gpu"}, dim) == failed

@@ -1,0 +1,88 @@
+import dataclasses
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import hypdist
+from hypdist.training import checkpoints
+from hypdist.training.inference import make_model
+from hypdist.training.run_folder import RunFolder
+from hypdist.training.step import Stepper, with_auto_axes
+from tests.cases import assert_close
+from tests.runs import config, logged, snapshot, write_rows
+
+
+@pytest.fixture(scope="module", params=["poincare", "fgg"])
+def whole(request, tmp_path_factory):
+    """A finished run on four class shards, with checkpoints at steps 8 and 12."""
+    settings = config(tmp_path_factory.mktemp("whole"), head=request.param, learn_curvature=True, mesh="2x4")
+    return settings, hypdist.train(settings).model.head.get_weights()
+
+
+@pytest.fixture
+def interrupted(whole, tmp_path):
+    """That run, as if killed while it saved step 12."""
+    out = shutil.copytree(whole[0].out, tmp_path / "run")
+    (out / "checkpoints/12").rename(out / "checkpoints/12.orbax-checkpoint-tmp")
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1')
+    return dataclasses.replace(whole[0], out=out)
+
+
+def saved_state(settings, mesh, **changes):
+    folder = RunFolder(settings.out)
+    record = dataclasses.replace(folder.read(), config=dataclasses.replace(settings, **changes))
+    with jax.set_mesh(with_auto_axes(hypdist.make_mesh(*mesh))):
+        stepper = Stepper(make_model(record, None), record.config, 12)
+        return jax.device_get(
+            checkpoints._arrays(checkpoints.restore(folder.checkpoints, 8, stepper.state, stepper.model.head))
+        )
+
+
+@pytest.mark.parametrize("mesh", ["1x3", "1x1"])
+def test_resuming_on_another_mesh_gives_the_same_run(whole, interrupted, mesh):
+    weights = hypdist.train(dataclasses.replace(interrupted, mesh=mesh)).model.head.get_weights()
+    assert_close(weights, whole[1], 1e-4)
+    for name in ("loss", "c"):
+        np.testing.assert_allclose(logged(interrupted.out, name), logged(whole[0].out, name), rtol=1e-5)
+
+
+def test_rows_and_moments_come_back_exactly_under_any_padding(whole):
+    unpadded, padded = saved_state(whole[0], (1, 1)), saved_state(whole[0], (1, 8))
+    assert np.any(unpadded["optimizer.opt_state.nu.head.bias"]) and 16 in padded["model.head.kernel"].shape
+    for name, value in unpadded.items():
+        padding = [(0, wide - narrow) for wide, narrow in zip(padded[name].shape, value.shape, strict=True)]
+        np.testing.assert_array_equal(padded[name], np.pad(value, padding) if padding else value)
+    with pytest.raises(ValueError, match=r"holds shape .* and this model needs"):
+        saved_state(whole[0], (1, 1), dim=3)
+
+
+def test_another_run_is_refused_and_nothing_changes(interrupted, tmp_path):
+    before = snapshot(interrupted.out)
+    for changes, message in [
+        ({"dim": 5}, "dim 4, not 5"),
+        ({"seed": 1}, "seed 0, not 1"),
+        ({"steps": 6}, "8 steps already"),
+        ({"train": write_rows(tmp_path / "other.tsv", seed=1)}, "other rows"),
+        ({"valid": tmp_path / "absent.tsv"}, "cannot read .*absent.tsv"),
+        ({"mesh": "4x4"}, "needs 16 devices"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            hypdist.train(dataclasses.replace(interrupted, **changes))
+    assert snapshot(interrupted.out) == before
+
+
+def test_a_finished_run_is_left_alone(whole):
+    before = snapshot(whole[0].out)
+    np.testing.assert_equal(hypdist.train(whole[0]).model.head.get_weights(), whole[1])
+    np.testing.assert_equal(hypdist.load(whole[0].out).model.head.get_weights(), whole[1])
+    assert snapshot(whole[0].out) == before
+
+
+def test_a_damaged_checkpoint_is_named(interrupted):
+    for path in (interrupted.out / "checkpoints/8").rglob("manifest.ocdbt"):
+        path.write_bytes(b"damaged")
+    with pytest.raises(ValueError, match=r"cannot read .*checkpoints/8"):
+        hypdist.load(interrupted.out)

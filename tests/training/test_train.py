@@ -1,0 +1,101 @@
+import dataclasses
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import hypdist
+from hypdist.training.run_folder import RunFolder
+from tests.runs import LABELS, config, logged, snapshot, write_rows
+
+
+def test_a_run_learns_and_reports(tmp_path):
+    valid = write_rows(tmp_path / "valid.tsv", 9, seed=1)
+    valid.write_text(valid.read_text(encoding="utf-8") + "new\tkey1\n", encoding="utf-8")
+    settings = config(
+        tmp_path, valid=valid, steps=None, epochs=12, checkpoint_every=50, learning_rate=0.1, max_norm=1.0
+    )
+    classifier = hypdist.train(settings)
+
+    steps, losses = zip(*logged(settings.out, "loss"), strict=True)
+    assert steps == tuple(range(1, 61)) and losses[-1] < losses[0] / 3
+    capped = [share for _, share in logged(settings.out, "capped")]
+    assert capped[0] == 0 and 0.5 < capped[-1] <= 1
+    assert logged(settings.out, "valid/p@1") == logged(settings.out, "valid/r@5") == [(50, 0.9), (60, 0.9)]
+    assert logged(settings.out, "valid/p@5")[-1] == (60, 0.18)
+    assert b"valid/p_1" in next((settings.out / "tensorboard").iterdir()).read_bytes().replace(b"@", b"_")
+    assert RunFolder(settings.out).read().config == settings
+    assert "jax" in json.loads((settings.out / "config.json").read_text())["versions"]
+
+    known, empty = classifier.predict(["key9", ""], top_k=99)
+    assert known.labels[0] == LABELS[9] and sorted(empty.labels) == sorted(LABELS)
+    assert sum(known.scores) == pytest.approx(1) and known.scores == sorted(known.scores, reverse=True)
+
+
+def test_the_mesh_does_not_change_a_run(tmp_path):
+    for mesh in ("1x1", "2x3"):
+        hypdist.train(config(tmp_path, out=tmp_path / mesh, mesh=mesh, feature_dropout=0.3))
+    np.testing.assert_allclose(logged(tmp_path / "2x3", "loss"), logged(tmp_path / "1x1", "loss"), rtol=1e-5)
+
+
+class Encoder(nnx.Module):
+    """Has state of every kind, and gives NaN from its call `fails_at` on."""
+
+    def __init__(self, fails_at=1000, width=4):
+        rngs = nnx.Rngs(0)
+        self.layers = nnx.Sequential(nnx.Embed(10, width, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+        self.calls, self.fails_at = nnx.BatchStat(jnp.zeros(())), fails_at
+
+    def __call__(self, features):
+        self.calls[...] += 1
+        return self.layers(features["key"]) * jnp.where(self.calls[...] < self.fails_at, 1, jnp.nan)
+
+
+def featurize(texts):
+    return {"key": np.array([int(text[3]) for text in texts])}
+
+
+def test_the_users_own_encoder(tmp_path):
+    settings, encoder = config(tmp_path, mesh="2x2", learning_rate=0.2, steps=16), Encoder()
+    hypdist.train(settings, encoder=encoder, featurize=featurize)
+    assert encoder.calls[...] == 0
+    loaded = hypdist.load(settings.out, encoder=Encoder(), featurize=featurize)
+    assert loaded.model.encoder.calls[...] == 16
+    assert loaded.evaluate([f"key{i}" for i in range(10)], LABELS)["p@1"] == 1
+    with pytest.raises(ValueError, match="with encoder= and featurize="):
+        hypdist.load(settings.out)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
+    settings = config(tmp_path, log_every=100)
+    with pytest.raises(FloatingPointError, match=r"not finite at step 7.*checkpoint of step 4"):
+        hypdist.train(settings, encoder=Encoder(fails_at=7), featurize=featurize)
+    assert RunFolder(settings.out).latest_step() == 4
+    hypdist.train(
+        dataclasses.replace(settings, learning_rate=0.001, steps=14), encoder=Encoder(), featurize=featurize
+    )
+    assert [step for step, _ in logged(settings.out, "loss")] == [4, 8, 12, 14]
+
+
+def test_weights_that_are_not_finite_are_never_saved(tmp_path):
+    with pytest.raises(FloatingPointError, match=r"a weight is not finite after step 1.*no checkpoint"):
+        hypdist.train(config(tmp_path, checkpoint_every=1, learning_rate=1e30, weight_decay=1e30))
+    assert RunFolder(tmp_path / "run").latest_step() == 0
+
+
+def test_an_encoder_of_the_wrong_width_writes_nothing(tmp_path):
+    with pytest.raises(ValueError, match=r"shape \(22, 3\), not \(batch, 4\)"):
+        hypdist.train(config(tmp_path), encoder=Encoder(width=3), featurize=featurize)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl"])
+def test_another_programs_folder_is_left_alone(tmp_path, name):
+    (out := tmp_path / "run").mkdir()
+    (out / name).write_text("{}")
+    before = snapshot(out)
+    with pytest.raises(ValueError, match=f"has a {name} that is not hypdist's"):
+        hypdist.train(config(tmp_path))
+    assert snapshot(out) == before

@@ -1,0 +1,1 @@
+"""Benchmarks, and the reference that they and the tests check against."""

@@ -1,0 +1,99 @@
+"""Errors of the streamed loss on the device at hand, against the float64 reference on the CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+import hypdist
+from hypdist.heads import Head
+from hypdist.heads.registry import HEADS, build_head
+from hypdist.kernels.tile import Precision
+from hypdist.manifolds.unit import clamp_limit
+from tools import reference
+from tools.compiled import loss_and_gradients
+from tools.timing import print_table
+
+TOLERANCE: dict[Precision, float] = {"highest": 1e-4, "bfloat16": 3e-2}
+
+CLAMP = 0.1
+"""Low enough that the check reaches the clamp."""
+
+NARROW = ("fgg", "hyperboloid-busemann", "linear")
+"""The heads checked in bfloat16: one for each link, but for the clamp, whose kink rounding would cross."""
+
+
+def _expected(name: str, head: Head, x: Array, labels: np.ndarray) -> list[np.ndarray]:
+    def loss(weights: dict[str, Array], x: Array) -> Array:
+        logits = reference.logits(
+            name, weights, x, jnp.ones(()), tangent=True, limit=clamp_limit(CLAMP, jnp.float32)
+        )
+        return reference.cross_entropy(logits, jnp.asarray(labels), 0.1).mean()
+
+    inputs = jax.tree.map(np.float64, jax.device_get((head.get_weights(), x)))
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.tree.leaves(jax.jit(jax.value_and_grad(loss, (0, 1)))(*inputs)))
+
+
+def check_back_ends(implementations: dict[str, str], dim: int) -> set[str]:
+    """Prints the largest relative error of the loss or any gradient, and returns the back ends that fail.
+
+    `implementations` maps each back end to its caption.
+    """
+    rng, rows, failed = np.random.default_rng(0), [], set()
+    labels = rng.integers(-1, 1100, 300)
+    for name in HEADS:
+        head = build_head(name, dim, 1100, rngs=nnx.Rngs(0), clamping_factor=CLAMP)
+        x = hypdist.lift(head, rng.normal(size=(300, dim)), scale=3 / dim**0.5)
+        expected = _expected(name, head, x, labels)
+        for precision, tolerance in TOLERANCE.items():
+            if precision == "bfloat16" and name not in NARROW:
+                continue
+            cells = []
+            for implementation in implementations:
+                step = loss_and_gradients(
+                    label_smoothing=0.1, precision=precision, implementation=implementation
+                )
+                try:
+                    found = jax.tree.leaves(jax.jit(step)(head, x, labels))
+                    error = np.max([_relative_error(a, b) for a, b in zip(found, expected, strict=True)])
+                except Exception as crash:  # A kernel that does not compile here must not hide the others.
+                    print(f"{implementation}, {name}: {type(crash).__name__}: {str(crash)[:500]}")
+                    error = np.inf
+                cells.append(f"{error:.0e}" if error <= tolerance else f"{error:.0e} FAILS")
+                failed |= set() if error <= tolerance else {implementation}
+            rows.append([f"{name}, {precision}", *cells])
+    print_table("Largest relative error of the loss or a gradient", ["", *implementations.values()], rows)
+    return failed
+
+
+def _relative_error(found: Any, expected: np.ndarray) -> float:
+    return float(np.abs(np.asarray(found) - expected).max() / np.abs(expected).max())
+
+
+def busemann_error_by_radius(dim: int) -> None:
+    """Prints the error of a rival class's link, by the point's radius and its angle to the class."""
+    angles, radii, rng = (1.0, 0.3, 0.1, 0.01), (1, 2, 4, 6, 8, 12), np.random.default_rng(0)
+    head = build_head("poincare-busemann", dim, 1, rngs=nnx.Rngs(0))
+    ideal = head.get_weights()["kernel"][0].astype(np.float64)
+    ideal /= np.linalg.norm(ideal)
+    head.set_weights({"kernel": ideal[None], "log_scale": np.zeros(1), "bias": np.zeros(1)})
+    aside = rng.normal(size=(1000, dim))
+    aside -= np.outer(aside @ ideal, ideal)
+    aside /= np.linalg.norm(aside, axis=1, keepdims=True)
+
+    def error(radius: float, angle: float, precision: Precision) -> str:
+        x = hypdist.lift(head, radius * (np.cos(angle) * ideal + np.sin(angle) * aside), max_norm=None)
+        exact = -np.log(np.exp(-radius) + np.sinh(radius) * (1 - np.cos(angle)))
+        return f"{np.abs(np.asarray(hypdist.top_k(head, x, 1, precision=precision)[0]) - exact).max():.1g}"
+
+    rows = (
+        [str(r), *(f"{error(r, a, 'bfloat16')} ({error(r, a, 'highest')})" for a in angles)] for r in radii
+    )
+    title = f"Busemann link of a rival class: largest error in 1,000 points at dim {dim}, bfloat16 (float32)"
+    print_table(title, ["ρ", *(f"{angle} rad apart" for angle in angles)], rows)

@@ -1,0 +1,231 @@
+"""Checks every back end on the device at hand, then times the heads. It prints Markdown.
+
+    python -m tools.benchmark [--plot docs/scaling.png]
+
+It needs only jax, flax and optax; hyperbolix joins in if it is installed, and --plot needs matplotlib.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jax
+import optax
+
+import hypdist
+from hypdist.heads.hyperplane import ClampedHead
+from hypdist.heads.registry import HEADS
+from tools import accuracy
+from tools.contenders import Problem
+from tools.timing import Contender, Cost, print_costs, print_table, race
+
+SECTIONS = ("check", "heads", "tiles", "scaling", "top-k", "optimizer", "peers", "busemann", "traffic")
+DENSE = "dense"
+
+TILES = {
+    ("cpu", "xla"): [(256, 512), (256, 1024), (256, 2048), (256, 4096), (256, 8192), (128, 4096)],
+    ("gpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
+    ("tpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
+    ("gpu", "pallas"): [(32, 64), (64, 64), (128, 64), (64, 128), (128, 128)],
+    ("tpu", "pallas"): [(128, 512), (256, 256), (256, 512), (512, 512), (256, 1024)],
+}
+
+
+@dataclasses.dataclass
+class Benchmark:
+    problems: list[Problem]
+    implementations: list[str]
+    rounds: int
+    deadline: float
+
+    @property
+    def problem(self) -> Problem:
+        return self.problems[0]
+
+    def report(self, title: str, contenders: Mapping[str, Contender], *baselines: str) -> dict[str, Cost]:
+        costs = race(contenders, self.rounds, self.deadline)
+        print_costs(title, costs, baselines)
+        return costs
+
+    def streamed(self, problem: Problem, name: str, clamp: bool = False) -> dict[str, Contender]:
+        head, label = problem.head(name, clamp), f"{name}, clamp on" if clamp else name
+        return {
+            label + ("" if implementation == "xla" else f" ({implementation})"): problem.streamed(
+                head, implementation=implementation
+            )
+            for implementation in self.implementations
+        }
+
+    def heads(self) -> None:
+        for problem in self.problems:
+            contenders = {DENSE: problem.dense(), "three bare products": problem.bare_products()}
+            contenders |= problem.hyperbolix("poincare-pp")
+            for name in HEADS:
+                contenders |= self.streamed(problem, name)
+            for name in HEADS:
+                if issubclass(HEADS[name], ClampedHead) and problem is self.problem:
+                    contenders |= self.streamed(problem, name, clamp=True)
+            self.report(f"Loss and gradients: {problem}", contenders, DENSE, "hyperbolix poincare-pp")
+
+    def tiles(self) -> None:
+        head = self.problem.head("hyperboloid")
+        contenders = {"default": self.problem.streamed(head)}
+        for implementation in self.implementations:
+            for tile in TILES[jax.default_backend(), implementation]:
+                label = f"{implementation} {tile[0]} × {tile[1]}"
+                contenders[label] = self.problem.streamed(head, implementation=implementation, tile=tile)
+        self.report(f"Tiles of rows × classes, hyperboloid head: {self.problem}", contenders, "default")
+
+    def scaling(self) -> dict[str, dict[int, Cost]]:
+        """Every class count is in one race, so that ratios across counts mean something."""
+        classes = self.problem.classes
+        entries: dict[str, tuple[str, int, Contender]] = {}
+        for count in (max(1, classes // 8), classes, classes * 10):
+            problem = dataclasses.replace(self.problem, classes=count)
+            contenders = {DENSE: problem.dense()}
+            for name in ("poincare", "hyperboloid", "hyperboloid-busemann"):
+                contenders |= self.streamed(problem, name)
+            entries |= {
+                f"{name}, {count:,}": (name, count, contender) for name, contender in contenders.items()
+            }
+        costs = race({label: entry[2] for label, entry in entries.items()}, self.rounds, self.deadline)
+        curves: dict[str, dict[int, Cost]] = {}
+        for label, cost in costs.items():
+            curves.setdefault(entries[label][0], {})[entries[label][1]] = cost
+        rows = (
+            [
+                name,
+                f"{count:,}",
+                f"{cost.seconds * 1e3:,.1f}",
+                f"{cost.seconds / curve[classes].seconds:.2f}",
+                f"{cost.mebibytes:,.1f}",
+            ]
+            for name, curve in curves.items()
+            if classes in curve
+            for count, cost in curve.items()
+        )
+        print_table(
+            "Loss and gradients by class count",
+            ["", "classes", "ms", f"÷ at {classes:,}", "temporaries, MiB"],
+            rows,
+        )
+        return curves
+
+    def top_k(self) -> None:
+        contenders = {DENSE: self.problem.dense_top_k(10)}
+        contenders |= {name: self.problem.top_k(self.problem.head(name), 10) for name in HEADS}
+        contenders["poincare, clamp on"] = self.problem.top_k(self.problem.head("poincare", clamp=True), 10)
+        self.report(f"top_k with k = 10: {self.problem}", contenders, DENSE)
+
+    def optimizer(self) -> None:
+        problem = dataclasses.replace(
+            self.problem, classes=max(self.problem.classes, min(8 * self.problem.classes, 2**20))
+        )
+        contenders = {"optax.adam": problem.update("hyperboloid", optax.adam(1e-3))}
+        contenders |= {
+            name: problem.update(name, hypdist.riemannian_adam(1e-3)) for name in ("hyperboloid", "poincare")
+        }
+        self.report(
+            f"Riemannian Adam's update: {problem.classes:,} classes, dim {problem.dim}",
+            contenders,
+            "optax.adam",
+        )
+
+    def peers(self) -> None:
+        """hyperbolix builds a batch × classes × dim array for these heads, so the problem is small."""
+        problem = Problem(
+            min(256, self.problem.batch), min(16_384, self.problem.classes), self.problem.dim, "highest"
+        )
+        for name in ("poincare", "poincare-busemann", "hyperboloid-busemann"):
+            if peer := problem.hyperbolix(name):
+                ours = self.streamed(problem, name, clamp=name == "poincare")
+                self.report(f"Against hyperbolix: {problem}", ours | peer, next(iter(ours)))
+
+
+def plot(curves: Mapping[str, Mapping[int, Cost]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    time_axes, memory_axes = figure.subplots(1, 2)
+    for name, curve in curves.items():
+        style = "k--o" if name == DENSE else "-o"
+        time_axes.loglog(list(curve), [cost.seconds * 1e3 for cost in curve.values()], style, label=name)
+        memory_axes.loglog(list(curve), [cost.mebibytes for cost in curve.values()], style)
+    time_axes.set(xlabel="classes", ylabel="loss and gradients, ms")
+    memory_axes.set(xlabel="classes", ylabel="temporaries, MiB")
+    time_axes.legend(frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    started, on_cpu = time.monotonic(), jax.default_backend() == "cpu"
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--batch", type=int, default=256 if on_cpu else 4096)
+    parser.add_argument("--classes", type=int, default=131_072 if on_cpu else 1_000_000)
+    parser.add_argument("--dim", type=int, nargs="+", default=[64] if on_cpu else [64, 128])
+    parser.add_argument(
+        "--precision", choices=("highest", "bfloat16"), default="highest" if on_cpu else "bfloat16"
+    )
+    parser.add_argument("--rounds", type=int, default=11, help="timed calls of each contender")
+    parser.add_argument(
+        "--minutes", type=float, default=30 if on_cpu else 7, help="start nothing new after this"
+    )
+    parser.add_argument("--plot", type=Path, help="draw time and memory against class count into this file")
+    args = parser.parse_args(argv)
+
+    device = jax.devices()[0].device_kind
+    print(f"## {device}, jax {jax.__version__}")
+    failed: set[str] = set()
+    if "check" in args.only:
+        interpreted = {f"pallas-{kind}": f"{kind.upper()} kernel, interpreted" for kind in ("gpu", "tpu")}
+        failed = accuracy.check_back_ends(
+            {"xla": "xla"} | (interpreted if on_cpu else {"pallas": "pallas"}), args.dim[0]
+        )
+    benchmark = Benchmark(
+        [Problem(args.batch, args.classes, dim, args.precision) for dim in args.dim],
+        [name for name in (["xla"] if on_cpu else ["xla", "pallas"]) if name not in failed],
+        args.rounds,
+        started + 60 * args.minutes,
+    )
+    for section in [section for section in SECTIONS[1:] if section in args.only]:
+        if time.monotonic() > benchmark.deadline:
+            print(f"\nLeft out, for lack of time: {section}")
+        elif section == "busemann":
+            accuracy.busemann_error_by_radius(args.dim[0])
+        elif section == "traffic":
+            _run_traffic(benchmark.deadline + 45 - time.monotonic())
+        else:
+            curves = getattr(benchmark, section.replace("-", "_"))()
+            if curves and args.plot:
+                plot(
+                    curves,
+                    f"{device}, jax {jax.__version__}: batch {args.batch}, dim {args.dim[0]}",
+                    args.plot,
+                )
+    return 1 if failed else 0
+
+
+def _run_traffic(seconds: float) -> None:
+    try:
+        subprocess.run(
+            [sys.executable, "-m", "tools.traffic"],
+            cwd=Path(__file__).parents[1],
+            check=True,
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        print("\nLeft out, for lack of time: the rest of traffic")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

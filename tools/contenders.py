@@ -1,0 +1,117 @@
+"""The programs that the benchmark times."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib.util
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array
+
+import hypdist
+from hypdist.heads import Head
+from hypdist.heads.registry import build_head
+from hypdist.kernels.tile import Precision
+from tools.compiled import loss_and_gradients
+from tools.timing import Contender
+
+DISTANCE = 4.0
+"""About how far from the origin the inputs lie. No contender's work depends on it but top-k's."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    classes: int
+    dim: int
+    precision: Precision
+
+    def __str__(self) -> str:
+        products = "bfloat16 products" if self.precision == "bfloat16" else "float32"
+        return f"batch {self.batch:,}, {self.classes:,} classes, dim {self.dim}, {products}"
+
+    @functools.cached_property
+    def activations(self) -> Array:
+        return DISTANCE / self.dim**0.5 * jax.random.normal(jax.random.key(0), (self.batch, self.dim))
+
+    @functools.cached_property
+    def labels(self) -> Array:
+        return jax.random.randint(jax.random.key(1), (self.batch,), 0, self.classes)
+
+    def head(self, name: str, clamp: bool = False) -> Head:
+        return build_head(
+            name, self.dim, self.classes, rngs=nnx.Rngs(2), clamping_factor=1.0 if clamp else None
+        )
+
+    def _product(self, left: Array, right: Array) -> Array:
+        if self.precision == "bfloat16":
+            return left.astype(jnp.bfloat16) @ right.astype(jnp.bfloat16)
+        return jnp.matmul(left, right, precision="highest")
+
+    def _dense_logits(self, table: dict[str, Array], x: Array) -> Array:
+        return self._product(x, table["kernel"].T).astype(jnp.float32) + table["bias"]
+
+    def dense(self) -> Contender:
+        """x @ W.T + b, with optax's cross-entropy."""
+
+        def loss(table: dict[str, Array], x: Array, labels: Array) -> Array:
+            return optax.softmax_cross_entropy_with_integer_labels(
+                self._dense_logits(table, x), labels
+            ).mean()
+
+        return Contender(
+            jax.value_and_grad(loss, (0, 1)), (self.head("linear").table(), self.activations, self.labels)
+        )
+
+    def bare_products(self) -> Contender:
+        """The three matrix products of a dense head's forward and backward pass, with nothing between."""
+
+        def products(w: Array, x: Array) -> tuple[Array, Array]:
+            logits = self._product(x, w.T)
+            return self._product(logits, w), self._product(logits.T, x)
+
+        return Contender(products, (self.head("linear").kernel[...], self.activations))
+
+    def streamed(self, head: Head, **options: Any) -> Contender:
+        function = loss_and_gradients(precision=self.precision, **options)
+        return Contender(function, (head, hypdist.lift(head, self.activations), self.labels))
+
+    def hyperbolix(self, name: str) -> dict[str, Contender]:
+        """hyperbolix's own version of a head, with optax's cross-entropy; nothing if it is not installed."""
+        if importlib.util.find_spec("hyperbolix") is None:
+            return {}
+        import hyperbolix
+
+        ours: Any = self.head(name)
+        manifold = getattr(hyperbolix.manifolds, type(ours.manifold).__name__)()
+        cls = getattr(hyperbolix.nn_layers, type(ours).__name__)
+        head = cls(manifold, ours.in_dim, self.classes, rngs=nnx.Rngs(2), input_space="tangent")
+
+        def loss(head: Any, x: Array, labels: Array) -> Array:
+            return optax.softmax_cross_entropy_with_integer_labels(head(x, 1.0), labels).mean()
+
+        args = (head, hypdist.lift(ours, self.activations), self.labels)
+        return {f"hyperbolix {name}": Contender(jax.value_and_grad(loss, (0, 1)), args)}
+
+    def dense_top_k(self, k: int) -> Contender:
+        args = (self.head("linear").table(), self.activations)
+        return Contender(lambda table, x: jax.lax.top_k(self._dense_logits(table, x), k), args)
+
+    def top_k(self, head: Head, k: int) -> Contender:
+        args = (head, hypdist.lift(head, self.activations))
+        return Contender(lambda head, x: hypdist.top_k(head, x, k, precision=self.precision), args)
+
+    def update(self, name: str, tx: optax.GradientTransformation) -> Contender:
+        """One optimizer step on a head's table, in place."""
+
+        def step(head: Head, state: Any, grads: Head) -> tuple[Any, Any]:
+            updates, state = tx.update(grads, state, head)
+            return optax.apply_updates(head, updates), state
+
+        head = self.head(name)
+        return Contender(step, (head, tx.init(head), self.head(name)), carried=2)
