@@ -31,6 +31,14 @@ from hypdist.training.config import Settings
 class Recipe(Settings):
     """Train on ICD-10-CM, and evaluate on the held-out tenth."""
 
+    dim: int = 128
+    """The spatial dimension of the head's input."""
+    ngrams: int = 2
+    """Features are runs of up to this many words."""
+    logit_scale: float = 3.0
+    """A factor on the logits."""
+    epochs: int | None = None
+    """Passes over the training rows. Default: 6, unless steps is given."""
     tune: bool = False
     """Evaluate on another tenth, kept out of training, and leave the held-out rows unseen."""
 
@@ -81,6 +89,8 @@ def main(recipe: Recipe) -> None:
     settings: dict[str, Any] = {
         field.name: getattr(recipe, field.name) for field in dataclasses.fields(Settings)
     }
+    if recipe.epochs is None and recipe.steps is None:
+        settings["epochs"] = 6
     files = write(data / "train.tsv", train), write(data / "valid.tsv", held_out)
     classifier = hypdist.train(hypdist.Config(train=files[0], valid=files[1], **settings))
 

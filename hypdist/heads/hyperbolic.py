@@ -37,9 +37,8 @@ class HyperbolicHead(Head):
         class_axis: Axes,
     ) -> None:
         if not isinstance(manifold_module, self.model):
-            raise UsageError(
-                f"{type(self).__name__} needs hypdist.manifolds.{self.model.__name__}(), not {manifold_module!r}"
-            )
+            wanted = f"hypdist.manifolds.{self.model.__name__}()"
+            raise UsageError(f"{type(self).__name__} needs {wanted}, not {manifold_module!r}")
         require_choice("input_space", input_space, ("manifold", "tangent"))
         super().__init__(in_dim, out_dim, time_entries=self.model.time_entries, class_axis=class_axis)
         self.manifold = manifold_module

@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+TEXTS = {name: page.read_text(encoding="utf-8") for name, page in PAGES.items()}
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if "```python" in TEXTS[name]])
+def test_the_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = "\n".join(re.findall(r"```python\n(.*?)```", TEXTS[name], re.DOTALL))
+    assert "assert" in program
+    exec(compile(program, name, "exec"), {"__name__": "example"})
+
+
+def test_links_lead_somewhere():
+    for name, page in PAGES.items():
+        for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", TEXTS[name]):
+            assert (page.parent / target).exists(), f"{name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", TEXTS[Path(target).name], re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{name}: {anchor}"
