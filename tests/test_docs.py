@@ -22,4 +22,6 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{name}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", TEXTS[Path(target).name], re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{name}: {anchor}"
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                    f"{name}: {anchor}"
+                )

@@ -17,7 +17,6 @@ from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, unit
-from hypdist.manifolds.vectors import dot
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -65,8 +64,9 @@ class FGGLorentzMLR(Head):
         return manifold.expmap_0(tangent_at_origin(manifold, v), c)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        z, s = rows["kernel"], jnp.sqrt(c)
-        square = dot(z, z)[:, 0]
+        # Classes last, as stored. The transposes then cancel or fold into products, and none is carried out.
+        z, s = rows["kernel"].T, jnp.sqrt(c)
+        square = jnp.sum(z * z, axis=0)
         length = jnp.sqrt(square + self.eps)
         time, stretch = unit.hyperplane(-s * rows["bias"] * (square / (square + self.eps)) / length)
-        return Planes(length * time, stretch[:, None] * z, jnp.ones_like(time) / s, jnp.zeros_like(time))
+        return Planes(length * time, (stretch * z).T, jnp.ones_like(time) / s, jnp.zeros_like(time))

@@ -92,10 +92,7 @@ class Table:
             for name, dim in self.class_dims.items()
         }
 
-    def add(self, block: Rows, index: Array, local: Array, rows: Rows) -> Rows:
-        """Adds to a block those of `rows` whose positions in the shard lie within it."""
-        within = local - self._start(index)
-        return {
-            name: block[name].at[within].add(rows[name], mode="drop", wrap_negative_indices=False)
-            for name in block
-        }
+    def add(self, block: Planes, index: Array, local: Array, planes: Planes) -> Planes:
+        """Adds to a block those of `planes` whose positions in the shard are the block's own."""
+        within = jnp.where(local >= index * self.size, local - self._start(index), self.size)
+        return jax.tree.map(lambda total, part: total.at[within].add(part, mode="drop"), block, planes)

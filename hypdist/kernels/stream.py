@@ -36,10 +36,10 @@ def stream(
     shard: Rows,
     constants: Any,
     first: Array,
-) -> tuple[Summary, Rows]:
-    """Each row's summary of the shard's classes other than its target, and the target's own parameters.
+) -> tuple[Summary, Planes]:
+    """Each row's summary of the shard's classes other than its target, and the target's own plane.
 
-    `first` is the shard's first class id. A row whose target is elsewhere gets some class's parameters.
+    `first` is the shard's first class id. A row whose target is elsewhere gets some class's plane.
     `peak` is a constant to the VJP.
 
     Under `shard_map`, all arguments but `shard` must vary along the same axes. The shard's gradient is
@@ -53,9 +53,8 @@ def stream(
         return summary.merge(lax.map(lambda rows: backend.summarize(formula, rows, planes, ids), batch))
 
     summary = lax.fori_loop(0, table.count, visit, Summary.empty(batch.time))
-    return unstack(summary, len(queries.time)), table.take(
-        vary(shard, axes), _positions(table, queries, first)
-    )
+    targets = table.take(vary(shard, axes), _positions(table, queries, first))
+    return unstack(summary, len(queries.time)), table.planes(targets, constants)
 
 
 def _forward(backend: Backend, formula: Formula, table: Table, *inputs: Any) -> tuple[Any, Any]:
@@ -64,7 +63,7 @@ def _forward(backend: Backend, formula: Formula, table: Table, *inputs: Any) -> 
 
 
 def _backward(
-    backend: Backend, formula: Formula, table: Table, residuals: Any, cotangents: tuple[Summary, Rows]
+    backend: Backend, formula: Formula, table: Table, residuals: Any, cotangents: tuple[Summary, Planes]
 ) -> tuple[Queries, Rows, Any, None]:
     queries, shard, constants, first, peak = residuals
     d_summary, d_targets = cotangents
@@ -83,13 +82,14 @@ def _backward(
             return _plus(d_planes, gradients.planes), (gradients.time, gradients.space)
 
         d_planes, d_rows = lax.scan(visit_rows, _zeros_like(planes), (batch, cotangent))
-        d_block, d_shared = pull_back(d_planes)
-        d_block = table.add(d_block, index, _positions(table, queries, first), d_targets)
+        d_block, d_shared = pull_back(
+            table.add(d_planes, index, _positions(table, queries, first), d_targets)
+        )
         d_block = lax.psum(d_block, batch_axes) if batch_axes else d_block
         return _plus(d_batch, d_rows), table.write(d_shard, index, d_block), _plus(d_constants, d_shared)
 
-    zeros = _zeros_like(((batch.time, batch.space), shard, constants))
-    d_batch, d_shard, d_constants = lax.fori_loop(0, table.count, visit, zeros)
+    sums = _zeros_like(((batch.time, batch.space), shard, constants))
+    d_batch, d_shard, d_constants = lax.fori_loop(0, table.count, visit, sums)
     d_time, d_space = unstack(d_batch, len(queries.time))
     return queries._replace(time=d_time, space=d_space, floor=None, labels=None), d_shard, d_constants, None
 

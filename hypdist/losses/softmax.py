@@ -134,9 +134,7 @@ def _device_losses(
     points, labels = batch
     table, axes = plan.table(head), plan.layout.class_axes
     queries = plan.formula.queries(points, labels)
-    rivals, target_rows = stream(plan.backend, plan.formula, table, queries, shard, constants, first)
-
-    planes = table.planes(target_rows, constants)
+    rivals, planes = stream(plan.backend, plan.formula, table, queries, shard, constants, first)
     target = planes.scale * head.link.paired(points, planes.time, planes.space) + planes.offset
     target = jnp.where((first <= labels) & (labels < first + table.local_classes), target, 0)
 
