@@ -11,7 +11,10 @@ from hypdist.kernels.blocks import Rows, Table, stack, stack_queries, unstack
 from hypdist.kernels.tile import Formula, Queries
 from hypdist.sharding.layout import vary, varying_axes
 
-GROUP = 16
+GROUP = 32
+
+CPU_TILE = (64, 8192)
+"""Longer than the loss's tile, because each row of each tile pays for a selection."""
 
 Ranking = tuple[Array, Array]
 """Scores and class ids, (batch, k) each, best first."""

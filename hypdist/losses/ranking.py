@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows
-from hypdist.kernels.ranking import Ranking, best_of, shard_top_k
+from hypdist.kernels.ranking import CPU_TILE, Ranking, best_of, shard_top_k
+from hypdist.kernels.selection import Device
 from hypdist.kernels.tile import Precision
 from hypdist.losses.plan import Constants, Plan, as_constants
 from hypdist.manifolds.unit import Points
@@ -41,6 +42,8 @@ def top_k(
     x, c = head.checked_input(x, c)
     if not 1 <= k <= head.num_classes:
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
+    if tile is None and Device.of(head.layout().mesh).platform == "cpu":
+        tile = CPU_TILE
     plan = Plan.make(head, x, batch_axes=batch_axes, precision=precision, implementation="xla", tile=tile)
     return _top_k(head, x, as_constants(c, 1), plan, k)
 

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from hypdist.errors import UsageError
 from hypdist.manifolds.base import Hyperbolic
+from hypdist.optim.blockwise import update_in_blocks
 from hypdist.optim.leaves import Leaf, describe
 from hypdist.sharding.layout import Layout, axis_names, mesh_of, spec_of
 
@@ -118,13 +119,18 @@ class Step:
     use_expmap: bool
 
     def __call__(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
-        if self.manifold is None:
-            update, new = self._flat(x, grad, moments, scalars)
-        else:
-            update, new = self._curved(self.manifold, x, grad, moments, scalars)
-        return update.astype(grad.dtype), jax.tree.map(
-            lambda value, old: value.astype(old.dtype), new, moments
-        )
+        def step(x: Array, grad: Array, moments: Moments) -> tuple[Array, Moments]:
+            if self.manifold is None:
+                update, new = self._flat(x, grad, moments, scalars)
+            else:
+                update, new = self._curved(self.manifold, x, grad, moments, scalars)
+            return update.astype(grad.dtype), jax.tree.map(
+                lambda value, old: value.astype(old.dtype), new, moments
+            )
+
+        if self.manifold is None:  # XLA fuses this into single passes over the table.
+            return step(x, grad, moments)
+        return update_in_blocks(step, x, grad, moments, 2**18 if jax.default_backend() == "cpu" else 2**23)
 
     def _flat(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
         grad = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))

@@ -45,6 +45,11 @@ def test_collectives_do_not_grow_with_the_class_count(name):
     assert 256 * 64 * 4 <= small == large < 2 * 256 * 64 * 4
 
 
+@pytest.mark.parametrize("name, tables", [("poincare", 2), ("hyperboloid", 1)])
+def test_a_whole_step_holds_no_table_but_the_gradients(name, tables):
+    assert temporaries(train_step, name, 2**22) < (tables + 0.2) * 2**22 * 64 * 4
+
+
 def test_the_count_of_collective_bytes_sees_a_gather():
     with on_mesh((1, 8)):
         table = jax.device_put(jnp.zeros((80, 3)), P("model"))

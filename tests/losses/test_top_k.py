@@ -10,8 +10,8 @@ from tests.cases import ALL, Case, assert_close, linear_head_with_logits, on_mes
 @pytest.mark.parametrize("name", ALL)
 def test_equals_sorting_the_definition(x64, name):
     with on_mesh((2, 3)):
-        case = Case(name, classes=2000, dtype=np.float64)
-        scores, ids = hypdist.top_k(case.head, case.x, 3, case.c, tile=(3, 250))
+        case = Case(name, classes=4000, dtype=np.float64)
+        scores, ids = hypdist.top_k(case.head, case.x, 3, case.c, tile=(3, 500))
     expected = jax.lax.top_k(jax.jit(case.reference_logits)(case.weights, case.x, case.c), 3)
     np.testing.assert_array_equal(ids, expected[1])
     assert_close(scores, expected[0], 1e-9)
@@ -19,7 +19,7 @@ def test_equals_sorting_the_definition(x64, name):
 
 @pytest.mark.parametrize("shape, kind", [(None, None), ((1, 8), AxisType.Explicit), ((2, 3), AxisType.Auto)])
 def test_ties_go_to_the_lower_id(shape, kind):
-    logits = np.random.default_rng(0).integers(-700, 0, 20_001).astype(np.float32) // 2
+    logits = np.random.default_rng(0).integers(-700, 0, 30_001).astype(np.float32) // 2
     with on_mesh(shape, kind=kind):
         _, ids = hypdist.top_k(linear_head_with_logits(logits), np.zeros((2, 3, 1)), 20)
     np.testing.assert_array_equal(ids, np.broadcast_to(np.argsort(-logits, kind="stable")[:20], (2, 3, 20)))

@@ -162,6 +162,15 @@ def test_sharded_leaves_are_updated_in_place_under_shard_map(kind):
             assert shapes == [(2, 4), (3, 1), (2, 1), (3, 1)]
 
 
+def test_a_table_of_several_blocks_steps_like_its_rows(x64):
+    def result(copies):
+        params, gradient, _ = points(Poincare)
+        params, grads = jax.tree.map(lambda x: jnp.tile(x, (copies, 1)), (params, gradient(params)))
+        return run(riemannian_adam(0.1), params, lambda _: grads, 2)["p"][...]
+
+    np.testing.assert_allclose(result(30_000), np.tile(result(1), (30_000, 1)), atol=1e-12)
+
+
 def test_points_whose_coordinates_are_sharded():
     def result(spec):
         params, gradient, _ = points(Hyperboloid, jnp.float32)
