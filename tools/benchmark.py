@@ -18,6 +18,9 @@ from pathlib import Path
 import jax
 import optax
 
+if not __package__:  # Run as a script.
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 import hypdist
 from hypdist.heads.hyperplane import ClampedHead
 from hypdist.heads.registry import HEADS
@@ -27,6 +30,8 @@ from tools.timing import Contender, Cost, print_costs, print_table, race
 
 SECTIONS = ("check", "heads", "tiles", "scaling", "top-k", "optimizer", "peers", "busemann", "traffic")
 DENSE = "dense"
+SCALED = ("poincare", "hyperboloid", "fgg", "hyperboloid-busemann")
+PEERS = ("poincare", "poincare-busemann", "hyperboloid-busemann")
 
 TILES = {
     ("cpu", "xla"): [(256, 512), (256, 1024), (256, 2048), (256, 4096), (256, 8192), (128, 4096)],
@@ -89,7 +94,7 @@ class Benchmark:
         for count in (max(1, classes // 8), classes, classes * 10):
             problem = dataclasses.replace(self.problem, classes=count)
             contenders = {DENSE: problem.dense()}
-            for name in ("poincare", "hyperboloid", "hyperboloid-busemann"):
+            for name in SCALED:
                 contenders |= self.streamed(problem, name)
             entries |= {
                 f"{name}, {count:,}": (name, count, contender) for name, contender in contenders.items()
@@ -142,7 +147,7 @@ class Benchmark:
         problem = Problem(
             min(256, self.problem.batch), min(16_384, self.problem.classes), self.problem.dim, "highest"
         )
-        for name in ("poincare", "poincare-busemann", "hyperboloid-busemann"):
+        for name in PEERS:
             if peer := problem.hyperbolix(name):
                 ours = self.streamed(problem, name, clamp=name == "poincare")
                 self.report(f"Against hyperbolix: {problem}", ours | peer, next(iter(ours)))

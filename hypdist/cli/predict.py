@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import sys
 from pathlib import Path
 
 import tyro
@@ -29,4 +30,5 @@ class Predict(Placement):
         require_positive(top_k=self.top_k)
         texts = read_texts(self.file)
         for prediction in load(self.run_dir, mesh=self.make_mesh()).predict(texts, self.top_k):
-            print(json.dumps(prediction._asdict(), ensure_ascii=False))
+            line = json.dumps(prediction._asdict(), ensure_ascii=False)
+            sys.stdout.buffer.write(f"{line}\n".encode())  # JSON is UTF-8 in any locale.

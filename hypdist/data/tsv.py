@@ -44,7 +44,8 @@ def read_texts(path: Path) -> list[str]:
     """The `text` column; or, from input with no tab and no header, each line that is not blank."""
     content = _content(path)
     lines = [line.strip() for line in content.split("\n") if line.strip()]
-    if not lines or ("\t" not in content and "text" not in map(_name, re.split("[,;|]", lines[0]))):
+    first_cells = {_name(cell) for line in lines[:1] for cell in re.split("[,;|]", line)}
+    if not lines or ("\t" not in content and first_cells.isdisjoint({"label", "text"})):
         return lines
     return [text for _, (text,) in _columns(path, content, ("text",))]
 

@@ -69,8 +69,9 @@ class Triton(Pallas):
             def visit(step: Array, sums: Planes) -> Planes:
                 row = lax.rem(step + index, jnp.int32(row_tiles))  # Staggered, so that few additions collide.
                 gradients = formula.gradients(load(queries, row), classes, class_ids, load(cotangent, row))
-                triton.atomic_add(out.time, (row,), gradients.time)
-                triton.atomic_add(out.space, (row,), gradients.space)
+                where = (row.astype(int),)  # The interpreter's atomics take only the default integer type.
+                triton.atomic_add(out.time, where, gradients.time)
+                triton.atomic_add(out.space, where, gradients.space)
                 return jax.tree.map(jnp.add, sums, gradients.planes)
 
             zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, classes.time.dtype), classes)

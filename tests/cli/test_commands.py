@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -9,8 +10,13 @@ from tests.runs import LABELS, write_rows
 
 
 def command(*args, text=None):
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     return subprocess.run(
-        [sys.executable, "-m", "hypdist", *args], input=text, capture_output=True, encoding="utf-8"
+        [sys.executable, "-m", "hypdist", *args],
+        input=text,
+        env=ascii_locale,
+        capture_output=True,
+        encoding="utf-8",
     )
 
 

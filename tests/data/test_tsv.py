@@ -81,5 +81,6 @@ def test_texts_to_predict(saved):
     assert read_texts(saved("one, two\n\nthree\n")) == ["one, two", "three"]
     assert read_texts(saved("text\none\n")) == ["one"]
     assert read_texts(saved("label\ttext\n\tone\na\t\n")) == ["one", ""]
-    with pytest.raises(ValueError, match="with tabs between"):
-        read_texts(saved("label;text\na;one\n"))
+    for content in ("label;text\na;one\n", "label\na\n"):
+        with pytest.raises(ValueError, match="names 'text', with tabs between"):
+            read_texts(saved(content))

@@ -22,8 +22,8 @@ def with_gradients(logits, parameters, case):
     return jax.jit(run)(parameters, case.x, case.c)
 
 
-def ours(case):
-    values, d_head, *rest = with_gradients(lambda head, x, c: head(x, c), case.head, case)
+def ours(case, call=lambda head, x, c: head(x, c)):
+    values, d_head, *rest = with_gradients(call, case.head, case)
     return values, unpadded(case.head, d_head), *rest
 
 
@@ -57,8 +57,14 @@ def test_equal_hyperbolix(x64, name, tangent):
     assert {k: v.shape for k, v in nnx.state(peer).items()} == {k: v.shape for k, v in case.weights.items()}
     nnx.update(peer, jax.tree.map(jnp.asarray, case.weights))
 
-    values, d_peer, *rest = with_gradients(lambda peer, x, c: peer(x, c), peer, case)
-    assert_close(ours(case), (values, unpadded(head, d_peer), *rest), 1e-9)
+    def call(head, x, c):
+        # hyperbolix continues this one head off the sheet by another formula than x₀ − x_s · ẑ, so the
+        # gradients are compared along the sheet, where the geometry defines them.
+        along_sheet = name == "hyperboloid-busemann" and not tangent
+        return head(case.head.manifold.proj(x, c) if along_sheet else x, c)
+
+    values, d_peer, *rest = with_gradients(call, peer, case)
+    assert_close(ours(case, call), (values, unpadded(head, d_peer), *rest), 1e-9)
 
 
 @pytest.mark.parametrize("name", [name for name in HYPERBOLIC if name != "fgg"])

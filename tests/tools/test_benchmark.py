@@ -7,6 +7,8 @@ from tools import accuracy, benchmark
 
 def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "HEADS", {"pv": HEADS["pv"]})
+    monkeypatch.setattr(benchmark, "SCALED", ["pv"])
+    monkeypatch.setattr(benchmark, "PEERS", ["poincare-busemann"])
     monkeypatch.setattr(benchmark, "TILES", {("cpu", "xla"): [(2, 16)]})
     options = (
         "--batch 4 --classes 32 --dim 4 --rounds 2 --only heads tiles scaling top-k optimizer peers busemann"
@@ -18,7 +20,7 @@ def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
         "three bare products",
         "pv, clamp on",
         "xla 2 × 16",
-        "hyperboloid | 320",
+        "pv | 320",
         "optax.adam",
         "12",
     ):
