@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +64,9 @@ def assert_close(found, expected, tolerance):
         np.testing.assert_allclose(value, wanted, rtol=0, atol=atol, equal_nan=False, err_msg=str(path))
 
 
+_lift = jax.jit(functools.partial(hypdist.lift, max_norm=None))
+
+
 @dataclasses.dataclass
 class Case:
     name: str
@@ -98,47 +102,54 @@ class Case:
         self.head.set_weights(self.weights)
         h = rng.normal(size=(self.batch, self.dim))
         h *= self.distance * rng.uniform(0.1, 1, (self.batch, 1)) / np.linalg.norm(h, axis=1, keepdims=True)
-        self.x = np.asarray(
-            jax.jit(lambda head, h: hypdist.lift(head, h, max_norm=None, c=self.c))(
-                self.head, h.astype(self.dtype)
-            )
-        )
+        self.x = np.asarray(_lift(self.head, h.astype(self.dtype), c=self.c))
         self.labels = rng.integers(self.classes, size=self.batch)
         self.labels[:3] = [self.classes - 1, -1, 0][: self.batch]
         self.row_weights = np.resize([0.5, 1, 2, 0, 1.5], self.batch).astype(self.dtype)
 
-    def _with_gradients(self, losses, parameters, cast):
-        def total(*inputs):
-            values = losses(*inputs)
-            return jnp.sum(values * self.row_weights), values
-
-        inputs = (parameters, cast(self.x), cast(self.c), cast(1.3))
-        gradients, values = jax.jit(jax.grad(total, (0, 1, 2, 3), has_aux=True))(*inputs)
-        return dict(zip(("losses", "weights", "x", "c", "logit_scale"), (values, *gradients), strict=True))
+    def _inputs(self, dtype):
+        x, c, logit_scale = (np.asarray(value, dtype) for value in (self.x, self.c, 1.3))
+        return x, c, logit_scale, self.labels, self.row_weights
 
     def streamed(self, **options):
         """Losses, and the gradients of their weighted sum."""
 
-        def losses(head, x, c, scale):
-            return hypdist.cross_entropy(head, x, self.labels, c, logit_scale=scale, **options)
+        def losses(head, x, c, scale, labels):
+            return hypdist.cross_entropy(head, x, labels, c, logit_scale=scale, **options)
 
-        found = self._with_gradients(losses, self.head, lambda value: np.asarray(value, self.dtype))
+        found = _with_gradients(losses)(self.head, *self._inputs(self.dtype))
         self.padded_gradient = found["weights"]
         return found | {"weights": unpadded(self.head, found["weights"])}
 
-    def reference_logits(self, weights, x, c):
+    def _definition(self):
         limit = self.clamp and self.clamp * np.log(2 / float(np.finfo(self.dtype).eps))
-        beta = self.options.get("smoothing_factor", 50.0)
-        return reference.logits(self.name, weights, x, c, tangent=self.tangent, limit=limit, beta=beta)
+        return {"tangent": self.tangent, "limit": limit, "beta": self.options.get("smoothing_factor", 50.0)}
+
+    def reference_logits(self, weights, x, c):
+        return reference.logits(self.name, weights, x, c, **self._definition())
 
     def dense(self, label_smoothing=0.0):
         """`streamed`, from the float64 reference."""
-
-        def losses(weights, x, c, scale):
-            return reference.cross_entropy(
-                scale * self.reference_logits(weights, x, c), self.labels, label_smoothing
-            )
-
         with jax.enable_x64(), jax.set_mesh(None):
-            weights = jax.tree.map(np.float64, self.weights)
-            return jax.device_get(self._with_gradients(losses, weights, np.float64))
+            function = _dense(self.name, label_smoothing, **self._definition())
+            return jax.device_get(function(jax.tree.map(np.float64, self.weights), *self._inputs(np.float64)))
+
+
+def _with_gradients(losses):
+    @jax.jit
+    def run(weights, x, c, scale, labels, row_weights):
+        values, pull_back = jax.vjp(lambda *inputs: losses(*inputs, labels), weights, x, c, scale)
+        gradients = pull_back(0 * values + row_weights)
+        return dict(zip(("losses", "weights", "x", "c", "logit_scale"), (values, *gradients), strict=True))
+
+    return run
+
+
+@functools.cache
+def _dense(name, smoothing, **definition):
+    def losses(weights, x, c, scale, labels):
+        return reference.cross_entropy(
+            scale * reference.logits(name, weights, x, c, **definition), labels, smoothing
+        )
+
+    return _with_gradients(losses)

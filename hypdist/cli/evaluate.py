@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from pathlib import Path
 
 import tyro
 
+from hypdist.cli.arguments import File, Run
 from hypdist.data.tsv import read_examples
 from hypdist.training import load
 from hypdist.training.config import Placement
@@ -17,9 +17,9 @@ from hypdist.training.config import Placement
 class Evaluate(Placement):
     """Measure a run's precision and recall, ranking all classes."""
 
-    run_dir: tyro.conf.Positional[Path]
+    run_dir: Run
     """The run folder."""
-    file: tyro.conf.Positional[Path]
+    file: File
     """A tab-separated file with `label` and `text` columns."""
     json: tyro.conf.FlagCreatePairsOff[bool] = False
     """Print one JSON object."""

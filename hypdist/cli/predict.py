@@ -5,10 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from pathlib import Path
 
-import tyro
-
+from hypdist.cli.arguments import File, Run
 from hypdist.data.tsv import read_texts
 from hypdist.errors import require_positive
 from hypdist.training import load
@@ -19,9 +17,9 @@ from hypdist.training.config import Placement
 class Predict(Placement):
     """Write a JSON line for each text, with its best labels and their probabilities."""
 
-    run_dir: tyro.conf.Positional[Path]
+    run_dir: Run
     """The run folder."""
-    file: tyro.conf.Positional[Path]
+    file: File
     """A tab-separated file with a `text` column, or one text a line; - for standard input."""
     top_k: int = 5
     """How many labels to give."""
