@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -52,8 +53,9 @@ def race(contenders: Mapping[str, Contender], rounds: int, deadline: float) -> d
             print(f"Left out: {name}: {str(error).splitlines()[0][:160]}")
             programs.pop(name, None)
     times: dict[str, list[float]] = {name: [] for name in programs}
-    for _ in range(rounds):
-        for name in programs:
+    for seed in range(rounds):
+        # In a fixed order, the same contender would always follow the one that frees the most memory.
+        for name in random.Random(seed).sample(list(programs), len(programs)):
             times[name].append(run(name))
         if time.monotonic() > deadline:
             break

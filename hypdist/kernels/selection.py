@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 from jax.sharding import AbstractMesh
@@ -34,7 +34,7 @@ def select(
     implementation: Implementation, device: Device, work: Shape, dim: int, tile: tuple[int, int] | None
 ) -> Backend:
     """The back end for one device's `work`. A Pallas kernel is interpreted on any platform but its own."""
-    require_choice("implementation", implementation, Implementation.__args__)  # type: ignore[attr-defined]
+    require_choice("implementation", implementation, get_args(Implementation))
     shape = None if tile is None else checked_tile(tile)
     if implementation == "auto":
         implementation = "pallas" if device.kind in PALLAS_VERIFIED else "xla"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import time
 from collections.abc import Callable, Iterator
@@ -47,11 +46,10 @@ def train(
     mesh = with_auto_axes(config.make_mesh())
     examples = read_examples(config.train)
     held_out = None if config.valid is None else read_examples(config.valid)
-    record = _record(config, examples, own_encoder=encoder is not None, own_features=featurize is not None)
     folder = RunFolder(config.out)
+    vocabulary = _vocabulary(config, examples, folder) if featurize is None else None
+    record = _record(config, examples, vocabulary, own_encoder=encoder is not None)
     start = folder.resume_step(record)
-    if start:
-        record = dataclasses.replace(record, vocabulary=folder.read().vocabulary)
     featurize = featurize or record.vocabulary
     assert featurize is not None
     data = make_dataset(examples, record.labels, featurize)
@@ -78,27 +76,25 @@ def train(
         )
         steps = range(start, record.total_steps)
         stream = batches(data, batch_size, padded_size, steps, config.seed)
-        _run(
-            config,
-            folder,
-            stepper,
-            steps,
-            stream,
-            None if valid is None else lambda: classifier()._evaluate(valid),
-        )
+        evaluate = None if valid is None else lambda: classifier()._evaluate(valid)
+        _run(config, folder, stepper, steps, stream, evaluate)
+        console().print(f"finished {record.total_steps} steps; the run is in {folder.path}")
         return classifier()
 
 
-def _record(config: Config, examples: Examples, *, own_encoder: bool, own_features: bool) -> Record:
+def _vocabulary(config: Config, examples: Examples, folder: RunFolder) -> Vocabulary:
+    saved = folder.read().vocabulary if folder.latest_step() else None
+    return saved or Vocabulary.fit(examples.texts, config.ngrams, config.max_features)
+
+
+def _record(config: Config, examples: Examples, vocabulary: Vocabulary | None, own_encoder: bool) -> Record:
     digest = hashlib.sha256()
     for label, text in zip(*examples, strict=True):
         digest.update(f"{label}\0{text}\0".encode())
     return Record(
         config,
         labels=sorted(set(examples.labels)),
-        vocabulary=None
-        if own_features
-        else Vocabulary.fit(examples.texts, config.ngrams, config.max_features),
+        vocabulary=vocabulary,
         own_encoder=own_encoder,
         data_digest=digest.hexdigest(),
         total_steps=config.total_steps(batches_per_epoch(len(examples.labels), config.batch_size)),
@@ -126,10 +122,8 @@ def _run(
                 continue
             loss, capped, examples = np.array(jax.device_get(reports), np.float64).T
             if not np.isfinite(loss).all():
-                raise _diverged(
-                    f"the loss is not finite at step {step + 1 - len(loss) + np.isfinite(loss).argmin()}",
-                    saved,
-                )
+                first_bad = step + 1 - len(loss) + np.isfinite(loss).argmin()
+                raise _diverged(f"the loss is not finite at step {first_bad}", saved)
             metrics = {
                 "loss": loss.sum() / examples.sum(),
                 "capped": capped.sum() / examples.sum(),
