@@ -9,6 +9,7 @@ TEXTS = {name: page.read_text(encoding="utf-8") for name, page in PAGES.items()}
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if "```python" in TEXTS[name]])
+@pytest.mark.slow
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(re.findall(r"```python\n(.*?)```", TEXTS[name], re.DOTALL))

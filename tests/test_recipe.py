@@ -1,3 +1,5 @@
+import pytest
+
 from hypdist.data.tsv import read_examples
 from recipes import icd10
 
@@ -9,6 +11,7 @@ def test_the_split_is_the_published_one():
     assert sorted(row for part in icd10.split(rows, tune=True) for row in part) == sorted(train)
 
 
+@pytest.mark.slow
 def test_the_recipe_runs_sharded_and_shows_predictions(tmp_path, capsys):
     icd10.main(icd10.Recipe(out=tmp_path / "run", steps=2, dim=4, mesh="2x4", ngrams=1))
     printed = capsys.readouterr().out

@@ -38,6 +38,7 @@ def test_initial_shapes_and_spreads(name, options, expected):
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
 def test_a_sharded_head_equals_an_unsharded_one(name, kind):
     plain = new_head(name, 4, 13)
     x = np.asarray(hypdist.lift(plain, np.random.default_rng(0).normal(size=(2, 3, 4))))

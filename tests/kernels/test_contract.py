@@ -37,6 +37,7 @@ def test_losses_and_gradients_equal_the_definition(x64, backend, name):
 
 
 @pytest.mark.parametrize("name, clamp", [("poincare", 0.2), ("hyperboloid-busemann", None)])
+@pytest.mark.slow
 def test_float32_under_shard_map(backend, name, clamp):
     sizes = ragged(backend)
     with on_mesh((2, 3)):
@@ -47,6 +48,7 @@ def test_float32_under_shard_map(backend, name, clamp):
 
 
 @pytest.mark.parametrize("name", ["poincare-pp", "poincare-busemann"])
+@pytest.mark.slow
 def test_bfloat16_products(backend, name):
     case = Case(name, dim=24, **ragged(backend))
     found, expected = case.streamed(precision="bfloat16", **backend), case.dense()
@@ -56,6 +58,7 @@ def test_bfloat16_products(backend, name):
 
 
 @pytest.mark.parametrize("batch, classes, dim", [(1, 1, 2), (3, 2, 130)])
+@pytest.mark.slow
 def test_odd_shapes_with_the_default_tile(backend, batch, classes, dim):
     case = Case("pv", batch=batch, classes=classes, dim=dim)
     assert_close(case.streamed(implementation=backend["implementation"]), case.dense(), 1e-4)

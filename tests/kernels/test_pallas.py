@@ -43,6 +43,7 @@ def lowered(device, name, dim, **options):
     [(name, 64, {"precision": "bfloat16"}) for name in ALL]
     + [("pv", 17, {"label_smoothing": 0.1}), ("poincare-busemann", 512, {})],
 )
+@pytest.mark.slow
 def test_both_passes_lower(device, call, name, dim, options):
     text = lowered(device, name, dim, implementation="pallas", **options)
     assert sum("custom_call" in line and call in line for line in text.splitlines()) == 2
@@ -70,6 +71,7 @@ def adjust_backend(monkeypatch, **changes):
 
 
 @pytest.mark.parametrize("implementation, tile", [("pallas-gpu", (16, 16)), ("pallas-tpu", (128, 128))])
+@pytest.mark.slow
 def test_many_blocks_of_many_tiles(monkeypatch, implementation, tile):
     adjust_backend(monkeypatch, block=Shape(2 * tile[0], 3 * tile[1]))
     monkeypatch.setattr("hypdist.kernels.pallas_gpu.PROGRAMS", 4)

@@ -27,6 +27,7 @@ def test_every_mesh_gives_the_dense_result(x64, shape, kind):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_every_head_sharded_in_float32(name):
     with on_mesh((2, 4)):
         case = Case(name, batch=23)
@@ -41,6 +42,7 @@ def test_every_head_sharded_in_float32(name):
     "class_axis, batch_axes",
     [(("model", "data"), None), (None, None), ("model", ()), ("model", ("data", "model"))],
 )
+@pytest.mark.slow
 def test_other_roles_for_the_axes(class_axis, batch_axes):
     with on_mesh((2, 4)):
         case = Case("hyperboloid-busemann", options={"class_axis": class_axis})

@@ -5,6 +5,7 @@ from hypdist.kernels import polynomials
 from tools import accuracy, benchmark
 
 
+@pytest.mark.slow
 def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "HEADS", {"pv": HEADS["pv"]})
     monkeypatch.setattr(benchmark, "SCALED", ["pv"])
@@ -34,6 +35,7 @@ def test_nothing_starts_after_the_deadline(capsys):
 
 
 @pytest.mark.parametrize("dim, fault, failed", [(8, 1.0, set()), (9, 1.01, {"xla"})])
+@pytest.mark.slow
 def test_the_check_finds_a_wrong_back_end(monkeypatch, dim, fault, failed):
     log = polynomials.log
     monkeypatch.setattr(polynomials, "log", lambda x: fault * log(x))
