@@ -1,23 +1,32 @@
 """Class-sharded hyperbolic classifiers on JAX."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from hypdist import heads, manifolds, nn_layers, optim, testing
-from hypdist.heads import lift
-from hypdist.losses import cross_entropy, top_k
-from hypdist.optim import LearnableCurvature, ManifoldParam, riemannian_adam, riemannian_sgd
-from hypdist.sharding import make_mesh
-
 if TYPE_CHECKING:
+    from hypdist import heads, manifolds, nn_layers, optim, testing
+    from hypdist.heads import lift
+    from hypdist.losses import binary_cross_entropy, cross_entropy, sample_classes, top_k
+    from hypdist.optim import (
+        LearnableCurvature,
+        ManifoldParam,
+        riemannian_adagrad,
+        riemannian_adam,
+        riemannian_sgd,
+        touched_rows,
+    )
+    from hypdist.sharding import Embedding, make_mesh
     from hypdist.training import Config, load, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Config",
+    "Embedding",
     "LearnableCurvature",
     "ManifoldParam",
+    "binary_cross_entropy",
     "cross_entropy",
     "heads",
     "lift",
@@ -26,16 +35,29 @@ __all__ = [
     "manifolds",
     "nn_layers",
     "optim",
+    "riemannian_adagrad",
     "riemannian_adam",
     "riemannian_sgd",
+    "sample_classes",
     "testing",
     "top_k",
+    "touched_rows",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # The trainer brings in Grain, Orbax and scikit-learn, which the rest of the library does without.
-    if name in ("Config", "load", "train"):
-        return getattr(importlib.import_module("hypdist.training"), name)
-    raise AttributeError(f"module 'hypdist' has no attribute {name!r}")
+    # Parts load on first use: `--help` needs no JAX, and the library neither Grain nor Orbax.
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"hypdist.{name}"):
+        return importlib.import_module(f"hypdist.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'hypdist' has no attribute {name!r}")
+    parts = (importlib.import_module(f"hypdist.{part}") for part in _PARTS)
+    return globals().setdefault(name, next(getattr(part, name) for part in parts if name in part.__all__))
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+_PARTS = ("sharding", "heads", "losses", "optim", "training")

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 import hypdist
 from hypdist.heads.hyperbolic import HyperbolicHead
 from hypdist.heads.hyperplane import ClampedHead
-from hypdist.heads.registry import HEADS
+from hypdist.heads.registry import HEADS, model_of
 from tools import reference
 
 ALL = list(HEADS)
@@ -33,11 +33,12 @@ def new_head(name, dim, classes, *, dtype=jnp.float32, c=1.0, tangent=True, clam
     options = {"rngs": nnx.Rngs(0), "param_dtype": dtype} | options
     if name in CLAMPED:
         options["clamping_factor"] = clamp
-    if name == "poincare":
+    if name in ("poincare", "distance"):
         options.setdefault("curvature", c)
     if issubclass(cls, HyperbolicHead):
         space = "tangent" if tangent else "manifold"
-        return cls(cls.model(dtype), dim + cls.model.time_entries, classes, input_space=space, **options)
+        model = model_of(name)
+        return cls(model(dtype), dim + model.time_entries, classes, input_space=space, **options)
     return cls(dim + (name == "fgg"), classes, **options)
 
 
@@ -92,7 +93,7 @@ class Case:
             clamp=self.clamp,
             **self.options,
         )
-        spread = {"kernel": 1.5 / self.dim**0.5, "bias": 0.3, "log_scale": 0.3}
+        spread = {"kernel": 1.5 / self.dim**0.5, "bias": 0.3, "log_scale": 0.3, "prototypes": 0.8}
         if self.name == "poincare":
             spread["bias"] = 0.25 / self.dim**0.5
         shapes = self.head.get_weights()

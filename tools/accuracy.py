@@ -11,9 +11,9 @@ from flax import nnx
 from jax import Array
 
 import hypdist
+from hypdist.choices import Precision
 from hypdist.heads import Head
 from hypdist.heads.registry import HEADS, build_head
-from hypdist.kernels.tile import Precision
 from hypdist.manifolds.unit import clamp_limit
 from tools import reference
 from tools.compiled import loss_and_gradients

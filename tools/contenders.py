@@ -14,9 +14,9 @@ from flax import nnx
 from jax import Array
 
 import hypdist
+from hypdist.choices import Precision
 from hypdist.heads import Head
 from hypdist.heads.registry import build_head
-from hypdist.kernels.tile import Precision
 from tools.compiled import loss_and_gradients
 from tools.timing import Contender
 

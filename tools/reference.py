@@ -87,6 +87,10 @@ def lorentz_busemann(x: Array, row: Row, c: Array, clamp: Clamp) -> Array:
     return row["bias"] - jnp.exp(row["log_scale"]) * jnp.log(-s * minkowski(x, light_ray)) / s
 
 
+def distance(x: Array, row: Row, c: Array, clamp: Clamp) -> Array:
+    return -jnp.arccosh(-c * minkowski(x, on_hyperboloid(row["prototypes"][1:], c))) / jnp.sqrt(c)
+
+
 def linear(x: Array, row: Row, c: Array, clamp: Clamp) -> Array:
     return x @ row["kernel"] + row["bias"]
 
@@ -105,6 +109,7 @@ DEFINITIONS: dict[
     "fgg": (fgg, None),
     "poincare-busemann": (ball_busemann, ball_exp0),
     "hyperboloid-busemann": (lorentz_busemann, hyperboloid_exp0),
+    "distance": (distance, hyperboloid_exp0),
     "linear": (linear, None),
     "cosine": (cosine, None),
 }

@@ -1,7 +1,8 @@
-"""The seven hyperbolic regression heads, and two Euclidean baselines."""
+"""The seven hyperbolic regression heads, the distance head, and two Euclidean baselines."""
 
 from hypdist.heads.base import Head
 from hypdist.heads.busemann import HypRegressionHyperboloidBusemann, HypRegressionPoincareBusemann
+from hypdist.heads.distance import DistanceHead
 from hypdist.heads.euclidean import CosineHead, LinearHead
 from hypdist.heads.fgg import FGGLorentzMLR
 from hypdist.heads.ganea import HypRegressionPoincare
@@ -10,6 +11,7 @@ from hypdist.heads.lifting import lift
 
 __all__ = [
     "CosineHead",
+    "DistanceHead",
     "FGGLorentzMLR",
     "Head",
     "HypRegressionHyperboloid",

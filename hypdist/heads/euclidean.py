@@ -11,12 +11,12 @@ from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
-from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Identity
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import norm
+from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 

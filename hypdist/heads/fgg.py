@@ -12,11 +12,11 @@ from jax.typing import DTypeLike
 from hypdist.errors import require_choice, require_positive
 from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import tangent_at_origin
-from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, unit
+from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import functools
-import math
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from hypdist.errors import UsageError
 from hypdist.heads.hyperbolic import InputSpace
 from hypdist.heads.hyperplane import ClampedHead
-from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Poincare, poincare
-from hypdist.manifolds.parameters import Curvature, LearnableCurvature, ManifoldParam, follow
-from hypdist.manifolds.vectors import as_curvature, dot, norm, shrinkage
+from hypdist.manifolds.parameters import Curvature, ManifoldParam, follow
+from hypdist.manifolds.vectors import dot, norm, shrinkage
+from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -57,27 +54,6 @@ class HypRegressionPoincare(ClampedHead):
         on_ball = functools.partial(ManifoldParam, manifold=manifold_module, curvature=self.curvature)
         dtype = jnp.promote_types(param_dtype, jnp.float32)
         self.bias = self.class_param("bias", Draw("normal", 0.01), (self.dim,), rngs, dtype, on_ball)
-
-    def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
-        own = self.curvature
-        if c is None:
-            if callable(own) and not isinstance(own, LearnableCurvature):
-                raise UsageError(
-                    "this head cannot follow its curvature callable; pass c= in each call, or create a "
-                    "LearnableCurvature before the head and pass it as curvature="
-                )
-            return own() if callable(own) else own
-        if not isinstance(c, jax.core.Tracer):
-            as_curvature(c, jnp.float32)
-            value = own() if callable(own) else own
-            if isinstance(value, jax.core.Tracer):
-                raise UsageError(f"c={c} is fixed, but this head's curvature is learned; leave c out")
-            if not math.isclose(float(c), float(value), rel_tol=1e-6):  # type: ignore[arg-type]
-                raise UsageError(
-                    f"c={c} disagrees with this head's curvature {float(value):g}; "
-                    f"leave c out, or build the head with curvature={c}"
-                )
-        return c
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         # With q = √c · proj(p), kept as a factor on p so that no second (classes, dim) array is made.

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head
 from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.parameters import Curvature, LearnableCurvature
 from hypdist.manifolds.unit import Points
+from hypdist.manifolds.vectors import as_curvature
 from hypdist.sharding.layout import Axes
 
 InputSpace = Literal["manifold", "tangent"]
@@ -26,7 +30,9 @@ def tangent_at_origin(manifold: Hyperbolic, v: Array) -> Array:
 class HyperbolicHead(Head):
     """A head for points of one hyperbolic model, or for tangent vectors at its origin."""
 
-    model: ClassVar[type[Hyperbolic]]
+    model: ClassVar[type[Hyperbolic]] = Hyperbolic  # type: ignore[type-abstract]
+    curvature: Curvature
+    """Set by a head whose parameters are points. It is then the c of every call."""
 
     def __init__(
         self,
@@ -37,15 +43,42 @@ class HyperbolicHead(Head):
         class_axis: Axes,
     ) -> None:
         if not isinstance(manifold_module, self.model):
-            wanted = f"hypdist.manifolds.{self.model.__name__}()"
+            wanted = (
+                "a hyperbolic manifold"
+                if self.model is Hyperbolic
+                else f"hypdist.manifolds.{self.model.__name__}()"
+            )
             raise UsageError(f"{type(self).__name__} needs {wanted}, not {manifold_module!r}")
         require_choice("input_space", input_space, ("manifold", "tangent"))
-        super().__init__(in_dim, out_dim, time_entries=self.model.time_entries, class_axis=class_axis)
+        super().__init__(in_dim, out_dim, time_entries=manifold_module.time_entries, class_axis=class_axis)
         self.manifold = manifold_module
         self.input_space = input_space
 
     def compute_dtype(self, x: Array) -> DTypeLike:
         return self.manifold.dtype
+
+    def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
+        own = getattr(self, "curvature", None)
+        if own is None:
+            return super().resolve_curvature(c)
+        if c is None:
+            if callable(own) and not isinstance(own, LearnableCurvature):
+                raise UsageError(
+                    "this head cannot follow its curvature callable; pass c= in each call, or create a "
+                    "LearnableCurvature before the head and pass it as curvature="
+                )
+            return own() if callable(own) else own
+        if not isinstance(c, jax.core.Tracer):
+            as_curvature(c, jnp.float32)
+            value = own() if callable(own) else own
+            if isinstance(value, jax.core.Tracer):
+                raise UsageError(f"c={c} is fixed, but this head's curvature is learned; leave c out")
+            if not math.isclose(float(c), float(value), rel_tol=1e-6):  # type: ignore[arg-type]
+                raise UsageError(
+                    f"c={c} disagrees with this head's curvature {float(value):g}; "
+                    f"leave c out, or build the head with curvature={c}"
+                )
+        return c
 
     def points(self, x: Array, c: Array) -> Points:
         return (

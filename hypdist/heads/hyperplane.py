@@ -9,13 +9,13 @@ from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
 from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
-from hypdist.heads.tables import Draw
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, Poincare, ProperVelocity, unit
 from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.vectors import norm
+from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from flax import nnx
 
 from hypdist import heads
+from hypdist.choices import HeadName
 from hypdist.errors import require_choice
 from hypdist.heads.hyperbolic import HyperbolicHead
 from hypdist.heads.hyperplane import ClampedHead
+from hypdist.manifolds import Hyperboloid
 from hypdist.manifolds.parameters import Curvature
-
-HeadName = Literal[
-    "poincare",
-    "poincare-pp",
-    "hyperboloid",
-    "pv",
-    "fgg",
-    "poincare-busemann",
-    "hyperboloid-busemann",
-    "linear",
-    "cosine",
-]
 
 HEADS: dict[str, Any] = {
     "poincare": heads.HypRegressionPoincare,
@@ -32,9 +22,15 @@ HEADS: dict[str, Any] = {
     "fgg": heads.FGGLorentzMLR,
     "poincare-busemann": heads.HypRegressionPoincareBusemann,
     "hyperboloid-busemann": heads.HypRegressionHyperboloidBusemann,
+    "distance": heads.DistanceHead,
     "linear": heads.LinearHead,
     "cosine": heads.CosineHead,
 }
+
+
+def model_of(name: str) -> Any:
+    """The manifold class that the named hyperbolic head is built on."""
+    return Hyperboloid if name == "distance" else HEADS[name].model
 
 
 def build_head(
@@ -52,8 +48,9 @@ def build_head(
     options: dict[str, Any] = {"rngs": rngs}
     if issubclass(cls, ClampedHead):
         options["clamping_factor"] = clamping_factor
-    if cls is heads.HypRegressionPoincare:
+    if cls in (heads.HypRegressionPoincare, heads.DistanceHead):
         options["curvature"] = curvature
     if issubclass(cls, HyperbolicHead):
-        return cls(cls.model(), dim + cls.model.time_entries, num_classes, input_space="tangent", **options)
+        model = model_of(name)
+        return cls(model(), dim + model.time_entries, num_classes, input_space="tangent", **options)
     return cls(dim + (cls is heads.FGGLorentzMLR), num_classes, **options)

@@ -17,7 +17,8 @@ from jax import Array
 
 from hypdist.kernels import polynomials
 from hypdist.manifolds import unit
-from hypdist.manifolds.vectors import dot
+from hypdist.manifolds.proper_velocity import half_chord
+from hypdist.manifolds.vectors import dot, norm
 
 Log = Callable[[Array], Array]
 
@@ -28,6 +29,10 @@ class Link(abc.ABC):
     @abc.abstractmethod
     def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:
         """link(a) and link′(a). `floor` is the least a that the product can resolve."""
+
+    def floor(self, points: unit.Points, rounding: float) -> Array:
+        """Each row's `floor`, for products with this relative error."""
+        return points.gap + rounding * norm(points.space)
 
     def apply(self, a: Array, floor: Array) -> Array:
         """link(a), differentiable."""
@@ -73,6 +78,23 @@ class Logarithm(Link):
 
     def paired(self, points: unit.Points, time: Array, space: Array) -> Array:
         return jnp.log(unit.horosphere_argument(points, -space)[..., 0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Acosh(Link):
+    """The distance head's link, for W = (P₀, −P_s). Like `Logarithm`, it keeps its slope at the floor."""
+
+    def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:
+        a = jnp.where(a < floor, floor, a)
+        sinh = jnp.where(a > 1e9, a, jnp.sqrt((a - 1) * (a + 1)))
+        return log(a + sinh), 1 / jnp.where(sinh < 1e-12, 1e-12, sinh)
+
+    def floor(self, points: unit.Points, rounding: float) -> Array:
+        # The product cancels only for a class near the point, whose W is then as large as X.
+        return 1 + rounding * points.time**2
+
+    def paired(self, points: unit.Points, time: Array, space: Array) -> Array:
+        return 2 * jnp.arcsinh(half_chord(points.space, -space, jnp.ones((), space.dtype)))[..., 0]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,9 +13,6 @@ from hypdist.sharding.layout import vary, varying_axes
 
 GROUP = 32
 
-CPU_TILE = (64, 8192)
-"""Longer than the loss's tile, because each row of each tile pays for a selection."""
-
 Ranking = tuple[Array, Array]
 """Scores and class ids, (batch, k) each, best first."""
 

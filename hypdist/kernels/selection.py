@@ -70,6 +70,11 @@ def xla_tile(device: Device, work: Shape) -> Shape:
     return Shape(rows, min(round_up(logits // rows, 128), 2**13 if device.platform == "cpu" else 2**17))
 
 
+def ranking_tile(device: Device) -> tuple[int, int] | None:
+    """On a CPU, longer than the loss's tile, because each row of each tile pays for a selection."""
+    return (64, 8192) if device.platform == "cpu" else None
+
+
 def _pallas_block(tile: Shape, work: Shape, dim: int, max_rows: int) -> Shape:
     """As many classes as have 16 MiB of planes."""
     return fitted(

@@ -23,8 +23,8 @@ def _zeros_like(tree: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def _positions(table: Table, queries: Queries, first: Array) -> Array:
-    return jnp.clip(queries.labels - first, 0, table.local_classes - 1)
+def _positions(table: Table, labels: Array, first: Array) -> Array:
+    return jnp.clip(labels - first, 0, table.local_classes - 1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
@@ -33,13 +33,14 @@ def stream(
     formula: Formula,
     table: Table,
     queries: Queries,
+    labels: Array,
     shard: Rows,
     constants: Any,
     first: Array,
 ) -> tuple[Summary, Planes]:
-    """Each row's summary of the shard's classes other than its target, and the target's own plane.
+    """Each row's summary of the shard's classes other than its own label, and the planes of `labels`.
 
-    `first` is the shard's first class id. A row whose target is elsewhere gets some class's plane.
+    `first` is the shard's first class id. A label that is elsewhere gets some class's plane.
     `peak` is a constant to the VJP.
 
     Under `shard_map`, all arguments but `shard` must vary along the same axes. The shard's gradient is
@@ -53,7 +54,7 @@ def stream(
         return summary.merge(lax.map(lambda rows: backend.summarize(formula, rows, planes, ids), batch))
 
     summary = lax.fori_loop(0, table.count, visit, Summary.empty(batch.time))
-    targets = table.take(vary(shard, axes), _positions(table, queries, first))
+    targets = table.take(vary(shard, axes), _positions(table, labels, first))
     return unstack(summary, len(queries.time)), table.planes(targets, constants)
 
 
@@ -64,8 +65,8 @@ def _forward(backend: Backend, formula: Formula, table: Table, *inputs: Any) -> 
 
 def _backward(
     backend: Backend, formula: Formula, table: Table, residuals: Any, cotangents: tuple[Summary, Planes]
-) -> tuple[Queries, Rows, Any, None]:
-    queries, shard, constants, first, peak = residuals
+) -> tuple[Queries, None, Rows, Any, None]:
+    queries, labels, shard, constants, first, peak = residuals
     d_summary, d_targets = cotangents
     batch, axes = stack_queries(queries, backend.block.rows), varying_axes(queries)
     cotangent = stack_cotangent(d_summary._replace(peak=peak), backend.block.rows)
@@ -82,16 +83,15 @@ def _backward(
             return _plus(d_planes, gradients.planes), (gradients.time, gradients.space)
 
         d_planes, d_rows = lax.scan(visit_rows, _zeros_like(planes), (batch, cotangent))
-        d_block, d_shared = pull_back(
-            table.add(d_planes, index, _positions(table, queries, first), d_targets)
-        )
+        d_block, d_shared = pull_back(table.add(d_planes, index, _positions(table, labels, first), d_targets))
         d_block = lax.psum(d_block, batch_axes) if batch_axes else d_block
         return _plus(d_batch, d_rows), table.write(d_shard, index, d_block), _plus(d_constants, d_shared)
 
     sums = _zeros_like(((batch.time, batch.space), shard, constants))
     d_batch, d_shard, d_constants = lax.fori_loop(0, table.count, visit, sums)
     d_time, d_space = unstack(d_batch, len(queries.time))
-    return queries._replace(time=d_time, space=d_space, floor=None, labels=None), d_shard, d_constants, None
+    d_queries = queries._replace(time=d_time, space=d_space, floor=None, labels=None)
+    return d_queries, None, d_shard, d_constants, None
 
 
 stream.defvjp(_forward, _backward)

@@ -2,22 +2,20 @@
 
     logit[b, k] = scale[k] · link(time[k] · X₀[b] + space[k] · X_s[b]) + offset[k]
 
-A row's own target is left out of every sum: the loss adds it apart, at full precision.
+A row's first label is left out of every sum: the loss adds it apart, at full precision.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hypdist.choices import Precision
 from hypdist.kernels.links import Link
 from hypdist.manifolds.unit import Points
-from hypdist.manifolds.vectors import norm
-
-Precision = Literal["highest", "bfloat16"]
 
 NO_LOGIT = -1e30
 """The running maximum before any class is seen. Unlike −∞, it can be subtracted from itself."""
@@ -46,7 +44,7 @@ class Summary(NamedTuple):
 
     peak: Array  # the largest logit
     mass: Array  # Σ exp(logit − peak)
-    total: Array  # Σ logit; zero without label smoothing
+    total: Array  # Σ logit with label smoothing, Σ softplus(logit) for the binary loss, else zero
 
     @classmethod
     def empty(cls, like: Array) -> Summary:
@@ -73,13 +71,14 @@ class Formula:
     link: Link
     precision: Precision = "highest"
     smoothing: bool = False
+    binary: bool = False
 
     def log(self, x: Array) -> Array:
         return jnp.log(x)
 
     def queries(self, points: Points, labels: Array) -> Queries:
         rounding = 2**-8 if self.precision == "bfloat16" else 2 * float(jnp.finfo(points.space.dtype).eps)
-        floor = lax.stop_gradient(points.gap + rounding * norm(points.space))
+        floor = lax.stop_gradient(self.link.floor(points, rounding))
         return Queries(points.time[:, 0], points.space, floor[:, 0], labels)
 
     def product(self, left: Array, right: Array, contract: tuple[int, int], dtype: Any) -> Array:
@@ -112,10 +111,28 @@ class Formula:
         value, slope = self.link(self.argument(queries, planes), queries.floor[:, None], self.log)
         return planes.scale[None, :] * value + planes.offset[None, :], value, slope
 
+    def paired_logits(self, queries: Queries, planes: Planes) -> Array:
+        """Each row's logits for its own planes (batch, count, …), rounded and floored as in a tile."""
+        rows, classes = queries.space[:, None], planes.space
+        if self.precision == "bfloat16":
+            rows, classes = (lax.reduce_precision(operand, 8, 7) for operand in (rows, classes))
+        a = jnp.sum(rows * classes, axis=-1) + queries.time[:, None] * planes.time
+        return planes.scale * self.link.apply(a, queries.floor[:, None]) + planes.offset
+
+    def _softplus(self, z: Array) -> Array:
+        # Nearly all of very many terms are so tiny that 1 + e rounds to 1; log1p does not lower.
+        e = jnp.exp(-jnp.abs(z))
+        small = e < float(jnp.finfo(z.dtype).eps) ** (1 / 4)
+        series = e * (1 + e * (e * (1 / 3 - e / 4) - 1 / 2))
+        return jnp.where(z < 0, 0, z) + jnp.where(small, series, self.log(1 + e))
+
     def summarize(self, queries: Queries, planes: Planes, ids: Array) -> Summary:
         """`ids` holds each class's global id, or −1 for padding."""
         logits, _, _ = self.logits(queries, planes)
         counted = _counted(queries, ids)
+        if self.binary:
+            total = jnp.sum(jnp.where(counted, self._softplus(logits), 0), axis=1)
+            return Summary.empty(total)._replace(total=total)
         masked = jnp.where(counted, logits, -jnp.inf)
         peak = jnp.maximum(jnp.max(masked, axis=1), NO_LOGIT)
         mass = jnp.sum(jnp.exp(masked - peak[:, None]), axis=1)
@@ -125,7 +142,10 @@ class Formula:
     def gradients(self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary) -> Gradients:
         """Recomputes the tile and pulls back `cotangent`, whose `peak` is the forward pass's own."""
         logits, value, slope = self.logits(queries, planes)
-        d_logits = cotangent.mass[:, None] * jnp.exp(logits - cotangent.peak[:, None])
+        if self.binary:
+            d_logits = cotangent.total[:, None] / (1 + jnp.exp(-logits))
+        else:
+            d_logits = cotangent.mass[:, None] * jnp.exp(logits - cotangent.peak[:, None])
         if self.smoothing:
             d_logits += cotangent.total[:, None]
         d_logits = jnp.where(_counted(queries, ids), d_logits, 0)

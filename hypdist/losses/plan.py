@@ -5,30 +5,38 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
+from hypdist.choices import Precision
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head, planes_in
 from hypdist.kernels.backend import Backend, Xla
 from hypdist.kernels.blocks import Rows, Shape, Table
 from hypdist.kernels.cpu import CpuFormula
 from hypdist.kernels.selection import Device, Implementation, select
-from hypdist.kernels.tile import Formula, Planes, Precision
+from hypdist.kernels.tile import Formula, Planes
 from hypdist.sharding.layout import Axes, Layout, vary, varying_axes
 
-Constants = tuple[Array, Array]
-"""c and the logit scale."""
+LOG_WEIGHT = "log_weight"
+"""In a sampled table, the entry that is added to each class's logit."""
 
 
-def as_constants(c: Array, logit_scale: Any) -> Constants:
-    if jnp.shape(logit_scale) != ():
-        raise UsageError(f"logit_scale must be one number, not an array of shape {jnp.shape(logit_scale)}")
-    return c, jnp.asarray(logit_scale, c.dtype)
+class Constants(NamedTuple):
+    c: Array
+    logit_scale: Array
+    logit_bias: Array
+
+
+def as_constants(c: Array, logit_scale: Any, logit_bias: Any = 0) -> Constants:
+    for name, value in (("logit_scale", logit_scale), ("logit_bias", logit_bias)):
+        if jnp.shape(value) != ():
+            raise UsageError(f"{name} must be one number, not an array of shape {jnp.shape(value)}")
+    return Constants(c, jnp.asarray(logit_scale, c.dtype), jnp.asarray(logit_bias, c.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Plan:
     layout: Layout
     backend: Backend
     formula: Formula
+    sampled: bool
 
     @classmethod
     def make(
@@ -48,6 +57,8 @@ class Plan:
         implementation: Implementation,
         tile: tuple[int, int] | None,
         smoothing: bool = False,
+        binary: bool = False,
+        sampled: bool = False,
     ) -> Plan:
         require_choice("precision", precision, get_args(Precision))
         layout = head.layout(batch_axes)
@@ -56,19 +67,28 @@ class Plan:
         work = Shape(rows, head.padded_classes // layout.class_shards)
         backend = select(implementation, device, work, head.dim, tile)
         formula = CpuFormula if device.platform == "cpu" and isinstance(backend, Xla) else Formula
-        return cls(layout, backend, formula(head.link, precision, smoothing))
+        return cls(layout, backend, formula(head.link, precision, smoothing, binary), sampled)
+
+    def _class_dims(self, head: Head) -> dict[str, int]:
+        return head.class_dims | ({LOG_WEIGHT: 0} if self.sampled else {})
 
     def table(self, head: Head) -> Table:
         # The backward pass outlives this trace, so it may hold the head's settings but not its arrays.
         settings = jax.tree.map(lambda _: None, head)
 
         def planes(rows: Rows, constants: Constants) -> Planes:
-            c, logit_scale = constants
+            c, logit_scale, shift = constants
+            if self.sampled:
+                shift = shift + rows[LOG_WEIGHT].astype(c.dtype)
             planes = planes_in(settings, rows, c)
-            return planes._replace(scale=logit_scale * planes.scale, offset=logit_scale * planes.offset)
+            return planes._replace(
+                scale=logit_scale * planes.scale, offset=logit_scale * planes.offset + shift
+            )
 
         local_classes = head.padded_classes // self.layout.class_shards
-        return Table(planes, head.class_dims, head.num_classes, local_classes, self.backend.block.classes)
+        return Table(
+            planes, self._class_dims(head), head.num_classes, local_classes, self.backend.block.classes
+        )
 
     def on_each_device(
         self, function: Callable[..., Any], head: Head, out_spec: P
@@ -86,6 +106,6 @@ class Plan:
             batch, constants, first = vary((batch, constants, first), axes)
             return function(batch, shard, constants, first)
 
-        table_specs = {name: layout.class_spec(dim) for name, dim in head.class_dims.items()}
+        table_specs = {name: layout.class_spec(dim) for name, dim in self._class_dims(head).items()}
         in_specs = (layout.batch_spec, table_specs, P())
         return layout.shard_map(run, in_specs, out_spec, check_vma=self.backend.tracks_varying_axes)

@@ -10,12 +10,12 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
+from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows
-from hypdist.kernels.ranking import CPU_TILE, Ranking, best_of, shard_top_k
-from hypdist.kernels.selection import Device
-from hypdist.kernels.tile import Precision
+from hypdist.kernels.ranking import Ranking, best_of, shard_top_k
+from hypdist.kernels.selection import Device, ranking_tile
 from hypdist.losses.plan import Constants, Plan, as_constants
 from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import Axes, pad_rows, spec_of
@@ -42,8 +42,8 @@ def top_k(
     x, c = head.checked_input(x, c)
     if not 1 <= k <= head.num_classes:
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
-    if tile is None and Device.of(head.layout().mesh).platform == "cpu":
-        tile = CPU_TILE
+    if tile is None:
+        tile = ranking_tile(Device.of(head.layout().mesh))
     plan = Plan.make(head, x, batch_axes=batch_axes, precision=precision, implementation="xla", tile=tile)
     return _top_k(head, x, as_constants(c, 1), plan, k)
 
@@ -59,9 +59,9 @@ def _top_k(head: Head, x: Array, constants: Constants, plan: Plan, k: int) -> Ra
 
     def best(table: Rows, x: Array, constants: Constants) -> Ranking:
         if x.size == 0:
-            return jnp.zeros(shape, constants[0].dtype), jnp.zeros(shape, jnp.int32)
+            return jnp.zeros(shape, constants.c.dtype), jnp.zeros(shape, jnp.int32)
         rows = x.reshape(-1, head.in_dim)
-        points = head.points(pad_rows(rows, layout.batch_shards), constants[0])
+        points = head.points(pad_rows(rows, layout.batch_shards), constants.c)
         side_by_side = P(layout.batch_axes or None, layout.class_axes or None)
         scores, ids = best_of(
             k, plan.on_each_device(device_best, head, side_by_side)(points, table, constants)

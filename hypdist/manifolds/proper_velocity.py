@@ -16,7 +16,7 @@ def lorentz_factor(x: Array, c: ArrayLike) -> Array:
     return jnp.sqrt(1 + c * dot(x, x))
 
 
-def _half_chord(x: Array, y: Array, c: Array) -> Array:
+def half_chord(x: Array, y: Array, c: Array) -> Array:
     """sinh(D/2) for D = √c · dist(x, y), from a law of cosines in which all terms are positive."""
     norm_x, norm_y, s = norm(x), norm(y), jnp.sqrt(c)
     radial = jnp.sinh((jnp.arcsinh(s * norm_x) - jnp.arcsinh(s * norm_y)) / 2)
@@ -42,7 +42,7 @@ class ProperVelocity(Hyperbolic):
 
     def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         c, x, y = self._cast(c, x, y)
-        return 2 / jnp.sqrt(c) * jnp.arcsinh(_half_chord(x, y, c))[..., 0]
+        return 2 / jnp.sqrt(c) * jnp.arcsinh(half_chord(x, y, c))[..., 0]
 
     def expmap(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, v, x = self._cast(c, v, x)
@@ -56,7 +56,7 @@ class ProperVelocity(Hyperbolic):
 
     def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, y, x = self._cast(c, y, x)
-        half = _half_chord(x, y, c)
+        half = half_chord(x, y, c)
         return jnp.arcsinh(half) / (half * jnp.sqrt(1 + half**2)) * (y - x - 2 * half**2 * x)
 
     def logmap_0(self, y: ArrayLike, c: ArrayLike) -> Array:
@@ -66,7 +66,7 @@ class ProperVelocity(Hyperbolic):
 
     def ptransp(self, v: ArrayLike, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         c, v, x, y = self._cast(c, v, x, y)
-        excess = 2 * _half_chord(x, y, c) ** 2  # cosh D − 1
+        excess = 2 * half_chord(x, y, c) ** 2  # cosh D − 1
         towards_y = self.tangent_inner(y - x - excess * x, v, x, c)[..., None]
         return v + c * towards_y / (2 + excess) * (x + y)
 

@@ -22,25 +22,33 @@ class Leaf:
     spec: tuple[Axes, ...]
     """Its layout on Auto axes, which a traced array does not show."""
     is_curvature: bool = False
+    row_axis: int = 0
     manifold: Hyperbolic | None = None
     c: float = 1.0
     curvature_leaf: int | None = None
     """Where c is learned: the position of its logarithm among the leaves."""
+
+    def pooled_axes(self, ndim: int, by_row: bool) -> tuple[int, ...]:
+        """The axes whose entries share one second moment: a point's, or with `by_row` a row's."""
+        if self.manifold:
+            return (ndim - 1,)
+        return tuple(axis for axis in range(ndim) if by_row and axis != self.row_axis)
 
 
 def describe(params: Any) -> tuple[Leaf, ...]:
     """A `Leaf` for each of `jax.tree.leaves(params)`."""
     nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
     entries = [(path, node, value) for path, node in nodes for value in jax.tree.leaves(node)]
-    ties = [
-        node.get_metadata().get("tie") if isinstance(node, nnx.Variable) else None for _, node, _ in entries
-    ]
+    notes = [node.get_metadata() if isinstance(node, nnx.Variable) else {} for _, node, _ in entries]
+    ties = [note.get("tie") for note in notes]
 
     def leaf(index: int) -> Leaf:
         path, node, value = entries[index]
         spec = _spec(node, value)
         if not (isinstance(node, ManifoldParam) and isinstance(node.manifold, Hyperbolic)):
-            return Leaf(spec, is_curvature=isinstance(ties[index], Tie))
+            return Leaf(
+                spec, is_curvature=isinstance(ties[index], Tie), row_axis=notes[index].get("row_axis", 0)
+            )
         manifold = dataclasses.replace(
             node.manifold, dtype=jnp.promote_types(node.manifold.dtype, value.dtype)
         )

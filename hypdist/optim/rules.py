@@ -1,4 +1,4 @@
-"""Adam and SGD, as rules that turn a gradient into a direction."""
+"""Adam, Adagrad and SGD, as rules that turn a gradient into a direction."""
 
 from __future__ import annotations
 
@@ -27,6 +27,19 @@ class Adam(Rule):
         nu = self.beta2 * moments[1] + (1 - self.beta2) * square
         bias1, bias2 = ((1 - beta**count).astype(grad.dtype) for beta in (self.beta1, self.beta2))
         return mu * (1 / (bias1 * (jnp.sqrt(nu / bias2) + self.eps))), (mu, nu)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowAdagrad(Rule):
+    eps: float
+    by_row = True
+
+    def kept(self) -> tuple[bool, bool]:
+        return False, True
+
+    def direction(self, grad: Array, square: Array, moments: Moments, count: Array) -> tuple[Array, Moments]:
+        nu = moments[1] + square
+        return grad * (1 / (jnp.sqrt(nu) + self.eps)), (None, nu)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +84,18 @@ def riemannian_adam(
     """
     require_fraction(beta1=beta1, beta2=beta2)
     return riemannian(Adam(beta1, beta2, eps), learning_rate, weight_decay, use_expmap)
+
+
+def riemannian_adagrad(
+    learning_rate: Any, eps: float = 1e-8, use_expmap: bool = True, *, weight_decay: float = 0.0
+) -> optax.GradientTransformation:
+    """Adagrad whose whole state is one number a row, where Adam's is two a parameter.
+
+    The direction is g / (√v + eps). v sums, over all steps, ⟨g, g⟩ for a point and the mean of g² for any
+    other row. A row is a head's class, or else an entry of the first axis. The rest is as in
+    `riemannian_adam`.
+    """
+    return riemannian(RowAdagrad(eps), learning_rate, weight_decay, use_expmap)
 
 
 def riemannian_sgd(

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,9 @@ Moments = tuple[Any, Any]
 
 
 class Rule(abc.ABC):
+    by_row: ClassVar[bool] = False
+    """Whether a plain leaf's second moment is one number a row, as a point's always is."""
+
     @abc.abstractmethod
     def kept(self) -> tuple[bool, bool]:
         """Whether it keeps a first moment, and a second."""
@@ -58,9 +61,12 @@ def riemannian(
         leaves = describe(params)
         values = jax.tree.leaves(params)
         keeps_mu, keeps_nu = rule.kept()
-        squares = (x[..., :1] if leaf.manifold else x for leaf, x in zip(leaves, values, strict=True))
+        squares = (
+            _zero_squares(x, leaf.pooled_axes(jnp.ndim(x), rule.by_row))
+            for leaf, x in zip(leaves, values, strict=True)
+        )
         mu = _like(params, map(_zeros_like, values)) if keeps_mu else None
-        nu = _like(params, map(_zeros_like, squares)) if keeps_nu else None
+        nu = _like(params, squares) if keeps_nu else None
         return RiemannianState(jnp.zeros((), jnp.int32), mu, nu, leaves)
 
     def update(grads: Any, state: RiemannianState, params: Any = None) -> tuple[Any, RiemannianState]:
@@ -78,7 +84,8 @@ def riemannian(
         ):  # Points need the new c.
             leaf, j = leaves[i], leaves[i].curvature_leaf
             cs = (jnp.asarray(leaf.c),) * 2 if j is None else (jnp.exp(xs[j]), jnp.exp(xs[j] + updates[j]))
-            step = Step(rule, leaf.manifold, 0.0 if leaf.is_curvature else weight_decay, use_expmap)
+            pooled = leaf.pooled_axes(jnp.ndim(xs[i]), rule.by_row)
+            step = Step(rule, leaf.manifold, pooled, 0.0 if leaf.is_curvature else weight_decay, use_expmap)
             updates[i], (mus[i], nus[i]) = _on_shards(
                 step, leaf, xs[i], gs[i], (mus[i], nus[i]), Scalars(count, rate, *cs)
             )
@@ -92,6 +99,10 @@ def riemannian(
 def _zeros_like(x: Array) -> Array:
     # In bfloat16 an average with a decay of 0.999 would never move.
     return jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+
+
+def _zero_squares(x: Array, pooled: tuple[int, ...]) -> Array:
+    return _zeros_like(jnp.max(x, pooled, keepdims=True) if pooled else x)
 
 
 def _like(tree: Any, leaves: Iterable[Any]) -> Any:
@@ -115,6 +126,7 @@ class Step:
 
     rule: Rule
     manifold: Hyperbolic | None
+    pooled: tuple[int, ...]
     weight_decay: float
     use_expmap: bool
 
@@ -134,7 +146,8 @@ class Step:
 
     def _flat(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
         grad = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))
-        direction, moments = self.rule.direction(grad, grad * grad, moments, scalars.step)
+        square = jnp.mean(grad * grad, self.pooled, keepdims=True) if self.pooled else grad * grad
+        direction, moments = self.rule.direction(grad, square, moments, scalars.step)
         if self.weight_decay:
             direction += self.weight_decay * x
         return -scalars.rate.astype(grad.dtype) * direction, moments
@@ -161,8 +174,7 @@ def _on_shards(step: Step, leaf: Leaf, x: Array, *rest: Any) -> tuple[Array, Mom
     """Runs `step` under `shard_map`, each device on its own part of x. An unsharded x needs none."""
     mesh = mesh_of(x)
     spec = spec_of(x) if any(spec_of(x)) else leaf.spec
-    if leaf.manifold:
-        spec = spec[: x.ndim - 1]  # A device needs whole points.
+    spec = tuple(None if dim in step.pooled else axes for dim, axes in enumerate(spec))  # Whole rows.
     names = {name for axes in spec for name in axis_names(axes)}
     if not names or not names <= set(mesh.axis_names) - set(mesh.manual_axes):
         return step(x, *rest)

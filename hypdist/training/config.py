@@ -9,9 +9,9 @@ from typing import Literal, get_args
 
 from jax.sharding import Mesh
 
+from hypdist.choices import Precision
 from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
 from hypdist.heads.registry import HeadName
-from hypdist.kernels.tile import Precision
 from hypdist.sharding.mesh import make_mesh, simulate_devices
 
 DEFAULT_EPOCHS = 10

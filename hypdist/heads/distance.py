@@ -1,0 +1,59 @@
+"""The head whose classes are points."""
+
+from __future__ import annotations
+
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
+from hypdist.kernels.blocks import Rows
+from hypdist.kernels.links import Acosh
+from hypdist.kernels.tile import Planes
+from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.parameters import Curvature, ManifoldParam, follow
+from hypdist.sharding.draws import Draw
+from hypdist.sharding.layout import Axes
+from hypdist.sharding.mesh import MODEL
+
+
+class DistanceHead(HyperbolicHead):
+    """logit = −dist(x, p), for a row p of `prototypes` (classes, in_dim), on any of the three manifolds.
+
+    `prototypes` is a `ManifoldParam`, whose spatial coordinates are drawn N(0, `init_scale`²). `curvature`
+    is as in `HypRegressionPoincare`, and the other arguments as in `HyperplaneHead`.
+    """
+
+    class_dims: ClassVar[dict[str, int]] = {"prototypes": 0}
+    link = Acosh()
+
+    def __init__(
+        self,
+        manifold_module: Hyperbolic,
+        in_dim: int,
+        out_dim: int,
+        *,
+        rngs: nnx.Rngs,
+        input_space: InputSpace = "manifold",
+        curvature: Curvature = 1.0,
+        init_scale: float = 0.01,
+        param_dtype: DTypeLike = jnp.float32,
+        class_axis: Axes = MODEL,
+    ) -> None:
+        super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
+        self.curvature = follow(curvature)
+        point = functools.partial(ManifoldParam, manifold=manifold_module, curvature=self.curvature)
+        draw, dtype = Draw("normal", init_scale), jnp.promote_types(param_dtype, jnp.float32)
+        self.prototypes = self.class_param("prototypes", draw, (in_dim,), rngs, dtype, point)
+        project = jax.jit(lambda points, c: manifold_module.proj(points, c).astype(dtype), donate_argnums=0)
+        self.prototypes.set_value(project(self.prototypes[...], self.resolve_curvature(None)))
+
+    def planes(self, rows: Rows, c: Array) -> Planes:
+        point = self.manifold.to_unit(self.manifold.proj(rows["prototypes"], c), c)
+        time = point.time[:, 0]
+        return Planes(time, -point.space, jnp.full_like(time, -1) / jnp.sqrt(c), jnp.zeros_like(time))

@@ -1,0 +1,61 @@
+"""Binary cross-entropy over sharded classes."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from hypdist.choices import Precision
+from hypdist.heads.base import Head
+from hypdist.kernels.selection import Implementation
+from hypdist.kernels.tile import Summary
+from hypdist.losses.labels import checked_labels
+from hypdist.losses.plan import Plan, as_constants
+from hypdist.losses.streamed import Objective, streamed_losses
+from hypdist.sharding.layout import Axes
+
+
+def binary_cross_entropy(
+    head: Head,
+    x: ArrayLike,
+    labels: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    logit_scale: ArrayLike = 1.0,
+    logit_bias: ArrayLike = 0.0,
+    batch_axes: Axes = None,
+    precision: Precision = "highest",
+    implementation: Implementation = "auto",
+    tile: tuple[int, int] | None = None,
+) -> Array:
+    """Each example's Σₖ softplus(zₖ) − Σ z over its labels, for z = logit_scale · head(x, c) + logit_bias.
+
+    That is one sigmoid cross-entropy for each class, summed. It streams as `cross_entropy` does, and has
+    its arguments. `labels` (..., width) lists each row's classes, filled up with −1. A row with none is
+    a negative for every class; to ignore a row, multiply its loss by 0. A `logit_bias` near −ln(classes)
+    starts every class as unlikely as it is.
+    """
+    x, c = head.checked_input(x, c)
+    labels = checked_labels(labels, x.shape[:-1], head.num_classes)
+    plan = Plan.make(
+        head,
+        x,
+        batch_axes=batch_axes,
+        precision=precision,
+        implementation=implementation,
+        tile=tile,
+        binary=True,
+    )
+    return streamed_losses(head, x, labels, as_constants(c, logit_scale, logit_bias), None, plan, Binary())
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary(Objective):
+    scores_unlabelled = True
+
+    def __call__(self, rivals: Summary, first: Array, others: Array, count: Array) -> Array:
+        return rivals.total - others + jnp.where(count > 0, jax.nn.softplus(-first), 0)

@@ -1,0 +1,61 @@
+"""Reading and writing some rows of a sharded table, at a cost that does not depend on its size.
+
+Call these with every axis in Auto mode, as `Layout.run` does. Every device knows all the ids.
+"""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+
+from hypdist.sharding.layout import Layout, pad_rows
+
+NO_ROW = 2**31 - 1
+"""Fills an array of ids up to its static size. It sorts last."""
+
+
+def distinct(ids: Array, size: int) -> Array:
+    """The ids that are not negative, each once and in order, then `NO_ROW` up to `size`."""
+    ids = jnp.sort(jnp.where(ids < 0, NO_ROW, ids.astype(jnp.int32)).reshape(-1))
+    position = jnp.cumsum(jnp.diff(ids, prepend=ids[:1]) > 0, dtype=jnp.int32)
+    return jnp.full(size, NO_ROW, jnp.int32).at[position].set(ids, mode="drop")
+
+
+def positions(sorted_ids: Array, ids: Array) -> Array:
+    """Where each id stands among `sorted_ids`, or −1."""
+    found = jnp.minimum(jnp.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
+    return jnp.where(sorted_ids[found] == ids, found, -1)
+
+
+def _index(layout: Layout, shard: Array, dim: int, ids: Array) -> tuple[slice | Array, ...]:
+    """Another device's rows get a position past the shard's end."""
+    size = shard.shape[dim]
+    local = ids - layout.first_class(size)
+    return (*[slice(None)] * dim, jnp.where((ids >= 0) & (local >= 0), local, size))
+
+
+def take_rows(layout: Layout, table: Array, dim: int, ids: Array) -> Array:
+    """A table of these rows, padded and sharded like `table`. An id out of range gives zeros."""
+
+    def take(shard: Array, ids: Array) -> Array:
+        rows = shard.at[_index(layout, shard, dim, ids)].get(mode="fill", fill_value=0)
+        if not layout.class_axes:
+            return rows
+        return lax.psum_scatter(rows, layout.class_axes, scatter_dimension=dim, tiled=True)
+
+    spec = layout.class_spec(dim)
+    return layout.shard_map(take, (spec, P()), spec)(table, pad_rows(ids, layout.class_shards, NO_ROW))
+
+
+def put_rows(layout: Layout, table: Array, dim: int, ids: Array, rows: Array) -> Array:
+    """Undoes `take_rows`, for ids without repeats. It works in place if `table` is donated."""
+
+    def put(shard: Array, ids: Array, rows: Array) -> Array:
+        if layout.class_axes:
+            rows = lax.all_gather(rows, layout.class_axes, axis=dim, tiled=True)
+        return shard.at[_index(layout, shard, dim, ids)].set(rows, mode="drop")
+
+    spec = layout.class_spec(dim)
+    ids = pad_rows(ids, layout.class_shards, NO_ROW)
+    return layout.shard_map(put, (spec, P(), spec), spec)(table, ids, rows)

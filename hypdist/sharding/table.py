@@ -1,0 +1,175 @@
+"""Modules whose parameters have a row for each class or feature, split over the mesh."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.typing import ArrayLike, DTypeLike
+
+from hypdist.errors import UsageError, require_positive
+from hypdist.sharding.draws import Draw, class_spec, draw_table
+from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, spec_of
+from hypdist.sharding.mesh import MODEL
+from hypdist.sharding.rows import NO_ROW, positions, take_rows
+
+
+class ShardedTable(nnx.Module):
+    """What heads and embeddings share. A row is called a class in both.
+
+    The class axis of each parameter is split over the mesh axes `class_axis`, and padded with zeros
+    to fit them. Padding shows in no result; `get_weights` and `set_weights` leave it out.
+    """
+
+    class_dims: ClassVar[dict[str, int]]
+    """The class-indexed parameters, each with the position of its class axis."""
+
+    def __init__(self, num_classes: int, class_axis: Axes) -> None:
+        if not 0 < num_classes < 2**31 - 2**20:
+            raise UsageError(f"the class count must be positive and fit in int32, not {num_classes}")
+        self.num_classes = int(num_classes)
+        self.class_axis = class_axis if isinstance(class_axis, str | None) else axis_names(class_axis)
+        self.touched: Array | None = nnx.data(None)
+        """Inside `touched_rows`: the sorted ids of the only rows that the parameters hold."""
+
+    def class_param(
+        self,
+        name: str,
+        draw: Draw,
+        entry: tuple[int, ...],
+        rngs: nnx.Rngs,
+        dtype: DTypeLike,
+        variable: Callable[..., nnx.Param] = nnx.Param,
+    ) -> nnx.Param:
+        """A sharded, annotated parameter with an array of shape `entry` for each class."""
+        dim = self.class_dims[name]
+        shape = (*entry[:dim], self.num_classes, *entry[dim:])
+        value = draw_table(rngs.params(), draw, shape, dim, self.class_axis, dtype)
+        if dim:  # For optimizers that keep one number a row.
+            variable = functools.partial(variable, row_axis=dim)
+        if jax.sharding.get_abstract_mesh().empty:  # nnx refuses an annotation where there is no mesh.
+            return variable(value)
+        return variable(value, out_sharding=class_spec(self.class_axis, dim, len(shape)))
+
+    def table(self) -> dict[str, Array]:
+        """The class-indexed parameters as they are stored: sharded and padded."""
+        if self.touched is not None:
+            raise UsageError(
+                f"inside touched_rows this {type(self).__name__} holds only some rows; "
+                "pass sample= to cross_entropy, and rank or score all classes outside the block"
+            )
+        return self._stored()
+
+    def _stored(self) -> dict[str, Array]:
+        return {name: getattr(self, name)[...] for name in self.class_dims}
+
+    @property
+    def padded_classes(self) -> int:
+        name, dim = next(iter(self.class_dims.items()))
+        return getattr(self, name).shape[dim]
+
+    def layout(self, batch_axes: Axes = None) -> Layout:
+        layout = Layout.on(mesh_of(next(iter(self._stored().values()))), self.class_axis, batch_axes)
+        if self.padded_classes % layout.class_shards:
+            raise UsageError(
+                f"this head's {self.padded_classes} rows do not split over {layout.class_shards} shards; "
+                "build a head under this mesh and move the weights with get_weights and set_weights"
+            )
+        return layout
+
+    def rows(self, ids: Array) -> dict[str, Array]:
+        """`table`, for the classes `ids` (count,) alone. A row that is not at hand is NaN; −1 gives zeros."""
+        return _rows(self, ids, self.layout())
+
+    def lookup(self, name: str, ids: ArrayLike) -> Array:
+        """The rows of one parameter (classes, width) for ids (...): (..., width), sharded like the ids."""
+        return _lookup(self, name, jnp.asarray(ids), self.layout())
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        shape, dim = getattr(self, name).shape, self.class_dims[name]
+        return (*shape[:dim], self.num_classes, *shape[dim + 1 :])
+
+    def get_weights(self) -> dict[str, np.ndarray]:
+        """The class-indexed parameters on the host, unpadded, in hyperbolix's names and shapes."""
+        return {
+            name: np.array(on_host(value)[tuple(map(slice, self._shape(name)))])
+            for name, value in self.table().items()
+        }
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Takes what `get_weights` gives, from a module on any mesh or from hyperbolix."""
+        shapes = {name: np.shape(value) for name, value in weights.items()}
+        expected = {name: self._shape(name) for name in self.class_dims}
+        if shapes != expected:
+            raise UsageError(f"{type(self).__name__} needs weights of shapes {expected}, not {shapes}")
+        for name, old in self.table().items():
+            padded = np.zeros(old.shape, old.dtype)
+            padded[tuple(map(slice, expected[name]))] = weights[name]
+            getattr(self, name).set_value(jax.device_put(padded, old.sharding if old.committed else None))
+
+
+def on_host(array: Array) -> np.ndarray:
+    """The whole array. If it spans processes, all of them must ask."""
+    whole = array.is_fully_addressable or array.is_fully_replicated
+    return np.asarray(array if whole else multihost_utils.process_allgather(array, tiled=True))
+
+
+def _take(module: ShardedTable, layout: Layout, dim: int, table: Array, ids: Array) -> Array:
+    found = ids if module.touched is None else positions(module.touched, ids)
+    rows = take_rows(layout, table, dim, found)
+    missing = (ids != -1) & (ids != NO_ROW) & ((found < 0) | (ids >= module.num_classes))
+    missing = jnp.pad(missing, (0, rows.shape[dim] - len(ids)))
+    return jnp.where(jnp.expand_dims(missing, [i for i in range(rows.ndim) if i != dim]), jnp.nan, rows)
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def _rows(module: ShardedTable, ids: Array, layout: Layout) -> dict[str, Array]:
+    def rows(name: str, table: Array) -> Array:
+        dim = module.class_dims[name]
+        return layout.run(
+            lambda module, table, ids: _take(module, layout, dim, table, ids),
+            module,
+            table,
+            ids,
+            out_spec=tuple(layout.class_spec(dim)),
+        )
+
+    return {name: rows(name, table) for name, table in module._stored().items()}
+
+
+@functools.partial(jax.jit, static_argnames=("name", "layout"))
+def _lookup(module: ShardedTable, name: str, ids: Array, layout: Layout) -> Array:
+    def rows(module: ShardedTable, ids: Array) -> Array:
+        found = _take(module, layout, 0, getattr(module, name)[...], ids.reshape(-1))
+        return found[: ids.size].reshape(*ids.shape, found.shape[-1])
+
+    return layout.run(rows, module, ids, out_spec=(*spec_of(ids), None))
+
+
+class Embedding(ShardedTable):
+    """`embedding` (num_embeddings, dim), drawn N(0, 0.1²), with its rows split over the mesh axes `row_axis`.
+
+    Calling it maps ids (...) to rows (..., dim). −1 gives zeros, and any other id out of range NaN.
+    """
+
+    class_dims: ClassVar[dict[str, int]] = {"embedding": 0}
+
+    def __init__(self, num_embeddings: int, dim: int, *, rngs: nnx.Rngs, row_axis: Axes = MODEL) -> None:
+        require_positive(num_embeddings=num_embeddings, dim=dim)
+        super().__init__(num_embeddings, row_axis)
+        self.embedding = self.class_param("embedding", Draw("normal", 0.1), (dim,), rngs, jnp.float32)
+
+    def __call__(self, ids: ArrayLike) -> Array:
+        return self.lookup("embedding", ids)
+
+
+def tables_in(model: nnx.Module) -> dict[tuple[str | int, ...], ShardedTable]:
+    """Each of a model's tables, by its path."""
+    return {path: node for path, node in nnx.iter_modules(model) if isinstance(node, ShardedTable)}  # type: ignore[misc]
