@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,19 +10,6 @@ import jax.numpy as jnp
 
 import hypdist
 from hypdist.heads import Head
-
-_COLLECTIVE = re.compile(
-    r" = (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-)
-
-
-def collective_bytes(compiled: Any) -> int:
-    """The summed size of every collective's result, on one device."""
-    results = " ".join(_COLLECTIVE.findall(compiled.as_text()))
-    arrays = re.findall(r"(?:[a-z]+(\d+)|pred)\[([\d,]*)\]", results)
-    return sum(
-        int(bits or 8) // 8 * math.prod(map(int, filter(None, shape.split(",")))) for bits, shape in arrays
-    )
 
 
 def temporary_bytes(compiled: Any) -> int:

@@ -9,7 +9,8 @@ from flax import nnx
 
 import hypdist
 from hypdist.heads.registry import HEADS, build_head
-from tools.compiled import collective_bytes, compile_abstract, train_step
+from hypdist.sharding.traffic import collective_bytes
+from tools.compiled import compile_abstract, train_step
 from tools.timing import print_table
 
 COUNTS = (100_000, 10_000_000)

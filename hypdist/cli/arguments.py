@@ -1,9 +1,53 @@
-"""The positional arguments that the verbs share."""
+"""The arguments that the verbs share."""
 
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
+from hypdist.data.rows import Reading
+from hypdist.training.config import Placement, values_of
+
+if TYPE_CHECKING:
+    from hypdist.data.batches import Dataset
+    from hypdist.training.inference import Classifier
+
 Run = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
 File = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FILE")]
+Flag = tyro.conf.FlagCreatePairsOff[bool]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trained(Placement):
+    run_dir: Run
+    """The run folder, or an export."""
+    checkpoint: str = "latest"
+    """latest, best, or a step."""
+
+    def load(self) -> Classifier:
+        from hypdist.training.inference import load
+
+        checkpoint = int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
+        return load(self.run_dir, mesh=self.make_mesh(), checkpoint=checkpoint)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scoring(Reading, Trained):
+    file: File
+    """A data file, a glob of them, or - for standard input."""
+    cache: Path | None = None
+    """Where several processes keep the prepared file."""
+
+    def datasets(self, classifier: Classifier, *, labelled: bool) -> Iterator[Dataset]:
+        """The file, read with the run's column options where none are given."""
+        from hypdist.data.cache import Cache
+
+        trained = Reading(**values_of(Reading, classifier._record.config) | {"format": None})
+        options = values_of(Reading, Reading() if trained.numbered() and not labelled else trained)
+        options |= {name: value for name, value in values_of(Reading, self).items() if value is not None}
+        inputs = dataclasses.replace(classifier._inputs, cache=Cache(self.cache))
+        return inputs.of_file(self.file, Reading(**options), labelled)

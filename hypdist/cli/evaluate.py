@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from pathlib import Path
 
-import tyro
-
-from hypdist.cli.arguments import File, Run
-from hypdist.data.tsv import read_examples
-from hypdist.training import load
-from hypdist.training.config import Placement
+from hypdist.cli.arguments import Flag, Scoring
+from hypdist.cli.reporting import results
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluate(Placement):
-    """Measure a run's precision and recall, ranking all classes."""
+class Evaluate(Scoring):
+    """Measure a run's precision, recall and more, ranking all classes."""
 
-    run_dir: Run
-    """The run folder."""
-    file: File
-    """A tab-separated file with `label` and `text` columns."""
-    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    hierarchy: Path | None = None
+    """A table of the labels' child and parent. Default: the run's."""
+    json: Flag = False
     """Print one JSON object."""
 
     def run(self) -> None:
-        examples = read_examples(self.file)
-        metrics = load(self.run_dir, mesh=self.make_mesh()).evaluate(examples.texts, examples.labels)
-        table = "\n".join(f"{name:14}{round(value, 4)}" for name, value in metrics.items())
-        print(json.dumps(metrics) if self.json else table)
+        from hypdist.data.hierarchy import Hierarchy
+
+        with results() as write:
+            classifier = self.load()
+            if self.hierarchy:
+                record = dataclasses.replace(classifier._record, hierarchy=Hierarchy.read(self.hierarchy))
+                classifier = dataclasses.replace(classifier, _record=record)
+            metrics = classifier._evaluate(self.datasets(classifier, labelled=True))
+            table = "\n".join(f"{name:15} {round(value, 4)}" for name, value in metrics.items())
+            write(json.dumps(metrics) if self.json else table)

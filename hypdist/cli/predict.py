@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import sys
 
-from hypdist.cli.arguments import File, Run
-from hypdist.data.tsv import read_texts
+from hypdist.cli.arguments import Scoring
+from hypdist.cli.reporting import results
 from hypdist.errors import require_positive
-from hypdist.training import load
-from hypdist.training.config import Placement
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Predict(Placement):
-    """Write a JSON line for each text, with its best labels and their probabilities."""
+class Predict(Scoring):
+    """Write a JSON line for each row or plain line, with its best labels and their probabilities."""
 
-    run_dir: Run
-    """The run folder."""
-    file: File
-    """A tab-separated file with a `text` column, or one text a line; - for standard input."""
     top_k: int = 5
     """How many labels to give."""
 
     def run(self) -> None:
         require_positive(top_k=self.top_k)
-        texts = read_texts(self.file)
-        for prediction in load(self.run_dir, mesh=self.make_mesh()).predict(texts, self.top_k):
-            line = json.dumps(prediction._asdict(), ensure_ascii=False)
-            sys.stdout.buffer.write(f"{line}\n".encode())  # JSON is UTF-8 in any locale.
+        with results() as write:
+            classifier = self.load()
+            for dataset in self.datasets(classifier, labelled=False):
+                predictions = classifier._predict([dataset], self.top_k)
+                write("\n".join(json.dumps(one._asdict(), ensure_ascii=False) for one in predictions))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hypdist.errors import DivergedError, UsageError
 
@@ -24,3 +24,16 @@ def one_line_errors() -> Iterator[None]:
     except BrokenPipeError:  # The reader, such as head, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+
+
+@contextlib.contextmanager
+def results() -> Iterator[Callable[[str], None]]:
+    """Gives a function that writes lines to standard output, in UTF-8 under any locale, from the leader."""
+    from hypdist.sharding.processes import is_leader
+
+    def write(text: str) -> None:
+        if is_leader():
+            sys.stdout.buffer.write(f"{text}\n".encode())
+            sys.stdout.buffer.flush()
+
+    yield write

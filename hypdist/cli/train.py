@@ -6,14 +6,15 @@ import dataclasses
 
 from hypdist import training
 from hypdist.cli.arguments import File
+from hypdist.training.config import Config
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Train(training.Config):
+class Train(Config):
     """Train a classifier. Repeating the command resumes it."""
 
     train: File
-    """A tab-separated file with `label` and `text` columns."""
+    """The training file, or a glob of them in quotes."""
 
     def run(self) -> None:
         training.train(self)

@@ -4,60 +4,92 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
-import grain
-import jax
 import numpy as np
+
+from hypdist.data.features import Features, power_of_two
+from hypdist.data.ragged import Ragged
+from hypdist.data.rows import Label
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.processes import Share
 
 
 class Batch(NamedTuple):
+    """One process's share of a batch."""
+
     features: Any
-    labels: Any  # (batch,) int32; −1 for a row that only fills the batch
+    labels: Any  # (batch, width) int32, filled up with −1. A row that only fills the batch has none.
+
+
+class Source(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
+        """These examples, filled up to `size` with ignored repeats of them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    features: Any
-    """A pytree whose leaves take an array of row numbers as an index."""
-    labels: np.ndarray
+    features: Features
+    labels: Ragged
+    names: Sequence[Label]
+    """What each number in `labels` stands for."""
+    class_ids: np.ndarray
+    """The class of each name, or −1."""
+    kept: np.ndarray | None = None
+    """The rows that count as its examples, if not all do."""
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.labels if self.kept is None else self.kept)
 
-    def batch(self, rows: np.ndarray, size: int) -> Batch:
-        """These rows, filled up to `size` with ignored repeats of them."""
-        filled = np.resize(rows, size)
-        labels = np.where(np.arange(size) < len(rows), self.labels[filled], -1).astype(np.int32)
-        return Batch(jax.tree.map(lambda leaf: leaf[filled], self.features), labels)
+    def labelled(self) -> Dataset:
+        lengths = self.labels.lengths()
+        return self if lengths.all() else dataclasses.replace(self, kept=np.flatnonzero(lengths))
+
+    @property
+    def unlabelled(self) -> int:
+        """How many rows `labelled` left out."""
+        return len(self.labels) - len(self)
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        return indices if self.kept is None else self.kept[indices]
+
+    @functools.cached_property
+    def _most_labels(self) -> int:
+        return max(1, int(self.labels.lengths().max()))
+
+    def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
+        rows = np.resize(self.rows(indices), size)
+        width = min(self._most_labels, power_of_two(max(32, int(self.labels.lengths(rows).max()))))
+        labels = self.labels.padded(share.of(rows), width, -1)
+        labels[share.of(np.arange(size)) >= len(indices)] = -1
+        labels[labels >= 0] = self.class_ids[labels[labels >= 0]]
+        return Batch(self.features.read(rows, share, epoch), labels)
 
 
 def batches_per_epoch(examples: int, batch_size: int) -> int:
     return -(-examples // batch_size)
 
 
-def batches(
-    dataset: Dataset, batch_size: int, padded_size: int, steps: range, seed: int | None = None
-) -> Iterator[Batch]:
-    """The batches of these steps, prefetched. An epoch has each example once, shuffled if there is a seed.
+def batches(source: Source, batch_size: int, share: Share, steps: range, seed: int) -> Iterator[Batch]:
+    """The batches of these steps, prefetched. An epoch has each example once, shuffled.
 
     A batch depends only on the seed and its step, so the step is all the position there is to resume.
     """
-    per_epoch = batches_per_epoch(len(dataset), batch_size)
+    import grain  # Predicting does without it.
 
-    @functools.lru_cache(maxsize=2)
+    per_epoch, size = batches_per_epoch(len(source), batch_size), round_up(batch_size, share.count)
+
+    @functools.lru_cache(maxsize=1)
     def order(epoch: int) -> np.ndarray:
         # RandomState, unlike Generator, promises the same stream in every NumPy version.
-        return (
-            np.arange(len(dataset))
-            if seed is None
-            else np.random.RandomState([seed, epoch]).permutation(len(dataset))
-        )
+        return np.random.RandomState([seed, epoch]).permutation(len(source))
 
     def batch(step: int) -> Batch:
         epoch, index = divmod(step, per_epoch)
-        return dataset.batch(order(epoch)[index * batch_size : (index + 1) * batch_size], padded_size)
+        return source.batch(order(epoch)[index * batch_size : (index + 1) * batch_size], size, share, epoch)
 
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
     return iter(grain.MapDataset.range(steps.start, steps.stop).map(batch).to_iter_dataset(options))

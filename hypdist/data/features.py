@@ -1,78 +1,82 @@
-"""Texts as weighted bags of word n-grams."""
+"""A batch's features, in the forms that encoders take, and the stores that they are read from."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
 
-from hypdist.errors import UsageError
+from hypdist.data.ragged import Ragged
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.processes import Share
+
+
+class Features(Protocol):
+    def read(self, rows: np.ndarray, share: Share, epoch: int) -> Any:
+        """This process's share of the arrays of the batch that has these rows."""
 
 
 class Bag(NamedTuple):
-    """A batch of texts. Each row's weights have length 1, or are all 0; padding has weight 0."""
+    """A row for each example. Its weights have length 1, or are all 0; padding has weight 0."""
 
     ids: Any  # (batch, width) int32
     weights: Any  # (batch, width) float32
 
 
+class Packed(NamedTuple):
+    """The same, end to end, so that one long example does not widen the whole batch. Padding has id −1."""
+
+    ids: Any  # (entries,) int32
+    weights: Any  # (entries,) float32
+    lengths: Any  # (batch,) int32
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (max(size, 1) - 1).bit_length()
+
+
 @dataclasses.dataclass(frozen=True)
 class Bags:
-    """A data set's bags, held sparse."""
+    """Sparse rows. Sizes are rounded up, so that few shapes are ever compiled."""
 
-    matrix: Any
+    weights: Ragged
+    ids: np.ndarray
+    packed: bool = True
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.matrix.shape
+    @functools.cached_property
+    def _length(self) -> tuple[float, float]:
+        lengths = self.weights.lengths(np.arange(0, len(self.weights), 1 + len(self.weights) // 2**16))
+        return float(lengths.mean()), float(lengths.std())
 
-    def __getitem__(self, rows: np.ndarray) -> Bag:
-        """These rows, padded to a power of two so that few shapes are ever compiled."""
-        chosen = self.matrix[rows]
-        lengths = np.diff(chosen.indptr)
-        width = 1 << (max(int(lengths.max()), 32) - 1).bit_length()
-        filled = np.arange(width) < lengths[:, None]
-        bag = Bag(np.zeros(filled.shape, np.int32), np.zeros(filled.shape, np.float32))
-        bag.ids[filled], bag.weights[filled] = chosen.indices, chosen.data
-        return bag
-
-
-_WORD = r"\w+"
-
-
-def _vectorizer(ngrams: int, **options: Any) -> TfidfVectorizer:
-    return TfidfVectorizer(
-        token_pattern=_WORD, ngram_range=(1, ngrams), binary=True, dtype=np.float32, **options
-    )
+    def read(self, rows: np.ndarray, share: Share, epoch: int) -> Bag | Packed:
+        lengths = self.weights.lengths(rows)
+        if not self.packed:
+            width, rows = power_of_two(max(int(lengths.max()), 32)), share.of(rows)
+            ids = Ragged(self.ids, self.weights.starts).padded(rows, width, 0)
+            return Bag(ids, self.weights.padded(rows, width, 0))
+        mean, deviation = self._length
+        size = math.ceil(mean * len(rows) + 4 * deviation * len(rows) ** 0.5)
+        size = round_up(max(size, 256), power_of_two(size) // 16 or 1)
+        size = size if lengths.sum() <= size else power_of_two(int(lengths.sum()))
+        entries = self.weights.entries(rows)[1]
+        entries = share.of(
+            np.pad(entries, (0, round_up(size, share.count) - len(entries)), constant_values=-1)
+        )
+        real = entries[entries >= 0]  # The padding is last.
+        ids, weights = np.full(len(entries), -1, np.int32), np.zeros(len(entries), np.float32)
+        ids[: len(real)], weights[: len(real)] = self.ids[real], self.weights.values[real]
+        return Packed(ids, weights, share.of(lengths).astype(np.int32))
 
 
 @dataclasses.dataclass(frozen=True)
-class Vocabulary:
-    """The known runs of up to `ngrams` lower-cased words, and the inverse document frequency of each."""
+class Arrays:
+    """Any pytree of arrays with a row for each example."""
 
-    ngrams: int
-    terms: list[str]
-    idf: list[float]
+    tree: Any
 
-    @classmethod
-    def fit(cls, texts: Sequence[str], ngrams: int, max_features: int) -> Vocabulary:
-        """Keeps the `max_features` terms that most texts have."""
-        if not any(re.search(_WORD, text) for text in texts):
-            raise UsageError("the training texts hold no words; check the text column")
-        vectorizer = _vectorizer(ngrams).fit(texts)
-        kept = np.sort(np.argsort(vectorizer.idf_, kind="stable")[:max_features])
-        return cls(ngrams, vectorizer.get_feature_names_out()[kept].tolist(), vectorizer.idf_[kept].tolist())
-
-    @functools.cached_property
-    def _fitted(self) -> TfidfVectorizer:
-        vectorizer = _vectorizer(self.ngrams, vocabulary=self.terms)
-        vectorizer.idf_ = np.array(self.idf, np.float32)
-        return vectorizer
-
-    def __call__(self, texts: Sequence[str]) -> Bags:
-        return Bags(self._fitted.transform(texts))
+    def read(self, rows: np.ndarray, share: Share, epoch: int) -> Any:
+        return jax.tree.map(lambda leaf: np.asarray(leaf[share.of(rows)]), self.tree)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+import numpy as np
+from jax.sharding import AxisType, Mesh
 
 from hypdist.errors import UsageError, require_positive
 
@@ -29,11 +31,20 @@ def make_mesh(data: int = 1, model: int | None = None, *, devices: Sequence[Any]
             f"mesh {data}x{model} needs {size} devices and this machine has {len(devices)}; "
             f"add --simulate {size}, or in Python first call hypdist.testing.simulate_devices({size})"
         )
+    if len({getattr(device, "slice_index", 0) for device in devices[:size]}) > 1:
+        # jax.make_mesh refuses several slices, as the hosts of a GPU cluster are. Neighbours share `model`.
+        return Mesh(
+            np.reshape(devices[:size], (data, model)), (DATA, MODEL), axis_types=(AxisType.Explicit,) * 2
+        )
     return jax.make_mesh((data, model), (DATA, MODEL), devices=devices[:size])
 
 
+def with_auto_axes(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
 def simulate_devices(count: int) -> Sequence[Any]:
-    """`count` simulated CPU devices. JAX fixes their number at its first operation, so call this first."""
+    """`count` simulated CPU devices a process. JAX fixes them at its first operation, so call this first."""
     require_positive(simulate=count)
     try:
         jax.config.update("jax_num_cpu_devices", count)
@@ -41,10 +52,18 @@ def simulate_devices(count: int) -> Sequence[Any]:
         pass
     else:
         jax.config.update("jax_platforms", "cpu")
-    devices = jax.devices("cpu")
+    devices = jax.local_devices(backend="cpu")
     if len(devices) < count:
         raise UsageError(
             f"cannot simulate {count} devices: JAX has already started with {len(devices)}; "
             f"call hypdist.testing.simulate_devices({count}) before any JAX operation"
         )
-    return devices[:count]
+    return devices[:count] if jax.process_count("cpu") == 1 else jax.devices("cpu")
+
+
+def devices_or_stand_ins(count: int) -> Sequence[Any]:
+    """This machine's accelerators, if it has that many; else simulated CPU devices."""
+    require_positive(devices=count)
+    with contextlib.suppress(RuntimeError):  # JAX has started.
+        jax.config.update("jax_num_cpu_devices", count)
+    return jax.devices()[:count] if jax.device_count() >= count else simulate_devices(count)

@@ -44,6 +44,8 @@ def take_rows(layout: Layout, table: Array, dim: int, ids: Array) -> Array:
             return rows
         return lax.psum_scatter(rows, layout.class_axes, scatter_dimension=dim, tiled=True)
 
+    if not layout.class_axes:  # Every device has every row, so the ids may stay split.
+        return take(table, ids)
     spec = layout.class_spec(dim)
     return layout.shard_map(take, (spec, P()), spec)(table, pad_rows(ids, layout.class_shards, NO_ROW))
 

@@ -1,111 +1,147 @@
 """Asynchronous Orbax checkpoints that open on any mesh.
 
-A checkpoint is a flat dictionary from a variable's dotted path to its array. Class axes are saved with
-the padding that they had. All padding is zeros, so loading may cut it or extend it.
+A checkpoint is a flat dictionary from a variable's dotted path to its array. Row axes are saved with the
+padding that they had, which means nothing, so loading may cut it or extend it.
 """
 
 from __future__ import annotations
 
-from pathlib import Path
+import re
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 from orbax.checkpoint import v1 as ocp
 
-from hypdist.errors import UsageError
-from hypdist.heads import Head
+from hypdist.errors import DivergedError, UsageError
+from hypdist.sharding.processes import from_each, is_leader, on_leader
+from hypdist.terminal import console
+from hypdist.training.run_folder import RunFolder
+from hypdist.training.state import Blueprint, arrays_of
 
-KEPT = 2
+
+class DamagedError(UsageError):
+    """A checkpoint that cannot be read."""
 
 
-def _names(state: nnx.State) -> list[str]:
-    paths = (
-        jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(state)
+def _cause(error: BaseException) -> str:
+    """Orbax and TensorStore report a fault with many types, and at length."""
+    full = re.search(
+        "No space left on device|Disk quota exceeded|File too large", f"{error} {error.__cause__}"
     )
-    return [path.removesuffix(".value") for path in paths]
+    return full[0] if full else str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
-def _is_key(leaf: Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _arrays(state: nnx.State) -> dict[str, Array]:
-    leaves = (jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state))
-    return dict(zip(_names(state), leaves, strict=True))
-
-
-@jax.jit
-def all_finite(state: nnx.State) -> Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in _arrays(state).values()]).all()
-
-
-def saved_steps(directory: Path) -> list[int]:
-    """The steps with a finished checkpoint. Orbax renames each folder to its step when it is whole."""
-    return sorted(int(path.name) for path in directory.glob("*") if path.name.isdecimal())
+def _path(folder: RunFolder, step: int) -> Any:
+    return (folder.checkpoints / str(step)).resolve()
 
 
 class Saver:
-    """Writes in the background and keeps the newest checkpoints. Leaving the `with` waits for the last."""
+    """Writes in the background. Old checkpoints go only once a newer one is whole."""
 
-    def __init__(self, directory: Path) -> None:
-        self._checkpointer = ocp.training.Checkpointer(
-            directory.resolve(),
-            preservation_policy=ocp.training.preservation_policies.LatestN(KEPT),
-            cleanup_tmp_directories=True,
-        )
+    def __init__(self, folder: RunFolder, blueprint: Blueprint) -> None:
+        self._folder, self._blueprint = folder, blueprint
+        self._pending: tuple[int, Any] | None = None
+        on_leader(self._remove_unfinished)
 
     def save(self, step: int, state: nnx.State) -> None:
-        self._checkpointer.save_async(step, _arrays(state), force=True)
+        arrays = arrays_of(state)
+        finite, checksums = self._blueprint.inspect(arrays)
+        self.wait()
+        if not finite:
+            raise DivergedError(f"a weight is not finite after step {step}")
+        try:
+            path = _path(self._folder, step)
+            self._pending = step, ocp.save_async(path, arrays, custom_metadata={"checksums": checksums})
+        except Exception as error:
+            raise self._failed(step, error) from error
 
-    def close(self) -> None:
-        self._checkpointer.close()
+    def wait(self) -> None:
+        if self._pending is not None:
+            (step, response), self._pending = self._pending, None
+            try:
+                response.result()
+            except Exception as error:
+                raise self._failed(step, error) from error
+            if is_leader():
+                self._remove_old()
+
+    def _failed(self, step: int, error: Exception) -> UsageError:
+        return UsageError(
+            f"cannot save step {step} in {self._folder.path}: {_cause(error)}; {self._folder.what_is_kept()}. "
+            "Once that is put right, repeat the command"
+        )
+
+    def _remove_old(self) -> None:
+        folder, best = self._folder, self._folder.best_step()
+        with folder.writing():
+            for step in folder.steps()[: -self._blueprint.record.config.keep_checkpoints]:
+                if step != best:
+                    _retire(folder, step, "tmp").rmtree()
+
+    def _remove_unfinished(self) -> None:
+        with self._folder.writing():
+            self._folder.checkpoints.mkdir(exist_ok=True)
+            whole = set(map(str, self._folder.steps()))
+            for path in self._folder.checkpoints.iterdir():
+                if path.name not in whole and re.fullmatch(r"\d+(\..*tmp.*)?", path.name):
+                    path.rmtree()
 
 
-def restore(directory: Path, step: int, like: nnx.State, head: Head) -> nnx.State:
-    """The saved values of the variables in `like`, which may be only some of those saved, in its sharding."""
-    path, wanted = (directory / str(step)).resolve(), _arrays(like)
+def _retire(folder: RunFolder, step: int, suffix: str) -> Any:
+    """Makes a checkpoint stop counting as whole, in one step."""
+    path = _path(folder, step)
+    if not folder.local:
+        (path / "commit_success.txt").unlink()
+        return path
+    (target := path.with_name(f"{step}.{suffix}")).rmtree(missing_ok=True)
+    return path.rename(target)
+
+
+def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
+    """The saved values of the blueprint's variables, which may be only some of those saved."""
+    path, cause = _path(folder, step), None
     context = ocp.Context()
     context.array.loading.enable_padding_and_truncation = True
     context.pytree.loading.partial_load = True
+    # Without Orbax's barrier, a process that alone meets a damaged shard can still tell the others.
+    context.multiprocessing.active_processes = {jax.process_index()}
+    context.multiprocessing.primary_host = jax.process_index()
     try:
         with context:
-            _check_shapes(path, ocp.metadata(path).metadata, wanted, head)
-            shapes = {
-                name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
-                for name, x in wanted.items()
-            }
-            loaded = ocp.load(path, shapes)
-    except UsageError:
-        raise
-    except Exception as error:  # Orbax and TensorStore report a damaged file with many types.
-        cause = str(error).strip().partition("\n")[0][:200]
-        raise UsageError(
-            f"cannot read {path}: {cause}; move it away to use the checkpoint before it"
-        ) from error
-
-    def value(name: str, leaf: Array) -> Array:
-        return (
-            jax.random.wrap_key_data(loaded[name], impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else loaded[name]
-        )
-
-    return jax.tree.unflatten(jax.tree.structure(like), map(value, wanted, jax.tree.leaves(like)))
+            saved = ocp.metadata(path)
+            # Orbax would cut or pad any axis without a word.
+            mismatch = blueprint.mismatch({name: tuple(x.shape) for name, x in saved.metadata.items()})
+            arrays = {} if mismatch else ocp.load(path, blueprint.array_shapes())
+    except Exception as error:
+        cause = _cause(error)
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
+            raise
+    if from_each(cause is not None).any():
+        raise DamagedError(f"cannot read {path}: {cause or 'another process found it damaged'}")
+    if mismatch:
+        raise UsageError(f"{path} {mismatch}")
+    expected: Any = saved.custom_metadata or {}
+    for name, checksum in blueprint.inspect(arrays)[1].items():
+        if expected.get("checksums", {}).get(name, checksum) != checksum:
+            raise DamagedError(f"cannot read {path}: {name} is not what was saved")
+    return blueprint.state_of(arrays)
 
 
-def _check_shapes(path: Path, saved: dict[str, Any], wanted: dict[str, Array], head: Head) -> None:
-    """Orbax would cut or pad any axis without a word, and only a class axis may differ."""
-    for name, array in wanted.items():
-        found, expected = tuple(saved[name].shape) if name in saved else None, list(array.shape)
-        *owner, parameter = name.split(".")
-        if found and owner[-1:] == ["head"] and "encoder" not in owner and len(found) == len(expected):
-            class_dim = head.class_dims[parameter]
-            expected[class_dim] = max(found[class_dim], head.num_classes)
-        if found != tuple(expected):
-            raise UsageError(
-                f"{path} holds {f'shape {found}' if found is not None else 'nothing'} for {name}, and this "
-                f"model needs {array.shape}; use the encoder and settings that it was trained with"
-            )
+def restore_newest(folder: RunFolder, blueprint: Blueprint) -> tuple[int, nnx.State | None]:
+    """The newest checkpoint that can be read. Damaged ones after it are set aside."""
+    steps, damaged = on_leader(folder.steps), {}
+    for step in reversed(steps):
+        try:
+            state = restore(folder, step, blueprint)
+        except DamagedError as error:
+            damaged[step] = str(error)
+            continue
+        for later, message in damaged.items() if is_leader() else ():
+            console().print(f"warning: {message}; it is set aside, and the run goes on from step {step}")
+            with folder.writing():
+                _retire(folder, later, "damaged")
+        return step, state
+    if damaged:
+        raise DamagedError(f"{damaged[steps[-1]]}, and no older checkpoint is whole; choose another --out")
+    return 0, None

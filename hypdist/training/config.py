@@ -5,18 +5,45 @@ from __future__ import annotations
 import dataclasses
 import re
 from pathlib import Path
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from jax.sharding import Mesh
+import tyro
 
-from hypdist.choices import Precision
+from hypdist.choices import Format, HeadName, Optimizer, Precision
+from hypdist.data.rows import Reading
 from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
-from hypdist.heads.registry import HeadName
-from hypdist.sharding.mesh import make_mesh, simulate_devices
 
-DEFAULT_EPOCHS = 10
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
 
 Implementation = Literal["auto", "xla", "pallas"]
+Loss = Literal["softmax", "binary"]
+Cluster = Literal["slurm", "ompi", "k8s", "auto"]
+
+
+class Auto:
+    """Marks a default that the trainer may replace, from the data or an earlier run.
+
+    It is also a plain value, the one that holds for a user's own encoder, so `config.dim` is always a number.
+    """
+
+
+class _AutoInt(Auto, int): ...
+
+
+class _AutoFloat(Auto, float): ...
+
+
+class _AutoStr(Auto, str): ...
+
+
+_ADAPTS = tyro.conf.arg(help_behavior_hint="(default: suited to the data)")
+
+
+def mesh_shape(text: str) -> tuple[int, int]:
+    if not (shape := re.fullmatch(r"(\d+)[xX×](\d+)", text)):
+        raise UsageError(f"mesh must look like 2x4 (data x model), not {text!r}")
+    return int(shape[1]), int(shape[2])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,27 +53,65 @@ class Placement:
     mesh: str | None = None
     """DATAxMODEL: how many ways to split the batch and the classes. Default: 1 x all devices."""
     simulate: int | None = None
-    """Run on this many simulated CPU devices."""
+    """Run on this many simulated CPU devices in each process."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0, to start several processes by hand."""
+    num_processes: int | None = None
+    """How many processes there are."""
+    process_id: int | None = None
+    """Which of them this is, from 0."""
+    cluster: Cluster | None = None
+    """Let JAX find the processes of this kind of cluster. auto tries every kind, TPU pods too."""
+    peer_timeout: int = 60
+    """Seconds after which a silent process counts as dead, and the others exit."""
 
     def make_mesh(self) -> Mesh:
-        shape = re.fullmatch(r"(\d+)[xX×](\d+)", self.mesh or "")
-        if self.mesh is not None and not shape:
-            raise UsageError(f"mesh must look like 2x4 (data x model), not {self.mesh!r}")
-        devices = None if self.simulate is None else simulate_devices(self.simulate)
-        return make_mesh(*map(int, shape.groups() if shape else ()), devices=devices)
+        """Also joins the other processes, so call it before any JAX operation."""
+        from hypdist.sharding import mesh, processes
+
+        shape = () if self.mesh is None else mesh_shape(self.mesh)
+        require_positive(peer_timeout=self.peer_timeout, num_processes=self.num_processes)
+        require_choice("cluster", self.cluster, (None, *get_args(Cluster)))
+        by_hand = self.coordinator, self.num_processes, self.process_id
+        if not self.cluster and 0 < by_hand.count(None) < 3:
+            raise UsageError("give all of --coordinator, --num-processes and --process-id, or --cluster")
+        if self.coordinator is not None and not re.fullmatch(r".+:\d+", self.coordinator):
+            raise UsageError(f"coordinator must look like HOST:PORT, not {self.coordinator!r}")
+        if self.cluster or self.coordinator:
+            processes.start(*by_hand, self.cluster, self.peer_timeout)
+        devices = None if self.simulate is None else mesh.simulate_devices(self.simulate)
+        return mesh.make_mesh(*shape, devices=devices)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(Placement):
+class Architecture:
+    """What decides the shapes in a step."""
+
+    head: HeadName = _AutoStr("hyperboloid-busemann")  # type: ignore[assignment]
+    """The classifier head."""
+    dim: Annotated[int, _ADAPTS] = _AutoInt(64)
+    """The spatial dimension of the head's input."""
+    batch_size: Annotated[int, _ADAPTS] = _AutoInt(512)
+    """Examples a step, over all devices."""
+    negatives: int | None = None
+    """Score the batch's labels and this many sampled classes, and update only their rows. Default: all."""
+    optimizer: Optimizer = "adam"
+    """adagrad keeps one number a row, where adam keeps two a weight."""
+    precision: Precision = "highest"
+    """Of the batch x classes products in training."""
+    implementation: Implementation = "auto"
+    """The loss's back end."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Placement, Architecture):
     """Everything about a run but its data files, which a recipe supplies."""
 
     out: Path
     """The run folder. If it holds this run already, training resumes."""
+    init_from: Path | None = None
+    """Start from this run's weights, matching classes by label and features by name."""
 
-    head: HeadName = "hyperboloid-busemann"
-    """The classifier head."""
-    dim: int = 64
-    """The spatial dimension of the head's input."""
     curvature: float = 1.0
     """c, where the curvature is -c."""
     learn_curvature: bool = False
@@ -57,81 +122,109 @@ class Settings(Placement):
     """A factor on the encoder's output."""
     max_norm: float | None = 8.0
     """The cap on the input's distance from the origin."""
-    logit_scale: float = 1.0
+    logit_scale: Annotated[float, _ADAPTS] = _AutoFloat(1.0)
     """A factor on the logits."""
 
-    ngrams: int = 1
+    ngrams: Annotated[int, _ADAPTS] = _AutoInt(1)
     """Features are runs of up to this many words."""
-    max_features: int = 200_000
+    char_ngrams: Annotated[int, _ADAPTS] = _AutoInt(0)
+    """Runs of 2 up to this many characters of a word are features too; 0 for none."""
+    max_features: Annotated[int, _ADAPTS] = _AutoInt(200_000)
     """Keep this many of the commonest features."""
-    feature_dropout: float = 0.1
-    """The share of a text's features that each training step leaves out."""
+    feature_dropout: Annotated[float, _ADAPTS] = _AutoFloat(0.1)
+    """The share of an example's features that each training step leaves out."""
 
-    batch_size: int = 512
-    """Examples a step, over all devices."""
+    loss: Loss = "softmax"
+    """binary scores each class on its own, with a sigmoid."""
     epochs: int | None = None
-    """Passes over the training file. Default: 10, unless steps is given."""
+    """Passes over the training rows. Default: suited to the data, unless steps is given."""
     steps: int | None = None
     """Steps to train for, instead of epochs."""
-    learning_rate: float = 0.02
-    """Riemannian Adam's first rate. It falls linearly to zero."""
+    learning_rate: Annotated[float, _ADAPTS] = _AutoFloat(0.02)
+    """The first rate. It falls linearly to zero."""
     weight_decay: float = 0.0
     """Decoupled decay toward the origin."""
     label_smoothing: float = 0.0
     """The share of the target that is spread over all classes."""
     seed: int = 0
-    """Sets the initial weights, the order of examples and the dropout."""
+    """Sets the initial weights, the order of examples, the dropout and the sampled classes."""
 
-    precision: Precision = "highest"
-    """Of the batch x classes products in training."""
-    implementation: Implementation = "auto"
-    """The loss's back end."""
     checkpoint_every: int = 500
     """Steps between checkpoints, and between evaluations."""
+    keep_checkpoints: int = 3
+    """Keep this many of the newest checkpoints, and the best one."""
     log_every: int = 20
     """Steps between lines of metrics.jsonl."""
+    profile: str | None = None
+    """FIRST:LAST: trace these steps with jax.profiler, into the run folder."""
+    cache: Path | None = None
+    """Where prepared data is kept. Default: hypdist, in your user's cache folder."""
 
     def check(self) -> None:
         """Raises for a setting out of range."""
-        for name, choices in (
-            ("head", HeadName),
-            ("precision", Precision),
-            ("implementation", Implementation),
-        ):
+        for name, choices in _CHOICES.items():
             require_choice(name, getattr(self, name), get_args(choices))
-        require_positive(**{name: getattr(self, name) for name in _POSITIVE})
+        require_positive(**{name: getattr(self, name) for name in _POSITIVE.split()})
         require_fraction(feature_dropout=self.feature_dropout, label_smoothing=self.label_smoothing)
         if not 0 <= self.weight_decay < float("inf"):
             raise UsageError(f"weight_decay must be 0 or more, not {self.weight_decay}")
         if not 0 <= self.seed < 2**32:
             raise UsageError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
-        if self.epochs is not None and self.steps is not None:
-            raise UsageError("give epochs or steps, not both")
+        if self.char_ngrams not in (0, *range(2, 11)):
+            raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
+        self.profiled_steps()
+        binary, moving_points = self.loss == "binary", self.head in ("poincare", "distance")
+        for clash, names in (
+            (self.epochs is not None and self.steps is not None, "epochs or steps"),
+            (self.negatives and self.label_smoothing, "negatives or label_smoothing"),
+            (self.negatives and binary, "negatives or the binary loss"),
+            (self.label_smoothing and binary, "label_smoothing or the binary loss"),
+            (
+                self.negatives and self.learn_curvature and moving_points,
+                f"negatives or learn_curvature, which moves every row of the {self.head} head",
+            ),
+        ):
+            if clash:
+                raise UsageError(f"give {names}, not both")
+
+    def profiled_steps(self) -> range:
+        window = re.fullmatch(r"(\d+):(\d+)", self.profile or "")
+        if self.profile is not None and not (window and 0 < int(window[1]) <= int(window[2])):
+            raise UsageError(f"profile must look like 10:20 (the first and last step), not {self.profile!r}")
+        return range(int(window[1]), int(window[2]) + 1) if window else range(0)
 
 
-_POSITIVE = (
-    *(
-        "dim",
-        "curvature",
-        "clamping_factor",
-        "input_scale",
-        "max_norm",
-        "logit_scale",
-        "ngrams",
-        "max_features",
-    ),
-    *("batch_size", "epochs", "steps", "learning_rate", "checkpoint_every", "log_every"),
-)
+_CHOICES = {
+    "head": HeadName,
+    "precision": Precision,
+    "implementation": Implementation,
+    "optimizer": Optimizer,
+    "loss": Loss,
+}
+
+_POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale ngrams max_features batch_size
+    epochs steps learning_rate checkpoint_every keep_checkpoints log_every negatives"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(Settings):
+class Config(Reading, Settings):
     """A whole training run."""
 
     train: Path
-    """A tab-separated file with `label` and `text` columns."""
+    """The training file, or a glob of them. In Python, also a Grain data set."""
     valid: Path | None = None
-    """A file like it, to evaluate on at each checkpoint."""
+    """Data like it, to evaluate on at each checkpoint."""
+    hierarchy: Path | None = None
+    """A table of the labels' child and parent, to measure how far off the mistakes are."""
+
+    def check(self) -> None:
+        super().check()
+        require_choice("format", self.format, (None, *get_args(Format)))
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or (self.epochs or DEFAULT_EPOCHS) * steps_per_epoch
+        return self.steps or (self.epochs or 10) * steps_per_epoch
+
+
+def values_of(kind: Any, source: Any) -> dict[str, Any]:
+    """`source`'s value for each field of the dataclass `kind`."""
+    return {field.name: getattr(source, field.name) for field in dataclasses.fields(kind)}

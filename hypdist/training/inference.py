@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,101 +14,106 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
-from hypdist.data.batches import Dataset, batches, batches_per_epoch
-from hypdist.data.tsv import Examples
+from hypdist.data.batches import Dataset
+from hypdist.data.cache import Cache
+from hypdist.data.elements import as_labels
+from hypdist.data.features import power_of_two
+from hypdist.data.rows import Label
 from hypdist.errors import UsageError, require_positive
 from hypdist.losses import cross_entropy, top_k
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.mesh import make_mesh
-from hypdist.training import checkpoints
+from hypdist.sharding.mesh import make_mesh, with_auto_axes
+from hypdist.sharding.processes import Share, on_leader, to_devices
+from hypdist.training import exports
+from hypdist.training.inputs import Featurize, Inputs
+from hypdist.training.metrics import RANKS, Metrics
 from hypdist.training.model import Model
-from hypdist.training.run_folder import Record, RunFolder
-from hypdist.training.step import to_devices, with_auto_axes
+from hypdist.training.record import Record
+from hypdist.training.run_folder import RunFolder
+from hypdist.training.state import Blueprint
 
-Featurize = Callable[[Sequence[str]], Any]
-"""Maps texts to a pytree of arrays with one row a text: the encoder's input."""
-
-RANKS = (1, 3, 5)
+Checkpoint = Literal["latest", "best"] | int
 
 
 class Prediction(NamedTuple):
-    labels: list[str]
+    labels: list[Label]
     scores: list[float]
-    """Probabilities over all classes, best first."""
-
-
-def make_dataset(examples: Examples, labels: Sequence[str], featurize: Featurize) -> Dataset:
-    """A label that is not among `labels` becomes −1."""
-    ids = {label: index for index, label in enumerate(labels)}
-    features = featurize(examples.texts)
-    for leaf in jax.tree.leaves(features):
-        if getattr(leaf, "shape", ())[:1] != (len(examples.texts),):
-            raise UsageError(
-                f"featurize must return arrays with one row for each of the {len(examples.texts)} texts"
-            )
-    return Dataset(features, np.array([ids.get(label, -1) for label in examples.labels], np.int32))
-
-
-def make_model(record: Record, encoder: nnx.Module | None) -> Model:
-    return Model(
-        record.config, len(record.labels), len(record.vocabulary.terms) if record.vocabulary else 0, encoder
-    )
+    """Probabilities, best first: over all classes, or after the binary loss each label's own."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Classifier:
-    """What `train` and `load` return. `model.encoder` and `model.head` are its nnx modules."""
+    """What `train` and `load` return. `model.encoder` and `model.head` are its nnx modules.
+
+    With several processes, all must make the same calls, and all get the results.
+    """
 
     model: Model
-    labels: list[str]
-    """The name of each class id."""
-    _featurize: Featurize
+    _record: Record
+    _inputs: Inputs
     _mesh: Mesh
-    _batch_size: int
 
-    def predict(self, texts: Sequence[str], top_k: int = 5) -> list[Prediction]:
-        """The best `top_k` labels of each text, or all of them if there are fewer."""
+    @property
+    def labels(self) -> Sequence[Label]:
+        """The name of each class id."""
+        return self._record.classes.labels
+
+    def predict(self, texts: Any, top_k: int = 5) -> list[Prediction]:
+        """The best `top_k` labels of each text, or all of them if there are fewer.
+
+        A model of numeric features takes a NumPy or SciPy sparse matrix, and one that was trained on a Grain
+        data set a list of its elements' features.
+        """
         require_positive(top_k=top_k)
-        if isinstance(texts, str):
-            raise UsageError("predict takes a list of texts; put this one in a list")
-        if len(texts) == 0:
-            return []
-        dataset = Dataset(self._featurize(texts), np.zeros(len(texts), np.int32))
-        probabilities, ids = self._rank(dataset, top_k, probabilities=True)
-        return [
-            Prediction([self.labels[i] for i in row], scores)
-            for row, scores in zip(ids.tolist(), probabilities.tolist(), strict=True)
-        ]
+        count = _count(texts)
+        return list(self._predict(self._inputs.of_values(texts, [[]] * count), top_k)) if count else []
 
-    def evaluate(self, texts: Sequence[str], labels: Sequence[str]) -> dict[str, float]:
-        """p@k and r@k, as fractions. A label that training never saw counts as a miss."""
-        if not len(texts) == len(labels) > 0:
-            raise UsageError(f"evaluate needs a label for each text, not {len(labels)} for {len(texts)}")
-        return self._evaluate(make_dataset(Examples(list(labels), list(texts)), self.labels, self._featurize))
+    def evaluate(self, texts: Any, labels: Sequence[Any]) -> dict[str, float]:
+        """The metrics of `hypdist eval`. Each entry of `labels` is a label, or a list of them."""
+        if not _count(texts) == len(labels) > 0:
+            raise UsageError(f"evaluate needs a label for each text, not {len(labels)} for {_count(texts)}")
+        return self._evaluate(self._inputs.of_values(texts, list(map(as_labels, labels))))
 
-    def _evaluate(self, dataset: Dataset) -> dict[str, float]:
-        hits = self._rank(dataset, max(RANKS), probabilities=False)[1] == dataset.labels[:, None]
-        recall = {k: float(hits[:, :k].sum() / len(dataset)) for k in RANKS}
-        return (
-            {f"p@{k}": recall[k] / k for k in RANKS}
-            | {f"r@{k}": recall[k] for k in RANKS}
-            | {"examples": len(dataset), "unseen_labels": int(np.sum(dataset.labels < 0))}
-        )
+    def export(self, out: Path | str) -> None:
+        """Writes the model into a new local folder, which `load` opens without Orbax."""
+        with jax.set_mesh(self._mesh):
+            exports.write(Path(out), self._record, self.model)
 
-    def _rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _predict(self, datasets: Iterable[Dataset], k: int) -> Iterator[Prediction]:
+        for dataset in datasets:
+            for _, scores, ids in self._rank(dataset, k, probabilities=True):
+                for row, probabilities in zip(ids.tolist(), scores.tolist(), strict=True):
+                    yield Prediction([self.labels[i] for i in row], probabilities)
+
+    def _evaluate(self, datasets: Iterable[Dataset]) -> dict[str, float]:
+        metrics = Metrics(self._record.classes, self._record.hierarchy)
+        for dataset in map(Dataset.labelled, datasets):
+            metrics.skip(dataset.unlabelled)
+            for rows, _, ids in self._rank(dataset, max(RANKS), probabilities=False):
+                metrics.add(dataset, rows, ids)
+        return metrics.result()
+
+    def _rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
+        """Each batch's rows, scores and class ids."""
         self.model.eval()
         graph, state = nnx.split(self.model)
-        size = round_up(min(self._batch_size, len(dataset)), self._mesh.size)
-        steps = range(batches_per_epoch(len(dataset), size))
-        with jax.set_mesh(self._mesh):
-            rank = functools.partial(_rank_batch, graph, min(k, len(self.labels)), probabilities, state)
-            parts = [
-                jax.device_get(rank(to_devices(batch).features))
-                for batch in batches(dataset, size, size, steps)
-            ]
-        scores, ids = (np.concatenate(column)[: len(dataset)] for column in zip(*parts, strict=True))
-        return scores, ids
+        share, k = Share.on(self._mesh), min(k, len(self.labels))
+        most = max(self._record.config.batch_size, 1 if self._record.own_encoder else 256)
+        size = round_up(min(most, power_of_two(len(dataset))), share.count)
+        for start in range(0, len(dataset), size):
+            rows = dataset.rows(np.arange(start, min(start + size, len(dataset))))
+            with jax.set_mesh(self._mesh):
+                features = to_devices(self._mesh, dataset.features.read(np.resize(rows, size), share, 0))
+                scores, ids = jax.device_get(_rank_batch(graph, k, probabilities, state, features))
+            yield rows, scores[: len(rows)], ids[: len(rows)]
+
+
+def _count(texts: Any) -> int:
+    if isinstance(texts, str):
+        raise UsageError("expected a list of texts; put this one in a list")
+    return texts.shape[0] if hasattr(texts, "shape") else len(texts)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -118,10 +123,12 @@ def _rank_batch(
     model = nnx.merge(graph, state)
     x, _ = model.encode(features)
     scores, ids = top_k(model.head, x, k, model.c())
-    if probabilities:  # The best class's loss is minus its log-probability, which fixes the others'.
+    if probabilities and model.logit_bias is not None:
+        scores = jax.nn.sigmoid(model.logit_scale * scores + model.logit_bias)
+    elif probabilities:  # The best class's loss is minus its log-probability, which fixes the others'.
         loss = cross_entropy(model.head, x, ids[:, 0], model.c(), logit_scale=model.logit_scale)
         scores = jnp.exp(model.logit_scale * (scores - scores[:, :1]) - loss[:, None])
-    return scores, ids
+    return jax.lax.with_sharding_constraint((scores, ids), P())
 
 
 def load(
@@ -130,28 +137,45 @@ def load(
     mesh: Mesh | None = None,
     encoder: nnx.Module | None = None,
     featurize: Featurize | None = None,
+    checkpoint: Checkpoint = "latest",
 ) -> Classifier:
-    """The classifier of a run's newest checkpoint, whatever devices it was trained on.
+    """The classifier of a run or an export, whatever devices it was trained on.
 
     Args:
-        run_dir: the run folder. It is only read.
+        run_dir: the folder. It is only read.
         mesh: from `make_mesh`. By default the classes are split over all devices.
         encoder, featurize: as given to `train`, if they were. The encoder's weights come from the run.
+        checkpoint: "latest", "best", or a step.
     """
     folder = RunFolder(run_dir)
-    record, step = folder.read(), folder.latest_step()
-    if not step:
-        raise UsageError(f"{folder.path} has no checkpoint yet; repeat its train command")
-    featurize = featurize or record.vocabulary
-    if featurize is None or record.own_encoder != (encoder is not None):
-        given = ["encoder="] * record.own_encoder + ["featurize="] * (record.vocabulary is None)
+    record = folder.read()
+    if record.own_encoder != (encoder is not None) or (record.own_featurize and featurize is None):
+        given = ["encoder="] * record.own_encoder + ["featurize="] * record.own_featurize
         raise UsageError(
             f"open {folder.path} as it was trained: hypdist.load with {' and '.join(given) or 'no encoder'}"
         )
     mesh = with_auto_axes(make_mesh() if mesh is None else mesh)
     with jax.set_mesh(mesh):
-        model = make_model(record, encoder)
-        like = nnx.state(nnx.Dict(model=model))
-        nnx.update(model, checkpoints.restore(folder.checkpoints, step, like, model.head)["model"])
-    model.eval()
-    return Classifier(model, record.labels, featurize, mesh, record.config.batch_size)
+        blueprint = Blueprint(record, mesh, encoder, training=False)
+        exported = folder.weights.exists()
+        state = exports.read(folder, blueprint) if exported else _restore(folder, blueprint, checkpoint)
+    inputs = Inputs(record.classes, record.featurizer, featurize, record.packed, Cache())
+    return Classifier(blueprint.model(state), record, inputs, mesh)
+
+
+def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) -> nnx.State:
+    from hypdist.training import checkpoints  # An export opens without Orbax.
+
+    steps, best = on_leader(lambda: (folder.steps(), checkpoint == "best" and folder.best_step()))
+    if not steps:
+        raise UsageError(f"{folder.path} has no checkpoint yet; repeat its train command")
+    step = steps[-1] if checkpoint == "latest" else best or checkpoint
+    if step not in steps:
+        raise UsageError(
+            f"{folder.path} has no checkpoint {checkpoint!r}; choose latest, best or one of {steps}"
+        )
+    try:
+        return checkpoints.restore(folder, int(step), blueprint)
+    except checkpoints.DamagedError as error:
+        others = [other for other in steps if other != step]
+        raise UsageError(f"{error}" + (f"; try --checkpoint {others[-1]}" if others else "")) from None

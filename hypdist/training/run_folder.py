@@ -1,64 +1,100 @@
-"""The files of a run, and the rule for which commands may resume it."""
+"""The files of a run or an export. Paths go through etils.epath, as Orbax's do, so they may be in a bucket."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import importlib.metadata
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from etils import epath
+
 from hypdist import __version__
-from hypdist.data.features import Vocabulary
+from hypdist.data import featurizers
+from hypdist.data.classes import Classes
+from hypdist.data.corpus import restored_names, stored_names
+from hypdist.data.hierarchy import Hierarchy
 from hypdist.errors import UsageError
-from hypdist.training.checkpoints import saved_steps
-from hypdist.training.config import Config
+from hypdist.training.config import Config, values_of
+from hypdist.training.record import Record
 
-FORMAT = 1
+FORMAT = 2
 
-_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "grain", "scikit-learn")
+_LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "grain")
+_PATHS = ("train", "valid", "hierarchy", "out", "init_from", "cache")
 
-_FREE = {"train", "valid", "out", "mesh", "simulate", "implementation", "checkpoint_every", "log_every"}
-"""Settings that leave the result as it is. The training file is compared by its content."""
-
-_SCHEDULE = {"epochs", "steps", "learning_rate"}
-"""Settings that may change as long as steps remain."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    """All that a run knows besides its weights."""
-
-    config: Config
-    labels: list[str]
-    vocabulary: Vocabulary | None
-    """None where the user's own function makes the features."""
-    own_encoder: bool
-    data_digest: str
-    total_steps: int
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replaces the file in one step, so that a crash leaves the old one."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+_FORMAT_1_DEFAULTS = {
+    **{"head": "hyperboloid-busemann", "dim": 64, "batch_size": 512, "logit_scale": 1.0, "ngrams": 1},
+    **{
+        "char_ngrams": 0,
+        "max_features": 200_000,
+        "feature_dropout": 0.1,
+        "learning_rate": 0.02,
+        "epochs": 10,
+    },
+}
 
 
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
+        # pathlib makes gs:/bucket of gs://bucket.
+        name = re.sub(r"^(gs|s3|az):/+", r"\1://", str(path))
+        self.local = not re.match(r"\w+://", name)
+        self.path = epath.Path(name)
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.events = self.path / "tensorboard"
+        self.weights = self.path / "model.safetensors"
+        """Of an export, which has no checkpoints."""
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"cannot write the run folder {self.path}: {error.strerror or error}; {self.what_is_kept()}"
+            ) from None
+
+    def what_is_kept(self) -> str:
+        step = self.latest_step()
+        return f"the checkpoint of step {step} is kept" if step else "no checkpoint was saved"
+
+    def steps(self) -> list[int]:
+        """Those with a whole checkpoint. Orbax renames a local one when it is whole, and marks any other."""
+        found = self.checkpoints.iterdir() if self.checkpoints.is_dir() else []
+        whole = (path for path in found if self.local or (path / "commit_success.txt").exists())
+        return sorted(int(path.name) for path in whole if path.name.isdecimal())
 
     def latest_step(self) -> int:
         """The step of the newest checkpoint, or 0."""
-        return max(saved_steps(self.checkpoints), default=0)
+        return max(self.steps(), default=0)
 
-    def _read_json(self, name: str) -> Any:
+    def logged(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl, but for any that a crash cut short."""
+        lines = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):
+                lines.append(json.loads(line))
+        return lines
+
+    def best_step(self) -> int:
+        """The checkpoint with the highest validation p@1, or without validation the lowest loss."""
+        steps = set(self.steps())
+        lines = [line for line in self.logged() if line["step"] in steps]
+        scores = [(line["valid/p@1"], line["step"]) for line in lines if "valid/p@1" in line]
+        scores = scores or [(-line["loss"], line["step"]) for line in lines if "loss" in line]
+        return max(scores)[1] if scores else max(steps, default=0)
+
+    def _read_json(self, name: str, optional: bool = False) -> Any:
+        if optional and not (self.path / name).exists():
+            return None
         try:
-            return json.loads((self.path / name).read_text(encoding="utf-8-sig"))
+            return json.loads((self.path / name).read_bytes())
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"{self.path} is not a whole hypdist run: cannot read its {name} ({error})"
@@ -69,67 +105,99 @@ class RunFolder:
         version = header.get("hypdist_format") if isinstance(header, dict) else None
         if version is None:
             raise UsageError(f"{self.path} is not a hypdist run: its config.json is another program's")
-        if version != FORMAT:
+        if version not in (1, FORMAT):
             raise UsageError(
-                f"{self.path} has format {version} and this hypdist reads {FORMAT}; upgrade hypdist"
+                f"{self.path} has format {version} and this hypdist reads up to {FORMAT}; upgrade hypdist"
             )
+        if version == 1:
+            header = _from_format_1(header)
         fields, features = header["config"], self._read_json("features.json")
-        paths = {name: Path(fields[name]) for name in ("train", "valid", "out") if fields[name]}
+        counts, edges = (self._read_json(f"{name}.json", optional=True) for name in ("counts", "hierarchy"))
         return Record(
-            Config(**(fields | paths)),
-            self._read_json("labels.json"),
-            features and Vocabulary(**features),
+            Config(**(fields | {name: Path(fields[name]) for name in _PATHS if fields.get(name)})),
+            Classes(
+                restored_names(self._read_json("labels.json")),
+                counts and np.array(counts["classes"]),
+                counts["rows"] if counts else 0,
+            ),
+            features and featurizers.restored(features),
             header["own_encoder"],
             header["data_digest"],
             header["total_steps"],
+            header["chosen"],
+            edges and Hierarchy.of(edges),
+            header.get("own_featurize", features is None),
+            header["padded_bags"],
         )
 
     def write(self, record: Record) -> None:
+        classes = record.classes
         header = {
             "hypdist_format": FORMAT,
-            "config": dataclasses.asdict(record.config),
-            "total_steps": record.total_steps,
-            "own_encoder": record.own_encoder,
-            "data_digest": record.data_digest,
-            "versions": {"hypdist": __version__}
-            | {name: importlib.metadata.version(name) for name in _LIBRARIES},
-        }
-        features = record.vocabulary and dataclasses.asdict(record.vocabulary)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            for name, content in (("config", header), ("labels", record.labels), ("features", features)):
-                write_text(
-                    self.path / f"{name}.json", json.dumps(content, indent=1, ensure_ascii=False, default=str)
+            "config": values_of(Config, record.config),
+            **{
+                name: getattr(record, name)
+                for name in (
+                    "chosen",
+                    "total_steps",
+                    "own_encoder",
+                    "own_featurize",
+                    "padded_bags",
+                    "data_digest",
                 )
-        except OSError as error:
-            raise UsageError(f"cannot write the run folder {self.path}: {error.strerror}") from None
+            },
+            "versions": {"hypdist": __version__} | _versions(),
+        }
+        files: dict[str, Any] = {
+            "config": header,
+            "labels": stored_names(classes.labels),
+            "features": record.featurizer and featurizers.stored(record.featurizer),
+            "counts": None
+            if classes.counts is None
+            else {"rows": classes.rows, "classes": classes.counts.tolist()},
+            "hierarchy": record.hierarchy and record.hierarchy.edges(),
+        }
+        with self.writing():
+            self.path.mkdir(parents=True, exist_ok=True)
+            for name, content in files.items():
+                text = json.dumps(
+                    content, indent=1 if name == "config" else None, ensure_ascii=False, default=str
+                )
+                replace(self.path / f"{name}.json", text.encode(errors="backslashreplace"))
 
-    def resume_step(self, record: Record) -> int:
-        """The step from which `record`'s run goes on here. Raises if the folder holds anything else."""
-        step = self.latest_step()
-        if not step:
-            names = ("config.json", "labels.json", "features.json", self.metrics.name, self.checkpoints.name)
-            taken = [name for name in names if (self.path / name).exists()]
-            if taken and not ("config.json" in taken and "hypdist_format" in self._read_json("config.json")):
-                raise UsageError(f"{self.path} has a {taken[0]} that is not hypdist's; choose another --out")
-            return 0
-        saved = self.read()
-        old, new = dataclasses.asdict(saved.config), dataclasses.asdict(record.config)
-        free = _FREE | (_SCHEDULE if step < record.total_steps else {"epochs", "steps"})
-        changes = [
-            f"{name} {old[name]}, not {new[name]}"
-            for name in new
-            if name not in free and old[name] != new[name]
-        ]
-        if saved.data_digest != record.data_digest:
-            changes.append(f"other rows than {record.config.train} has")
-        if (saved.own_encoder, saved.vocabulary is None) != (record.own_encoder, record.vocabulary is None):
-            changes.append("another encoder or featurize function")
-        if step > record.total_steps:
-            changes.append(f"{step} steps already, more than {record.total_steps}")
-        if changes:
-            raise UsageError(
-                f"{self.path} holds a run with {'; '.join(changes)}. Repeat its settings to resume, "
-                "or choose another --out"
-            )
-        return step
+    def saved(self) -> Record | None:
+        """The run that can be resumed here, if any. Raises if the folder holds something else."""
+        if self.latest_step():
+            return self.read()
+        if self.weights.exists():
+            raise UsageError(f"{self.path} holds an exported model; choose another --out")
+        names = [f"{name}.json" for name in ("config", "labels", "features", "counts", "hierarchy")]
+        names += [self.metrics.name, self.checkpoints.name, self.events.name]
+        taken = [name for name in names if (self.path / name).exists()]
+        if taken and not ("config.json" in taken and "hypdist_format" in self._read_json("config.json")):
+            raise UsageError(f"{self.path} has a {taken[0]} that is not hypdist's; choose another --out")
+        return None
+
+
+def replace(path: epath.Path, content: bytes) -> None:
+    """Replaces the file in one step, so that a crash leaves the old one."""
+    partial = path.with_name(path.name + ".partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 did not note which settings were left open, so those at its defaults count as such."""
+    config = header["config"] | {"char_ngrams": 0}
+    if config["epochs"] is None and config["steps"] is None:
+        config["epochs"] = 10
+    chosen = [name for name, default in _FORMAT_1_DEFAULTS.items() if config[name] == default]
+    return header | {"config": config, "chosen": chosen, "padded_bags": True}

@@ -9,80 +9,69 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
-from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 from hypdist.data.batches import Batch
-from hypdist.losses import cross_entropy
-from hypdist.optim import riemannian_adam
-from hypdist.training.config import Settings
+from hypdist.losses import binary_cross_entropy, cross_entropy, sample_classes
+from hypdist.optim import touched_rows
 from hypdist.training.model import Model
+from hypdist.training.state import Blueprint
 
-
-def with_auto_axes(mesh: Mesh) -> Mesh:
-    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-
-
-def to_devices(batch: Batch) -> Batch:
-    """Splits the rows over every device of the mesh: the encoder is data-parallel over all of them."""
-    return jax.device_put(batch, P(jax.sharding.get_abstract_mesh().axis_names))
+_SAMPLING = 2**32 - 1
+"""Folded into the seed, to keep the sampled classes apart from the weights' and the dropout's streams."""
 
 
 class Report(NamedTuple):
-    """Sums over a batch's real rows."""
+    """Of a batch's real rows."""
 
-    loss: Array
-    capped: Array
     examples: Array
+    loss: Array  # summed, like the next two
+    radius: Array
+    capped: Array
+    gradient_norm: Array
+    c: Array
+    signal: Array
 
 
-class Stepper:
-    """A model and its optimizer, split once so that a step pays for no traversal of the module graph."""
+def compiled_step(blueprint: Blueprint) -> Any:
+    """Maps (state, batch, signals) to (state, `Report`), and donates the state.
 
-    def __init__(self, model: Model, settings: Settings, total_steps: int) -> None:
-        schedule = optax.linear_schedule(settings.learning_rate, 0.0, total_steps)
-        optimizer = nnx.Optimizer(
-            model, riemannian_adam(schedule, weight_decay=settings.weight_decay), wrt=nnx.Param
-        )
-        model.train()
-        self._settings = settings
-        both: Any = nnx.Dict(model=model, optimizer=optimizer)
-        self._graph, self.state = nnx.split(both)
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state)
-        self._step = jax.jit(self._update, donate_argnums=0, out_shardings=(shardings, None))
+    `signals` has each device's number of a signal that its process caught, or 0. Passing through the step,
+    it reaches all processes at the same point without a collective of its own.
+    """
+    record, config = blueprint.record, blueprint.record.config
 
-    @property
-    def model(self) -> Model:
-        """A view of the current weights, valid until the next step."""
-        return nnx.merge(self._graph, self.state, copy=True)["model"]
-
-    def check(self, batch: Batch) -> None:
-        """Traces the step, which raises any error of shape before anything is written."""
-        self._step.trace(self.state, to_devices(batch))
-
-    def __call__(self, batch: Batch) -> Report:
-        self.state, report = self._step(self.state, to_devices(batch))
-        return report
-
-    def _update(self, state: Any, batch: Batch) -> tuple[Any, Report]:
-        settings, real = self._settings, batch.labels >= 0
-
-        def mean_loss(model: Model) -> tuple[Array, Report]:
-            x, capped = model.encode(batch.features)
-            losses = cross_entropy(
-                model.head,
-                x,
-                batch.labels,
-                model.c(),
-                label_smoothing=settings.label_smoothing,
-                logit_scale=model.logit_scale,
-                precision=settings.precision,
-                implementation=settings.implementation,
+    def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
+        both = nnx.merge(blueprint.graph, state)
+        model, optimizer, real = both["model"], both["optimizer"], batch.labels[:, 0] >= 0
+        touched, sample = {}, None
+        if config.negatives:
+            key = jax.random.fold_in(
+                jax.random.fold_in(jax.random.key(config.seed), _SAMPLING), optimizer.step[...]
             )
-            report = Report(losses.sum(), jnp.sum(capped & real), real.sum())
-            return report.loss / jnp.maximum(report.examples, 1), report
+            sample = sample_classes(key, batch.labels, model.head.num_classes, config.negatives)
+            touched[model.head] = sample.ids
+        if record.sparse_embedding:
+            touched[model.encoder] = batch.features.ids
 
-        both = nnx.merge(self._graph, state)
-        grads, report = nnx.grad(mean_loss, has_aux=True)(both["model"])
-        both["optimizer"].update(both["model"], grads)
+        def mean_loss(model: Model) -> tuple[Array, list[Array]]:
+            x, radius, capped = model.measured(batch.features)
+            inputs = model.head, x, batch.labels, model.c()
+            options: dict[str, Any] = {"precision": config.precision, "implementation": config.implementation}
+            options["logit_scale"] = model.logit_scale
+            if model.logit_bias is None:
+                losses = cross_entropy(
+                    *inputs, sample=sample, label_smoothing=config.label_smoothing, **options
+                )
+            else:
+                losses = binary_cross_entropy(*inputs, logit_bias=model.logit_bias, **options)
+            sums = [jnp.sum(jnp.where(real, value, 0)) for value in (1, losses, radius, capped)]
+            return sums[1] / jnp.maximum(sums[0], 1), sums
+
+        with touched_rows(model, optimizer, touched):
+            grads, sums = nnx.grad(mean_loss, has_aux=True)(model)
+            optimizer.update(model, grads)
+        report = Report._make([*sums, optax.tree.norm(grads), model.c(), signals.max()])
         return nnx.state(both), report
+
+    return jax.jit(step, donate_argnums=0, out_shardings=(blueprint.shardings, P()))

@@ -1,0 +1,87 @@
+"""`hypdist plan`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from hypdist.cli.arguments import Flag
+from hypdist.errors import UsageError, require_positive
+from hypdist.training.config import Architecture, mesh_shape
+
+_COLUMNS = ("parameters", "optimizer_state", "temporaries", "total", "communicated")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan(Architecture):
+    """Find a step's memory and traffic on each device, without the devices or the data."""
+
+    classes: int
+    """How many classes there are."""
+    dim: int = 128
+    """The spatial dimension of the head's input."""
+    batch_size: int = 512
+    """Examples a step, over all devices."""
+    features: int = 1
+    """How many features the encoder has. With 1, the figures are the head's alone."""
+    mesh: str | None = None
+    """DATAxMODEL."""
+    devices: int | None = None
+    """Compare all meshes of this many devices, instead."""
+    memory: float | None = None
+    """GiB on each device, to suggest a mesh that fits."""
+    json: Flag = False
+    """Print one JSON object, in bytes."""
+
+    def run(self) -> None:
+        require_positive(
+            classes=self.classes, features=self.features, devices=self.devices, memory=self.memory
+        )
+        if self.mesh and self.devices not in (None, math.prod(mesh_shape(self.mesh))):
+            raise UsageError(f"mesh {self.mesh} does not have {self.devices} devices; give one of the two")
+        count = math.prod(mesh_shape(self.mesh)) if self.mesh else self.devices or 1
+        shapes = (
+            [mesh_shape(self.mesh)]
+            if self.mesh
+            else [(n, count // n) for n in range(1, count + 1) if count % n == 0]
+        )
+
+        from hypdist.sharding.mesh import devices_or_stand_ins, make_mesh
+        from hypdist.training import planning
+
+        devices = devices_or_stand_ins(count)
+        record = planning.abstract_run(self, self.classes, self.features)
+        costs = [planning.cost(record, make_mesh(*shape, devices=devices)) for shape in shapes]
+        best = planning.suggest(costs, (self.memory or math.inf) * 2**30)
+        meshes = [
+            {"mesh": cost.mesh} | {f"{name}_bytes": getattr(cost, name) for name in _COLUMNS}
+            for cost in costs
+        ]
+        answer = (meshes[0] if len(meshes) == 1 else {}) | {
+            "platform": devices[0].platform,
+            "estimate": devices[0].platform == "cpu",
+            "meshes": meshes,
+            "suggested": best and best.mesh,
+        }
+        print(json.dumps(answer) if self.json else self._text(answer))
+
+    def _text(self, answer: dict[str, Any]) -> str:
+        from rich.filesize import decimal
+
+        lines = [f"{'each device':12}" + "".join(f"{name.replace('_', ' '):>17}" for name in _COLUMNS)]
+        for mesh in answer["meshes"]:
+            sizes = (decimal(mesh[f"{name}_bytes"]) for name in _COLUMNS)
+            lines.append(f"{mesh['mesh']:12}" + "".join(f"{size:>17}" for size in sizes))
+        if answer["estimate"]:
+            lines.append(
+                "Compiled for CPUs. On GPUs or TPUs these are estimates, the temporaries most of all."
+            )
+        if not answer["suggested"]:
+            lines.append(
+                f"None fits in {self.memory:g} GiB; try --negatives, --optimizer adagrad or more devices."
+            )
+        elif self.memory or len(answer["meshes"]) > 1:
+            lines.append(f"Suggested: --mesh {answer['suggested']}, which sends the least of those that fit.")
+        return "\n".join(lines)

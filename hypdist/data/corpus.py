@@ -1,0 +1,161 @@
+"""Parsed rows, as arrays: a few in memory, or all of a data set in the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hypdist.data import files, formats
+from hypdist.data.cache import Append, Cache, Offsets, file_stamps
+from hypdist.data.ragged import Ragged
+from hypdist.data.rows import Kind, Label, Reading, Row, kind_of
+from hypdist.errors import UsageError
+from hypdist.terminal import progress
+
+CHUNK_ROWS, CHUNK_ENTRIES = 8192, 2**21
+"""The most that is worked on at a time, beyond one row."""
+
+
+class Names:
+    """Numbers labels in the order of their first appearance."""
+
+    def __init__(self) -> None:
+        self.labels: list[Label] = []
+        self._ids: dict[str, int] = {}
+
+    def __call__(self, labels: Iterable[Label]) -> list[int]:
+        ids = {}
+        for label in labels:
+            ids[index := self._ids.setdefault(str(label), len(self.labels))] = None
+            if index == len(self.labels):
+                self.labels.append(label)
+        return list(ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    source: str
+    kind: Kind
+    names: Sequence[Label]
+    """What each number in `labels` stands for. A range, where a header gave the label count."""
+    labels: Ragged
+    content: Ragged
+    """UTF-8 bytes, or features' values."""
+    ids: np.ndarray
+    """Of sparse features, beside their values."""
+    digest: str = ""
+    key: Any = None
+    """Under which the cache holds it, if it does."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], source: str, names: Names | None = None) -> Corpus:
+        names, kind, classes = names or Names(), kind_of(rows[0].content), rows[0].classes
+        labels = [list(dict.fromkeys(row.labels)) if classes else names(row.labels) for row in rows]
+        parts: list[Any] = [row.content.values if kind == "sparse" else row.content for row in rows]
+        if kind == "text":
+            parts = [text.encode(errors="replace") for text in parts]
+        values = np.frombuffer(b"".join(parts), np.uint8) if kind == "text" else np.concatenate(parts)
+        ids = np.concatenate([row.content.ids for row in rows]) if kind == "sparse" else np.empty(0, np.int32)
+        return cls(
+            source,
+            kind,
+            range(classes) if classes else names.labels,
+            Ragged.of(labels, np.int32),
+            Ragged.from_lengths(values, list(map(len, parts))),
+            ids,
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def texts(self) -> list[str]:
+        whole, starts = self.content.values.tobytes(), self.content.starts.tolist()
+        return [whole[start:stop].decode() for start, stop in itertools.pairwise(starts)]
+
+    def chunks(self, task: str) -> Iterator[Corpus]:
+        """Its rows in order, with a progress bar."""
+        starts, start = self.content.starts, 0
+        with progress(len(self)) as report:
+            while start < len(self):
+                fitting = int(np.searchsorted(starts, starts[start] + CHUNK_ENTRIES))
+                stop = min(len(self), start + CHUNK_ROWS, fitting)
+                yield dataclasses.replace(
+                    self,
+                    labels=self.labels.part(start, stop),
+                    content=self.content.part(start, stop),
+                    ids=self.ids[starts[start] : starts[stop]],
+                )
+                report(start := stop, f"{task}: {stop:,} of {len(self):,} rows")
+
+
+def in_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    group, size = [], 0
+    for row in rows:
+        group.append(row)
+        size += len(getattr(row.content, "ids", row.content))
+        if len(group) == CHUNK_ROWS or size >= CHUNK_ENTRIES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def from_files(
+    cache: Cache, pattern: Path, reading: Reading, *, labelled: bool = True, text: bool = False
+) -> Corpus:
+    key = [Path(pattern).absolute(), dataclasses.astuple(reading), labelled, text]
+    rows = formats.read(pattern, reading, labelled=labelled, text=text)
+    return from_rows(cache, rows, str(pattern), key, file_stamps(files.expand(pattern)))
+
+
+def from_rows(cache: Cache, rows: Iterable[Row], source: str, key: Any, stamp: Any) -> Corpus:
+    """`rows` are read only if the cache does not hold them under this key and stamp."""
+
+    def build(append: Append) -> dict[str, Any]:
+        names, label_starts, starts, count = Names(), Offsets(), Offsets(), 0
+        digest, chunk = hashlib.sha256(), None
+        with progress(None) as report:
+            for group in in_groups(rows):
+                chunk = Corpus.of(group, source, names)
+                append(labels=chunk.labels.values, label_starts=label_starts(chunk.labels.starts))
+                append(content=chunk.content.values, starts=starts(chunk.content.starts), ids=chunk.ids)
+                digest.update(b"".join(map(_as_bytes, group)))
+                report(count := count + len(group), f"reading {source}: {count:,} rows")
+        if chunk is None:
+            raise UsageError(f"{source} has no rows")
+        return {"kind": chunk.kind, "names": stored_names(chunk.names), "digest": digest.hexdigest()}
+
+    arrays, facts = cache.get(["rows", key], stamp, build)
+    return Corpus(
+        source,
+        facts["kind"],
+        restored_names(facts["names"]),
+        Ragged(arrays["labels"], arrays["label_starts"]),
+        Ragged(arrays["content"], arrays["starts"]),
+        arrays["ids"],
+        facts["digest"],
+        key,
+    )
+
+
+def _as_bytes(row: Row) -> bytes:
+    """Run folders hold a digest of these, so they must never change."""
+    labels, content = "\x1f".join(map(str, row.labels)), row.content
+    if isinstance(content, str):
+        return f"{labels}\0{content}\0".encode(errors="replace")
+    body = content.tobytes() if isinstance(content, np.ndarray) else b"".join(a.tobytes() for a in content)
+    return f"{labels}\0{row.classes}\0{len(body)}\0".encode() + body
+
+
+def stored_names(names: Sequence[Label]) -> Any:
+    return {"count": len(names)} if isinstance(names, range) else names
+
+
+def restored_names(stored: Any) -> Sequence[Label]:
+    return range(stored["count"]) if isinstance(stored, dict) else stored

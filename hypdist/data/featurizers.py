@@ -1,0 +1,57 @@
+"""Fitting, storing and applying either kind of featurizer: a `Vocabulary` or `Columns`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from hypdist.data.cache import Append, Cache, Offsets, digest
+from hypdist.data.columns import Columns
+from hypdist.data.corpus import Corpus
+from hypdist.data.features import Arrays, Bags, Features
+from hypdist.data.ragged import Ragged
+from hypdist.data.vocabulary import Vocabulary
+
+Featurizer = Vocabulary | Columns
+
+
+def stored(featurizer: Featurizer) -> dict[str, Any]:
+    return {name: getattr(featurizer, name) for name in featurizer.__dataclass_fields__}
+
+
+def restored(fields: dict[str, Any]) -> Featurizer:
+    return Vocabulary(**fields) if "idf" in fields else Columns(**fields)
+
+
+def fit(cache: Cache, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int) -> Featurizer:
+    def build(_: Append) -> dict[str, Any]:
+        if corpus.kind == "text":
+            return stored(Vocabulary.fit(corpus, ngrams, char_ngrams, max_features))
+        return stored(Columns.fit(corpus, max_features))
+
+    key = ["featurizer", corpus.key, ngrams, char_ngrams, max_features]
+    return restored(cache.get(key, corpus.digest, build)[1])
+
+
+def features_of(cache: Cache, corpus: Corpus, featurizer: Featurizer, packed: bool) -> Features:
+    """Those of a corpus that is in the cache go there too."""
+
+    def build(append: Append) -> None:
+        starts = Offsets()
+        for chunk in corpus.chunks("making features"):
+            weights, ids = featurizer.encode(chunk)
+            append(weights=weights.values, starts=starts(weights.starts), ids=ids)
+
+    ids: np.ndarray
+    if corpus.key is None:
+        weights, ids = featurizer.encode(corpus)
+    else:
+        fields = stored(featurizer)
+        # Without the terms, so that new rows replace the features of the old ones.
+        key = ["features", corpus.key, {k: v for k, v in fields.items() if not isinstance(v, list)}]
+        arrays, _ = cache.get(key, [corpus.digest, digest(fields)], build)
+        weights, ids = Ragged(arrays["weights"], arrays["starts"]), arrays["ids"]
+    return (
+        Arrays(weights.values.reshape(len(corpus), -1)) if featurizer.centred else Bags(weights, ids, packed)
+    )

@@ -1,0 +1,106 @@
+"""Finding files, and reading their bytes or their lines."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import gzip
+import io
+import queue
+import sys
+import threading
+import unicodedata
+import zlib
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hypdist.data.rows import MAX_LINE
+from hypdist.errors import UsageError
+
+STDIN = Path("-")
+
+Line = tuple[int, str]
+"""A line's number from 1, and its text with "\\n" at the end."""
+
+Item = TypeVar("Item")
+
+
+def expand(pattern: Path | str) -> list[Path]:
+    """The file of that name; failing that, the files that match it as a glob, in order."""
+    if Path(pattern).exists():
+        return [Path(pattern)]
+    return [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))] or [Path(pattern)]  # noqa: PTH207
+
+
+def suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """The bytes of a file, unzipped if its name ends in .gz."""
+    try:
+        with (
+            gzip.open(path)
+            if path.suffix.lower() == ".gz"
+            else open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN)
+        ) as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def lines(path: Path) -> Generator[Line]:
+    """A UTF-8 file's lines, whatever ends them, in Unicode's composed form."""
+    number = 0
+    with opened(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        try:
+            while line := text.readline(MAX_LINE + 1):
+                number += 1
+                if len(line) > MAX_LINE:
+                    raise UsageError(
+                        f"{path}, line {number}: a line may have {MAX_LINE:,} characters at most"
+                    )
+                # Files joined with cat keep their byte-order marks.
+                line = unicodedata.normalize("NFC", line.removeprefix("\ufeff"))
+                yield number, line if line.endswith("\n") else line + "\n"
+        except UnicodeDecodeError as error:
+            number += 1 + error.object.count(b"\n", 0, error.start)
+            raise UsageError(
+                f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8"
+            ) from None
+
+
+def as_available(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Groups of up to `size` items. A group ends early when its source pauses, as a person or a pipe may."""
+    waiting: queue.Queue[tuple[bool, Any]] = queue.Queue(size)
+
+    def pump() -> None:
+        try:
+            for item in items:
+                waiting.put((True, item))
+        except Exception as error:  # Raised again below.
+            waiting.put((False, error))
+        else:
+            waiting.put((False, None))
+
+    threading.Thread(target=pump, daemon=True).start()
+    group: list[Item] = []
+    while True:
+        try:
+            more, item = waiting.get(timeout=0.2 if group else None)
+        except queue.Empty:
+            pass
+        else:
+            if not more:
+                break
+            group.append(item)
+            if len(group) < size:
+                continue
+        yield group
+        group = []
+    if group:
+        yield group
+    if item is not None:
+        raise item

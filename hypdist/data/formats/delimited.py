@@ -1,0 +1,153 @@
+"""CSV and TSV: tables with a tab, comma, semicolon or bar between their columns."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from hypdist.data import files
+from hypdist.data.files import Line
+from hypdist.data.rows import MAX_LINE, Reading, Row, column_name, find_columns, missing_columns
+from hypdist.errors import UsageError
+
+DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+
+TITLE_ROWS = 10
+"""How far down the header may stand, not counting blank lines."""
+
+_IN_QUOTES = re.compile(r'(?:[^"]++|"")*+')
+
+Cells = tuple[int, list[str]]
+"""A row, with the number of its first line."""
+
+
+def peek(path: Path) -> tuple[list[Line], Iterator[Line]]:
+    """A file's first lines, and all its lines. It does not wait for a pipe that has paused."""
+    lines: Iterator[Line] = files.lines(path)
+    groups = files.as_available(lines, 1000) if path == files.STDIN else ([line] for line in lines)
+    top: list[Line] = []
+    filled = 0
+    for group in groups:
+        top += group
+        filled += sum(bool(line.strip()) for _, line in group)
+        if filled >= (1 if path == files.STDIN else TITLE_ROWS):
+            break
+    rest = itertools.chain.from_iterable(groups) if path == files.STDIN else lines
+    return [line for line in top if line[1].strip()][:TITLE_ROWS], itertools.chain(top, rest)
+
+
+def has_header(top: Iterable[str], wanted: list[Sequence[str]]) -> bool:
+    return _header(enumerate(top), wanted) is not None
+
+
+def _header(top: Iterable[Line], wanted: list[Sequence[str]]) -> tuple[int, str] | None:
+    """The header's line number and delimiter. The usual names come first, in case a title looks like one."""
+    for names, (number, line), delimiter in itertools.product(
+        ([options[:1] for options in wanted], wanted), top, DELIMITERS
+    ):
+        cells = [column_name(cell) for cell in line.rstrip("\n").split(delimiter)]
+        if all(any(column_name(name) in cells for name in options) for options in names):
+            return number, delimiter
+    return None
+
+
+def read(
+    path: Path, top: list[Line], lines: Iterator[Line], reading: Reading, labelled: bool
+) -> Iterator[Row]:
+    wanted = reading.wanted(labelled)
+    names, rows = columns(path, top, lines, wanted)
+    for number, cells in rows:
+        labels = reading.labels_in(cells[0], names[0], f"{path}, line {number}") if labelled else []
+        yield Row(labels, " ".join(cells[labelled:]))
+
+
+def columns(
+    path: Path, top: list[Line], lines: Iterator[Line], wanted: list[Sequence[str]]
+) -> tuple[list[str], Iterator[Cells]]:
+    """The names of the wanted columns, and each row's cells in them. Numbers stand for a missing header."""
+    header: list[str] = []
+    if found := _header(top, wanted) if not _numbered(wanted) else None:
+        start, delimiter = found
+        rows = _rows(path, itertools.dropwhile(lambda line: line[0] < start, lines), delimiter)
+        header = [column_name(cell) for cell in next(rows)[1]]
+        positions = [at for at in find_columns(wanted, header, str(path)) if at is not None]
+        width = max(i for i, name in enumerate(header) if name) + 1
+    elif _numbered(wanted) and top:
+        delimiter = next((d for d in "\t;|" if all(d in line for _, line in top)), ",")
+        positions, rows = [int(options[0]) - 1 for options in wanted], _rows(path, lines, delimiter)
+        first = next(rows, (0, []))
+        rows, width = itertools.chain([first], rows), max(len(first[1]), max(positions) + 1)
+    if not (found or (_numbered(wanted) and top)) or len(positions) < len(wanted):
+        start_text = f"it starts with {top[0][1].strip()[:80]!r}" if top else "it is empty"
+        raise missing_columns(wanted, f"the header line of {path}", start_text)
+
+    def chosen() -> Iterator[Cells]:
+        for number, cells in rows:
+            if len(cells) <= max(positions) or any(cells[width:]):
+                kind = DELIMITERS[delimiter]
+                raise UsageError(
+                    f"{path}, line {number}: expected {width} {kind}-separated fields and found {len(cells)}; "
+                    f"a field that holds a {kind} or a line break needs quotes around it"
+                )
+            # Files joined with cat repeat their header.
+            if not (
+                header and column_name(cells[0]) == header[0] and list(map(column_name, cells)) == header
+            ):
+                yield number, [cells[position] for position in positions]
+
+    return [header[position] if header else "" for position in positions], chosen()
+
+
+def _numbered(wanted: list[Sequence[str]]) -> bool:
+    return all(options[0].isdecimal() and int(options[0]) > 0 for options in wanted)
+
+
+def _rows(path: Path, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
+    """Each row that is not blank.
+
+    A field counts as quoted only if its quote closes at its end. That reads a spreadsheet's quoting, and
+    also a plain dump in which a text merely starts with a quotation mark, which the csv module cannot.
+    """
+    gap = "" if delimiter == "\t" else " *"
+    field = re.compile(rf'(?:{gap}"((?:[^"]++|"")*+)"{gap}|([^{delimiter}\n]*))([{delimiter}\n])')
+    unclosed = re.compile(rf'{gap}"(?:[^"]++|"")*+\Z')
+    ahead: collections.deque[Line] = collections.deque()
+
+    def continuation() -> str:
+        """The lines up to the next quotation mark that may close a field. They stay in `ahead`."""
+        parts, size = [], 0
+        for index in itertools.count():
+            if index == len(ahead):
+                ahead.extend(itertools.islice(lines, 1))
+            if index == len(ahead) or size > MAX_LINE:
+                return ""
+            parts.append(line := ahead[-1 if index == len(ahead) - 1 else index][1])
+            size += len(line)
+            if not _IN_QUOTES.fullmatch(line):
+                break
+        return "".join(parts)
+
+    while line := ahead.popleft() if ahead else next(lines, None):
+        number, text = line
+        cells, position = ([], 0) if '"' in text else (text.split(delimiter), len(text))
+        while position < len(text):
+            more = continuation() if unclosed.match(text, position) else ""
+            match = field.match(text + more, position)
+            assert match is not None
+            quoted, position = match[1], match.end()
+            if quoted is not None and more:
+                if delimiter == "\t" and "\t" in quoted:
+                    raise UsageError(
+                        f"{path}, line {number}: a quotation mark opens a field that runs over what look like "
+                        'further rows; if the mark is text, quote the whole field and write the mark as ""'
+                    )
+                text += more
+                for _ in range(more.count("\n")):
+                    ahead.popleft()
+            cells.append(match[2] if quoted is None else quoted.replace('""', '"'))
+        cells = [cell.strip() for cell in cells]
+        if any(cells):
+            yield number, cells

@@ -1,0 +1,88 @@
+"""LIBSVM's lines of `labels id:value …`, and the Extreme Classification Repository's, which have a header."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from hypdist.data import files
+from hypdist.data.files import Line
+from hypdist.data.rows import MAX_FEATURES, MAX_ID, Label, Row, Sparse, as_label
+from hypdist.errors import UsageError
+
+HEADER = re.compile(r"\s*([0-9]{1,30})\s+([0-9]{1,30})\s+([0-9]{1,30})\s*")
+LOOKS_SPARSE = re.compile(
+    r"\s*+(?:[^\s:,]++(?:, ?[^\s:,]++)*+\s++)?(?:(?:qid|[0-9]++):[-+.,\w]++\s++)++(?:#.*\s)?"
+)
+
+_PAIR = re.compile(r"[0-9]+:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_PAIRS = re.compile(rf"(?>{_PAIR.pattern}(?:\s+|\Z))*+")
+
+
+def read_libsvm(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
+    for number, line in lines:
+        if line := line.partition("#")[0].strip():
+            yield Row(*_parse(line, MAX_ID, f"{path}, line {number}"))
+
+
+def read_xc(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
+    lines = (line for line in lines if not line[1].startswith("#"))
+    start, first = next((line for line in lines if line[1].strip()), (1, ""))
+    header = HEADER.fullmatch(first)
+    if not header or not 0 < int(header[3]) <= MAX_ID or int(header[2]) > MAX_ID:
+        raise UsageError(
+            f"{path}, line {start}: expected the counts of rows, features and labels, the last two up to "
+            f"{MAX_ID:,}, not {first.strip()[:60]!r}"
+        )
+    rows, features, classes = map(int, header.groups())
+
+    @functools.cache
+    def blanks_are_rows() -> bool:
+        """A row with neither label nor feature is a blank line. Only the header's count tells them apart."""
+        filled = (line.strip() and not line.startswith("#") for _, line in files.lines(path))
+        return path.is_file() and sum(map(bool, filled)) - 1 < rows
+
+    count = 0
+    for number, line in lines:
+        if not line.strip() and (count == rows or not blanks_are_rows()):
+            continue
+        where, count = f"{path}, line {number}", count + 1
+        if count > rows:
+            raise UsageError(f"{where}: expected the file to end, as its header counts {rows} rows")
+        labels, content = _parse(line.strip(), features, where)
+        for label in labels:
+            if isinstance(label, str) or not 0 <= label < classes:
+                raise UsageError(
+                    f"{where}: expected labels from 0 to {classes - 1}, as the header counts {classes}, "
+                    f"not {label!s:.60}"
+                )
+        yield Row(labels, content, classes)
+    if count < rows:
+        raise UsageError(
+            f"{path}, line {start}: expected {rows} rows, as this header says, and found {count}"
+        )
+
+
+def _parse(line: str, features: int, where: str) -> tuple[list[Label], Sparse]:
+    words = line.split(maxsplit=1)
+    names = ""
+    while words and ":" not in words[0] and (not names or names.endswith(",")):
+        names, words = names + words[0], "".join(words[1:]).split(maxsplit=1)
+    pairs = " ".join(words[1:] if words and words[0].startswith("qid:") else words)
+    if pairs.count(":") > MAX_FEATURES:
+        raise UsageError(f"{where}: a row may have {MAX_FEATURES:,} features at most")
+    if not _PAIRS.fullmatch(pairs):
+        bad = next(word for word in pairs.split() if not _PAIR.fullmatch(word))
+        raise UsageError(f"{where}: expected a feature such as 12:0.5, not {bad[:60]!r}")
+    ids, values = np.array(pairs.replace(":", " ").split(), np.float64).reshape(-1, 2).T
+    if len(ids) and ids.max() >= features:
+        raise UsageError(f"{where}: expected feature ids below {features:,}, not {ids.max():.0f}")
+    if len(ids) and np.abs(values).max() > 3e38:
+        raise UsageError(f"{where}: expected values that fit float32, not {np.abs(values).max()}")
+    return [as_label(name) for name in names.split(",") if name], Sparse(
+        ids.astype(np.int32), values.astype(np.float32)
+    )

@@ -1,0 +1,121 @@
+"""Hierarchies in which a node may have several parents."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hypdist.data.formats import delimited
+from hypdist.data.ragged import Ragged
+from hypdist.data.rows import Label
+from hypdist.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Hierarchy:
+    names: Sequence[str]
+    parents: Ragged
+
+    @classmethod
+    def read(cls, path: Path) -> Hierarchy:
+        """From a table with `child` and `parent` columns, or with just those two and no header."""
+        top, lines = delimited.peek(path)
+        named = delimited.has_header([line for _, line in top], [["child"], ["parent"]])
+        wanted: list[Sequence[str]] = [["child"], ["parent"]] if named or not top else [["1"], ["2"]]
+        if not named and top and ("parent" in top[0][1].lower() or top[0][1].strip().count("\t") > 1):
+            raise UsageError(f"{path}, line {top[0][0]}: name the hierarchy's columns child and parent")
+        edges = []
+        for number, (child, parent) in delimited.columns(path, top, lines, wanted)[1]:
+            if not child:
+                raise UsageError(f"{path}, line {number}: the child is empty")
+            edges.append((child, parent))
+        if not edges:
+            raise UsageError(f"{path} has a header but no rows")
+        return cls.of(edges, str(path))
+
+    @classmethod
+    def of(cls, edges: Iterable[Sequence[str]], where: str = "the hierarchy") -> Hierarchy:
+        """From (child, parent) pairs. An empty parent marks a root."""
+        ids: dict[str, int] = {}
+        pairs = np.fromiter(
+            (ids.setdefault(name, len(ids)) if name else -1 for edge in edges for name in edge), np.int64
+        ).reshape(-1, 2)
+        pairs = pairs[pairs[:, 1] >= 0]
+        children, parents = np.divmod(np.unique(pairs[:, 0] * len(ids) + pairs[:, 1]), len(ids))
+        lengths = np.bincount(children, minlength=len(ids))
+        hierarchy = cls(list(ids), Ragged.from_lengths(parents.astype(np.int32), lengths))
+        if cycle := hierarchy._cycle():
+            raise UsageError(f"{where} has a cycle: {' → '.join(cycle)}")
+        return hierarchy
+
+    def _parents_of(self, node: int) -> list[int]:
+        return self.parents.part(node, node + 1).values.tolist()
+
+    def edges(self) -> list[tuple[str, str]]:
+        """What `of` takes."""
+        return [
+            (name, parent)
+            for node, name in enumerate(self.names)
+            for parent in [self.names[i] for i in self._parents_of(node)] or [""]
+        ]
+
+    def _cycle(self) -> list[str]:
+        """Peels off leaves; what stays is a cycle or lies above one."""
+        children = np.bincount(self.parents.values, minlength=len(self.names))
+        leaves = np.flatnonzero(children == 0)
+        while len(leaves):
+            above, lost = np.unique(self.parents.values[self.parents.entries(leaves)[1]], return_counts=True)
+            children[above] -= lost
+            leaves = above[children[above] == 0]
+        left = np.flatnonzero(children).tolist()
+        below = {parent: node for node in left for parent in self._parents_of(node)}
+        path: dict[int, int] = {}
+        node = left[0] if left else None
+        while node is not None and node not in path:
+            path[node], node = len(path), below[node]
+        return [] if node is None else [self.names[i] for i in [node, *reversed(list(path)[path[node] :])]]
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return {name: node for node, name in enumerate(self.names)}
+
+    def nodes(self, labels: Iterable[Label]) -> np.ndarray:
+        """Each label's node, or −1."""
+        return np.fromiter((self._ids.get(str(label), -1) for label in labels), np.int64)
+
+    def climb(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each of `nodes` with itself and each ancestor: (index into `nodes`, ancestor, fewest steps), sorted."""
+        count = len(self.names)
+        levels = [np.arange(len(nodes)) * count + nodes]
+        while len(levels[-1]):
+            owners, entries = self.parents.entries(levels[-1] % count)
+            levels.append(np.unique(levels[-1][owners] // count * count + self.parents.values[entries]))
+        keys, first = np.unique(np.concatenate(levels), return_index=True)
+        return *np.divmod(keys, count), np.repeat(np.arange(len(levels)), list(map(len, levels)))[first]
+
+    def ancestors(self) -> Ragged:
+        """Each node's ancestors, without itself."""
+        values, lengths = [], []
+        for nodes in np.array_split(np.arange(len(self.names)), 1 + len(self.names) // 50_000):
+            owners, above, steps = self.climb(nodes)
+            values.append(above[steps > 0].astype(np.int32))
+            lengths.append(np.bincount(owners) - 1)
+        return Ragged.from_lengths(np.concatenate(values), np.concatenate(lengths))
+
+    def distances(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        """The fewest edges between pairs of nodes, by way of a common ancestor. All roots share a parent."""
+        keys, steps, through_top = [], [], np.zeros(len(left))
+        for nodes in (left, right):
+            owners, above, taken = self.climb(nodes)
+            keys.append(owners * len(self.names) + above)
+            steps.append(taken)
+            depth, root = np.full(len(nodes), np.inf), self.parents.lengths(above) == 0
+            np.minimum.at(depth, owners[root], taken[root] + 1)
+            through_top += depth
+        common, i, j = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
+        np.minimum.at(through_top, common // len(self.names), steps[0][i] + steps[1][j])
+        return through_top

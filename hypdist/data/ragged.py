@@ -1,0 +1,53 @@
+"""Rows of different lengths, stored end to end."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Ragged:
+    values: np.ndarray
+    starts: np.ndarray
+    """Where each row begins, and last where the values end."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[Any]], dtype: Any) -> Ragged:
+        return cls.from_lengths(np.fromiter(itertools.chain.from_iterable(rows), dtype), list(map(len, rows)))
+
+    @classmethod
+    def from_lengths(cls, values: np.ndarray, lengths: Any) -> Ragged:
+        return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def lengths(self, rows: np.ndarray | None = None) -> np.ndarray:
+        return np.diff(self.starts) if rows is None else self.starts[rows + 1] - self.starts[rows]
+
+    def entries(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each entry of these rows: its index into `rows`, and its index into `values`."""
+        lengths = self.lengths(rows)
+        owners = np.repeat(np.arange(len(rows), dtype=np.int32), lengths)
+        return owners, np.arange(len(owners)) + (self.starts[rows] - (np.cumsum(lengths) - lengths))[owners]
+
+    def padded(self, rows: np.ndarray, width: int, fill: float) -> np.ndarray:
+        """These rows as a matrix. None may be longer than `width`."""
+        matrix = np.full((len(rows), width), fill, self.values.dtype)
+        matrix[np.arange(width) < self.lengths(rows)[:, None]] = self.values[self.entries(rows)[1]]
+        return matrix
+
+    def part(self, start: int, stop: int) -> Ragged:
+        starts = self.starts[start : stop + 1]
+        return Ragged(self.values[starts[0] : starts[-1]], starts - starts[0])
+
+    def normalized(self) -> Ragged:
+        """In float32, with each row of length 1 or 0."""
+        owners = np.repeat(np.arange(len(self)), self.lengths())
+        lengths = np.sqrt(np.bincount(owners, np.square(self.values, dtype=np.float64)))
+        return Ragged((self.values / np.where(lengths, lengths, 1)[owners]).astype(np.float32), self.starts)

@@ -1,0 +1,103 @@
+"""What the readers are told, and what they give."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from hypdist.choices import Format
+from hypdist.errors import UsageError
+
+MAX_LINE = 2**24
+"""Characters in a line, or in a text."""
+MAX_FEATURES = 2**20
+"""Features in a row."""
+MAX_LABELS = 2**16
+"""Labels in a row."""
+MAX_ID = 2_000_000_000
+"""Feature ids, and the counts in a header."""
+
+Label = str | int
+"""Two labels are the same if they are written the same: 7 and "7", but not "007"."""
+
+Kind = Literal["text", "sparse", "dense"]
+
+
+class Sparse(NamedTuple):
+    ids: Any  # int32
+    values: Any  # float32
+
+
+class Row(NamedTuple):
+    labels: list[Label]
+    content: Any
+    """A text, a `Sparse`, or a float32 vector."""
+    classes: int | None = None
+    """The label count in the file's header, if it has one."""
+
+
+def kind_of(content: Any) -> Kind:
+    return "text" if isinstance(content, str) else "sparse" if isinstance(content, Sparse) else "dense"
+
+
+def as_label(text: str) -> Label:
+    """An integer, if that prints as `text` again."""
+    digits = text.removeprefix("-")
+    return int(text) if digits.isdecimal() and len(digits) < 19 and str(int(text)) == text else text
+
+
+_LABEL_COLUMNS = ("label", "labels", "target_ind", "class", "category", "tags")
+_TEXT_COLUMNS = ("text", "title", "content", "sentence", "description")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a file. The defaults work it out from the file."""
+
+    format: Format | None = None
+    """The files' format. Default: by name and first lines."""
+    label_column: str | None = None
+    """The labels' column: its name, or its number from 1 where there is no header. Default: label."""
+    text_column: str | None = None
+    """The text's column, or several with commas between. Default: text."""
+    label_separator: str | None = None
+    """What stands between the labels in one cell."""
+
+    def wanted(self, labelled: bool) -> list[Sequence[str]]:
+        """The columns to read, the labels' first, each as the names that it may have."""
+        labels = _LABEL_COLUMNS if self.label_column is None else [self.label_column]
+        texts = [[name] for name in self.text_column.split(",")] if self.text_column else [_TEXT_COLUMNS]
+        return [labels, *texts] if labelled else [*texts]
+
+    def numbered(self) -> bool:
+        return (self.text_column or "").replace(",", "").isdecimal()
+
+    def labels_in(self, cell: str, column: str, where: str) -> list[Label]:
+        if self.label_separator:
+            return [label for part in cell.split(self.label_separator) if (label := part.strip())]
+        if self.label_column is None and column in ("labels", "tags") and not set(",;| ").isdisjoint(cell):
+            raise UsageError(
+                f"{where}: {cell[:60]!r} may be one label or several; pass --label-separator, "
+                f"or --label-column {column} to keep each cell whole"
+            )
+        return [cell] if cell else []
+
+
+def column_name(cell: str) -> str:
+    return cell.strip('\ufeff" \xa0').lower()
+
+
+def find_columns(wanted: list[Sequence[str]], header: Sequence[str], where: str) -> list[int | None]:
+    """The position in `header` of each wanted column, whatever its case."""
+    names = [column_name(cell) for cell in header]
+    found = [next((name for name in map(column_name, options) if name in names), None) for options in wanted]
+    for name in found:
+        if name is not None and names.count(name) > 1:
+            raise UsageError(f"{where} has {names.count(name)} columns named {name!r}; rename all but one")
+    return [None if name is None else names.index(name) for name in found]
+
+
+def missing_columns(wanted: list[Sequence[str]], where: str, found: str) -> UsageError:
+    names = " and ".join(repr(options[0]) for options in wanted)
+    return UsageError(f"{where} needs {names}, or --label-column and --text-column to name others; {found}")

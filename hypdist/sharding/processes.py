@@ -1,0 +1,100 @@
+"""Several processes on one mesh: starting them, and what each of them does."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from hypdist.errors import UsageError
+
+
+def start(
+    coordinator: str | None, count: int | None, index: int | None, cluster: str | None, timeout: int
+) -> None:
+    """Joins the other processes, once. Only `cluster` lets JAX look around for them."""
+    if jax.distributed.is_initialized():
+        return
+    # JAX's own service would swallow SIGTERM, which the trainer handles along with Ctrl-C.
+    jax.config.update("jax_enable_preemption_service", False)
+    local = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]:"))
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            count,
+            index,
+            cluster_detection_method=None if cluster == "auto" else cluster or "deactivate",
+            coordinator_bind_address=coordinator if local else None,
+            heartbeat_timeout_seconds=timeout,
+            shutdown_timeout_seconds=timeout,
+        )
+    except (ValueError, KeyError, RuntimeError) as error:
+        how = f"--cluster {cluster}" if cluster else f"--coordinator {coordinator}"
+        raise UsageError(f"cannot join the other processes with {how}: {error!r:.300}") from None
+
+
+def is_leader() -> bool:
+    """The first process writes the run folder's own files, and prints."""
+    return jax.process_index() == 0
+
+
+def on_leader(function: Callable[[], Any]) -> Any:
+    """The leader calls `function` while the rest wait. All get its JSON result, or its `UsageError`."""
+    if jax.process_count() == 1:
+        return function()
+    try:
+        outcome = {"result": function() if is_leader() else None}
+    except UsageError as error:
+        outcome = {"error": str(error)}
+    message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
+    with jax.set_mesh(None):
+        size = multihost_utils.broadcast_one_to_all(np.int32(len(message)))
+        received = multihost_utils.broadcast_one_to_all(np.resize(message, size))
+    outcome = json.loads(received.astype(np.uint8).tobytes())
+    if "error" in outcome:
+        raise UsageError(outcome["error"])
+    return outcome["result"]
+
+
+def from_each(value: Any) -> np.ndarray:
+    """Every process's value, stacked."""
+    if jax.process_count() == 1:
+        return np.asarray([value])
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(np.asarray(value))
+
+
+class Share(NamedTuple):
+    """The parts of a batch, cut in one part for each device of a mesh, that this process's devices take."""
+
+    parts: tuple[int, ...] = (0,)
+    count: int = 1
+
+    @classmethod
+    def on(cls, mesh: Mesh) -> Share:
+        owners = [device.process_index for device in mesh.devices.flat]
+        if len(set(owners)) < jax.process_count():
+            raise UsageError(
+                f"a mesh of {mesh.size} devices leaves out some of the {jax.process_count()} processes; "
+                f"make --mesh cover all {jax.device_count()} devices"
+            )
+        return cls(tuple(i for i, owner in enumerate(owners) if owner == jax.process_index()), len(owners))
+
+    def of(self, array: np.ndarray) -> np.ndarray:
+        return (
+            array if len(self.parts) == self.count else array.reshape(self.count, -1)[[*self.parts]].ravel()
+        )
+
+
+def to_devices(mesh: Mesh, share: Any) -> Any:
+    """Global arrays, split over every device of the mesh, from each process's share of their rows."""
+    sharding = NamedSharding(mesh, P(mesh.axis_names))
+    if jax.process_count() == 1:
+        return jax.device_put(share, sharding)
+    return jax.tree.map(lambda leaf: jax.make_array_from_process_local_data(sharding, leaf), share)

@@ -1,0 +1,56 @@
+"""Values for the settings that the user left open."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from hypdist.data.corpus import Corpus
+from hypdist.training.config import Auto, Config, values_of
+from hypdist.training.record import Record
+
+INHERITED = ("head", "dim", "ngrams", "char_ngrams", "logit_scale")
+"""What a run takes over from the one that it starts from."""
+
+
+def left_open(config: Config) -> list[str]:
+    names = [name for name, value in values_of(Config, config).items() if isinstance(value, Auto)]
+    return names + ["epochs"] * (config.epochs is None and config.steps is None)
+
+
+def resolve(
+    config: Config, corpus: Corpus | None, rows: int, saved: Record | None, parent: Record | None
+) -> Config:
+    """Each open setting as the run that resumes chose it, else as its parent had it, else for the data.
+
+    `corpus` is None for a user's own encoder, which keeps the plain defaults.
+    """
+    values = {"epochs": 10} | ({} if corpus is None else suited(corpus, rows, config))
+    if parent is not None:
+        values |= {name: getattr(parent.config, name) for name in INHERITED}
+    if saved is not None:
+        values |= {name: getattr(saved.config, name) for name in saved.chosen}
+    resolved = {name: values.get(name, getattr(config, name)) for name in left_open(config)}
+    return dataclasses.replace(config, **{name: _plain(value) for name, value in resolved.items()})
+
+
+def _plain(value: Any) -> Any:
+    return type(value).__bases__[1](value) if isinstance(value, Auto) else value
+
+
+def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
+    """docs/training.md gives these rules, and how they were chosen."""
+    short_texts = corpus.kind == "text" and len(corpus.content.values) < 500 * len(corpus)
+    batch_size = 32 if rows < 2_000 else 128 if rows < 20_000 else 512 if rows < 200_000 else 1024
+    small = rows < 20_000
+    return {
+        "dim": 128,
+        "batch_size": batch_size,
+        "epochs": 30 if rows < 2_000 else 15 if small else 8 if rows < 200_000 else 5,
+        "learning_rate": {"adam": 0.01 if small else 0.02, "adagrad": 0.2, "sgd": 1.0}[config.optimizer],
+        "logit_scale": 3.0,
+        "feature_dropout": 0.1 if corpus.kind == "dense" else 0.5 if small else 0.2,
+        "ngrams": 2 if corpus.kind == "text" else 1,
+        "char_ngrams": 4 if short_texts else 0,
+        "max_features": 200_000 if rows < 200_000 else 1_000_000,
+    }

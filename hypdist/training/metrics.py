@@ -1,0 +1,77 @@
+"""Ranking metrics, summed batch by batch."""
+
+from __future__ import annotations
+
+import collections
+
+import numpy as np
+
+from hypdist.data.batches import Dataset
+from hypdist.data.classes import Classes
+from hypdist.data.hierarchy import Hierarchy
+from hypdist.errors import UsageError
+
+RANKS = (1, 3, 5)
+
+_FREQUENCIES = {"1-9": (1, 10), "10-99": (10, 100), "100+": (100, np.inf)}
+
+
+def inverse_propensity(counts: np.ndarray, rows: int, a: float = 0.55, b: float = 1.5) -> np.ndarray:
+    """Of Jain, Prabhu and Varma (2016), for labels that were in `counts` of `rows` training rows."""
+    return 1 + (np.log(rows) - 1) * ((b + 1) / (counts + b)) ** a
+
+
+class Metrics:
+    """Each is a ratio of two sums. docs/training.md defines them."""
+
+    def __init__(self, classes: Classes, hierarchy: Hierarchy | None) -> None:
+        self._classes, self._hierarchy = classes, hierarchy
+        self._ratios: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+        self._counts = collections.Counter({"examples": 0, "unseen_labels": 0, "unlabelled": 0})
+
+    def add(self, dataset: Dataset, rows: np.ndarray, ranked: np.ndarray) -> None:
+        """`ranked` has the best class ids for each of these rows of `dataset`, which all have a label."""
+        sizes = dataset.labels.lengths(rows)
+        names = dataset.labels.padded(rows, sizes.max(), -1)
+        given = names >= 0
+        labels = np.where(given, dataset.class_ids[names], -1)
+        known = self._classes.counts is not None
+        counts = np.where(labels >= 0, 1 if self._classes.counts is None else self._classes.counts[labels], 0)
+        labels[counts == 0] = -1
+        self._counts.update(examples=len(rows), unseen_labels=int(np.sum(given & (labels < 0))))
+        matches = labels[:, :, None] == ranked[:, None, :]
+        rank = np.where(matches.any(axis=2), matches.argmax(axis=2), np.inf)  # Of each label, from 0.
+
+        for k in RANKS:
+            hits = rank < k
+            ideal = np.cumsum(1 / np.log2(np.arange(k) + 2))[np.minimum(sizes, k) - 1]
+            self._ratios[f"p@{k}"] += hits.sum() / k, len(rows)
+            self._ratios[f"r@{k}"] += np.sum(hits.sum(axis=1) / sizes), len(rows)
+            self._ratios[f"ndcg@{k}"] += np.sum(hits / np.log2(rank + 2) / ideal[:, None]), len(rows)
+            if known:
+                weights = given * inverse_propensity(counts, max(self._classes.rows, 3))
+                self._ratios[f"psp@{k}"] += np.sum(hits * weights), np.sort(weights)[:, -k:].sum()
+        for name, (low, high) in _FREQUENCIES.items() if known else ():
+            among = (low <= counts) & (counts < high)
+            self._ratios[f"accuracy/{name}"] += np.sum(among & (rank < sizes[:, None])), among.sum()
+        if self._hierarchy is not None:
+            wrong = rank.min(axis=1) > 0
+            owners, columns = np.nonzero(given[wrong])
+            truths = self._hierarchy.nodes(dataset.names[i] for i in names[wrong][owners, columns])
+            guesses = self._hierarchy.nodes(self._classes.labels[i] for i in ranked[wrong, 0])[owners]
+            placed, nearest = (truths >= 0) & (guesses >= 0), np.full(wrong.sum(), np.inf)
+            np.minimum.at(nearest, owners[placed], self._hierarchy.distances(truths[placed], guesses[placed]))
+            measured = np.isfinite(nearest)
+            self._ratios["tree_distance"] += nearest[measured].sum(), measured.sum()
+            self._counts.update(mistakes_outside_hierarchy=int(np.sum(~measured)))
+
+    def skip(self, unlabelled: int) -> None:
+        self._counts.update(unlabelled=unlabelled)
+
+    def result(self) -> dict[str, float]:
+        if not self._counts["examples"]:
+            raise UsageError("no row to evaluate on has a label")
+        order = ("p@", "r@", "nd", "ps", "ac", "tr")
+        names = sorted(self._ratios, key=lambda name: order.index(name[:2]))
+        sums = ((name, *self._ratios[name]) for name in names)
+        return {name: float(total / count) for name, total, count in sums if count} | dict(self._counts)
