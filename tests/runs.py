@@ -4,6 +4,7 @@ import hashlib
 import json
 
 import numpy as np
+from tensorboardX.proto.event_pb2 import Event
 
 import hypdist
 
@@ -21,6 +22,13 @@ def write_rows(path, count=100, seed=0):
 
 def config(folder, **changes):
     settings = {"dim": 4, "batch_size": 22, "steps": 12, "log_every": 1, "checkpoint_every": 4, "mesh": "1x1"}
+    settings |= {
+        "ngrams": 1,
+        "char_ngrams": 0,
+        "feature_dropout": 0.1,
+        "logit_scale": 1.0,
+        "learning_rate": 0.02,
+    }
     return hypdist.Config(
         **{"train": write_rows(folder / "train.tsv"), "out": folder / "run"} | settings | changes
     )
@@ -33,3 +41,19 @@ def logged(run, name):
 
 def snapshot(run):
     return {path: hashlib.sha256(path.read_bytes()).digest() for path in run.rglob("*") if path.is_file()}
+
+
+def tensorboard(run, name):
+    """The steps at which the event files have this tag."""
+    steps = []
+    for path in (run / "tensorboard").glob("events.*"):
+        content = path.read_bytes()
+        while content:
+            size = int.from_bytes(content[:8], "little")
+            event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
+            steps += [event.step for value in event.summary.value if value.tag == name]
+    return steps
+
+
+def weights(classifier):
+    return classifier.model.head.get_weights() | classifier.model.encoder.get_weights()

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from hypdist.cli.arguments import Flag, Scoring
-from hypdist.cli.reporting import results
+from hypdist.cli.reporting import write_result
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,10 @@ class Evaluate(Scoring):
     def run(self) -> None:
         from hypdist.data.hierarchy import Hierarchy
 
-        with results() as write:
-            classifier = self.load()
-            if self.hierarchy:
-                record = dataclasses.replace(classifier._record, hierarchy=Hierarchy.read(self.hierarchy))
-                classifier = dataclasses.replace(classifier, _record=record)
-            metrics = classifier._evaluate(self.datasets(classifier, labelled=True))
-            table = "\n".join(f"{name:15} {round(value, 4)}" for name, value in metrics.items())
-            write(json.dumps(metrics) if self.json else table)
+        classifier = self.load()
+        if self.hierarchy:
+            record = dataclasses.replace(classifier._record, hierarchy=Hierarchy.read(self.hierarchy))
+            classifier = dataclasses.replace(classifier, _record=record)
+        metrics = classifier._evaluate(self.datasets(classifier, labelled=True))
+        table = "\n".join(f"{name:15} {round(value, 4)}" for name, value in metrics.items())
+        write_result(json.dumps(metrics) if self.json else table)

@@ -6,7 +6,7 @@ import dataclasses
 import json
 
 from hypdist.cli.arguments import Scoring
-from hypdist.cli.reporting import results
+from hypdist.cli.reporting import write_result
 from hypdist.errors import require_positive
 
 
@@ -19,8 +19,7 @@ class Predict(Scoring):
 
     def run(self) -> None:
         require_positive(top_k=self.top_k)
-        with results() as write:
-            classifier = self.load()
-            for dataset in self.datasets(classifier, labelled=False):
-                predictions = classifier._predict([dataset], self.top_k)
-                write("\n".join(json.dumps(one._asdict(), ensure_ascii=False) for one in predictions))
+        classifier = self.load()
+        for dataset in self.datasets(classifier, labelled=False):
+            predictions = classifier._predict([dataset], self.top_k)
+            write_result("\n".join(json.dumps(one._asdict(), ensure_ascii=False) for one in predictions))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from hypdist.errors import DivergedError, UsageError
 
@@ -26,14 +26,10 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(141)
 
 
-@contextlib.contextmanager
-def results() -> Iterator[Callable[[str], None]]:
-    """Gives a function that writes lines to standard output, in UTF-8 under any locale, from the leader."""
+def write_result(text: str) -> None:
+    """A line of standard output, from the leader alone, and in UTF-8 under any locale."""
     from hypdist.sharding.processes import is_leader
 
-    def write(text: str) -> None:
-        if is_leader():
-            sys.stdout.buffer.write(f"{text}\n".encode())
-            sys.stdout.buffer.flush()
-
-    yield write
+    if is_leader():
+        sys.stdout.buffer.write(f"{text}\n".encode())
+        sys.stdout.buffer.flush()

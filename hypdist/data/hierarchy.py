@@ -26,7 +26,14 @@ class Hierarchy:
         top, lines = delimited.peek(path)
         named = delimited.has_header([line for _, line in top], [["child"], ["parent"]])
         wanted: list[Sequence[str]] = [["child"], ["parent"]] if named or not top else [["1"], ["2"]]
-        if not named and top and ("parent" in top[0][1].lower() or top[0][1].strip().count("\t") > 1):
+        if (
+            not named
+            and top
+            and (
+                "parent" in top[0][1].lower()
+                or top[0][1].strip(",;\t\n").count(delimited.delimiter_of(top)) > 1
+            )
+        ):
             raise UsageError(f"{path}, line {top[0][0]}: name the hierarchy's columns child and parent")
         edges = []
         for number, (child, parent) in delimited.columns(path, top, lines, wanted)[1]:
@@ -88,7 +95,7 @@ class Hierarchy:
         return np.fromiter((self._ids.get(str(label), -1) for label in labels), np.int64)
 
     def climb(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each of `nodes` with itself and each ancestor: (index into `nodes`, ancestor, fewest steps), sorted."""
+        """Each node with itself and each ancestor, sorted: (index into `nodes`, ancestor, fewest steps)."""
         count = len(self.names)
         levels = [np.arange(len(nodes)) * count + nodes]
         while len(levels[-1]):

@@ -67,7 +67,7 @@ class Vocabulary:
     def fit(cls, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int) -> Vocabulary:
         """Keeps the `max_features` terms that most texts have.
 
-        To bound memory, whenever five times that many (or a million) have been met, the rarer half is forgotten.
+        To bound memory, the rarer half is forgotten whenever five times that many, or a million, are held.
         """
         analyze, limit = _analyzer(ngrams, char_ngrams, True), max(5 * max_features, 10**6)
         counts: collections.Counter[str] = collections.Counter()

@@ -68,8 +68,8 @@ class Saver:
 
     def _failed(self, step: int, error: Exception) -> UsageError:
         return UsageError(
-            f"cannot save step {step} in {self._folder.path}: {_cause(error)}; {self._folder.what_is_kept()}. "
-            "Once that is put right, repeat the command"
+            f"cannot save step {step} in {self._folder.path}: {_cause(error)}; "
+            f"{self._folder.what_is_kept()}. Once that is put right, repeat the command"
         )
 
     def _remove_old(self) -> None:

@@ -87,7 +87,7 @@ class Placement:
 class Architecture:
     """What decides the shapes in a step."""
 
-    head: HeadName = _AutoStr("hyperboloid-busemann")  # type: ignore[assignment]
+    head: HeadName = _AutoStr("hyperboloid-busemann")  # type: ignore[assignment]  # noqa: RUF009
     """The classifier head."""
     dim: Annotated[int, _ADAPTS] = _AutoInt(64)
     """The spatial dimension of the head's input."""

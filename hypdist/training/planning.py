@@ -78,6 +78,6 @@ def cost(record: Record, mesh: Mesh) -> Cost:
 
 
 def suggest(costs: list[Cost], memory: float) -> Cost | None:
-    """Of those that leave a tenth of the memory free, the one that sends least. All do the same arithmetic."""
+    """Of those that leave a tenth of the memory free, the one that sends least."""
     fitting = (cost for cost in costs if cost.total <= 0.9 * memory)
     return min(fitting, key=lambda cost: (cost.communicated, cost.total), default=None)

@@ -21,7 +21,7 @@ _FREE = {
 _SCHEDULE = {"epochs", "steps", "learning_rate"}
 """Settings that may change as long as steps remain."""
 
-_DENSE_ENTRIES = 2**24
+_DENSE_ENTRIES = 2**21
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The files of a run or an export. Paths go through etils.epath, as Orbax's do, so they may be in a bucket."""
+"""The files of a run or an export. Like Orbax, it uses etils.epath, so it may be in a bucket."""
 
 from __future__ import annotations
 

@@ -2,11 +2,14 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
+import safetensors.numpy
 
+import hypdist
 from hypdist.cli import main
-from tests.runs import LABELS, write_rows
+from tests.runs import LABELS, snapshot, write_rows
 
 
 def command(*args, text=None):
@@ -44,6 +47,39 @@ def test_eval(run, tmp_path, capsys):
     assert (metrics["p@1"], metrics["r@5"], metrics["examples"]) == (1, 1, 9)
 
 
+def test_an_export_is_unpadded_and_loads_without_orbax(run, tmp_path):
+    main(["export", str(run), str(out := tmp_path / "model"), "--mesh", "1x8"])
+    assert safetensors.numpy.load_file(out / "model.safetensors")["head.kernel"].shape == (10, 4)
+    program = f"""import json, sys; sys.modules.update(orbax=None, grain=None, tensorboardX=None)
+import hypdist; print(json.dumps(hypdist.load({str(out)!r}).predict(["key7"])[0]))"""
+    labels, scores = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    (expected,) = hypdist.load(run).predict(["key7"])
+    assert labels == expected.labels and scores == pytest.approx(expected.scores, rel=1e-4)
+    before = snapshot(out)
+    for args in (["export", str(run), str(out)], ["train", str(run.parent / "train.tsv"), "--out", str(out)]):
+        with pytest.raises(SystemExit, match="2"):
+            main(args)
+    assert snapshot(out) == before
+
+
+@pytest.mark.slow
+def test_predict_answers_before_its_input_ends(run):
+    args = [sys.executable, "-m", "hypdist", "predict", run, "-"]
+    with subprocess.Popen(args, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        (timer := threading.Timer(120, process.kill)).start()
+        for key in (3, 5):
+            print(f"key{key}", file=process.stdin, flush=True)
+            assert json.loads(process.stdout.readline())["labels"][0] == LABELS[key]
+    timer.cancel()
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize("verb", ["", "train"])
+def test_help_needs_no_jax(verb):
+    program = f"import sys; sys.modules.update(jax=None, numpy=None); from hypdist.cli import main; main('{verb} -h'.split())"
+    assert "train" in subprocess.check_output([sys.executable, "-c", program], encoding="utf-8")
+
+
 @pytest.mark.parametrize(
     "args, message",
     [
@@ -57,6 +93,13 @@ def test_eval(run, tmp_path, capsys):
         ("train rows.tsv --out out --dim -3", "dim must be a positive number"),
         ("train rows.tsv --out out --epochs 1 --steps 1", "epochs or steps, not both"),
         ("train rows.tsv --out rows.tsv --mesh 1x1", "cannot write the run folder"),
+        ("train rows.tsv --out out --negatives 5 --label-smoothing 0.1", "negatives or label_smoothing"),
+        ("train rows.tsv --out out --negatives 5 --head distance --learn-curvature", "moves every row"),
+        ("train rows.tsv --out out --process-id 0", "give all of --coordinator"),
+        ("train rows.tsv --out out --profile 5", "profile must look like 10:20"),
+        ("train rows.tsv --out out --label-column topic", "needs 'topic' and 'text'"),
+        ("train rows.tsv --out out --init-from absent", "absent is not a whole hypdist run"),
+        ("plan --classes 0", "classes must be a positive number"),
         ("eval out rows.tsv", "out is not a whole hypdist run"),
         ("predict out rows.tsv --top-k 0", "top_k must be a positive number"),
     ],

@@ -1,13 +1,23 @@
+import dataclasses
+
 import numpy as np
+import pytest
 
 from hypdist.data.batches import Dataset, batches
-from hypdist.data.features import Vocabulary
+from hypdist.data.features import Arrays, Bags
+from hypdist.data.ragged import Ragged
+from hypdist.sharding.processes import Share
 
-DATA = Dataset({"row": np.arange(10)}, np.arange(10))
+ROWS = np.arange(10)
+DATA = Dataset(Arrays({"row": ROWS}), Ragged.of(ROWS[:, None], np.int32), range(10), ROWS)
 
 
-def labels(steps, seed=0, padded=4):
-    return np.array([batch.labels for batch in batches(DATA, 4, padded, steps, seed)])
+def labels(steps, seed=0, devices=4):
+    return np.array([batch.labels[:, 0] for batch in batches(DATA, 4, everything(devices), steps, seed)])
+
+
+def everything(devices):
+    return Share(tuple(range(devices)), devices)
 
 
 def test_each_epoch_has_each_example_once_in_a_new_order():
@@ -20,26 +30,25 @@ def test_each_epoch_has_each_example_once_in_a_new_order():
 def test_a_batch_depends_on_its_step_alone():
     np.testing.assert_array_equal(labels(range(4, 8)), labels(range(8))[4:])
     np.testing.assert_array_equal(
-        labels(range(8), padded=6), np.pad(labels(range(8)), [(0, 0), (0, 2)], constant_values=-1)
+        labels(range(8), devices=6), np.pad(labels(range(8)), [(0, 0), (0, 2)], constant_values=-1)
     )
 
 
 def test_features_stay_with_their_labels():
-    for batch in batches(DATA, 4, 6, range(4), 0):
-        np.testing.assert_array_equal(
-            batch.features["row"][batch.labels >= 0], batch.labels[batch.labels >= 0]
-        )
+    for features, ids in batches(DATA, 4, everything(6), range(4), 0):
+        np.testing.assert_array_equal(features["row"][ids[:, 0] >= 0], ids[ids >= 0])
 
 
-def test_bags_weigh_rare_words_more_and_cut_no_text_short():
-    long = " ".join(f"w{i}" for i in range(100))
-    vocabulary = Vocabulary.fit(["Type 2 diabetes", "type 1", long], ngrams=1, max_features=1000)
-    bag = vocabulary(["2 TYPE unknown", "", long])[np.arange(3)]
-    weights = {vocabulary.terms[i]: w for i, w in zip(bag.ids[0], bag.weights[0], strict=True) if w}
-    assert weights.keys() == {"2", "type"} and weights["2"] > weights["type"]
-    np.testing.assert_allclose(np.linalg.norm(bag.weights, axis=1), [1, 0, 1], rtol=1e-6)
-    assert np.count_nonzero(bag.weights[2]) == 100
-
-
-def test_the_vocabulary_keeps_the_commonest_terms():
-    assert Vocabulary.fit(["a b c", "a b d", "b e"], ngrams=2, max_features=3).terms == ["a", "a b", "b"]
+@pytest.mark.parametrize("processes", [2, 4])
+def test_the_shares_of_any_number_of_processes_make_up_the_same_batches(processes):
+    weights = Ragged.of([[row + 1.0] * (30 * row) for row in ROWS], np.float32)
+    data = dataclasses.replace(DATA, features=Bags(weights, weights.values.astype(np.int32)))
+    shares = [Share(tuple(parts), 4) for parts in np.arange(4).reshape(processes, -1)]
+    streams = [batches(data, 4, share, range(2, 7), 0) for share in (everything(4), *shares)]
+    for whole, *parts in zip(*streams, strict=True):
+        assert len(parts[0].features.ids) * processes == len(whole.features.ids)
+        for index, array in enumerate(whole.features):
+            np.testing.assert_array_equal(np.concatenate([part.features[index] for part in parts]), array)
+        np.testing.assert_array_equal(np.concatenate([part.labels for part in parts]), whole.labels)
+        ids, _, lengths = whole.features
+        np.testing.assert_array_equal(ids[ids >= 0], np.repeat(lengths // 30 + 1, lengths))

@@ -47,7 +47,7 @@ def test_each_class_counts_once_on_average():
 
 def test_the_ranges_reach_the_end_of_a_huge_table():
     weights = draw(0, [0], 2_000_000_003, 1000)
-    assert len(weights) == 1001 and 1_998_000_000 < max(weights)
+    assert len(weights) == 1001 and max(weights) > 1_998_000_000
 
 
 def test_a_sample_for_other_labels_and_smoothing_are_refused():

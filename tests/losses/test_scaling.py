@@ -6,8 +6,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import hypdist
+from hypdist.sharding.traffic import collective_bytes
 from tests.cases import ALL, new_head, on_mesh
-from tools.compiled import collective_bytes, compile_abstract, loss_and_gradients, temporary_bytes, train_step
+from tools.compiled import compile_abstract, loss_and_gradients, temporary_bytes, train_step
 
 MIB = 2**20
 

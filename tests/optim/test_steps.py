@@ -11,9 +11,9 @@ import hypdist
 from hypdist import ManifoldParam, riemannian_adam, riemannian_sgd
 from hypdist.manifolds import Euclidean, Hyperboloid, Poincare, ProperVelocity
 from hypdist.manifolds import isometry_mappings as maps
+from hypdist.sharding.traffic import collective_bytes
 from tests.cases import assert_close, on_mesh
 from tools import reference
-from tools.compiled import collective_bytes
 
 C = 0.7
 FROM_BALL = {

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import shutil
 
 import jax
@@ -6,17 +7,17 @@ import numpy as np
 import pytest
 
 import hypdist
-from hypdist.training import checkpoints
-from hypdist.training.inference import make_model
+from hypdist.sharding.mesh import with_auto_axes
+from hypdist.training import checkpoints, lock
 from hypdist.training.run_folder import RunFolder
-from hypdist.training.step import Stepper, with_auto_axes
+from hypdist.training.state import Blueprint, arrays_of
 from tests.cases import assert_close
-from tests.runs import config, logged, snapshot, write_rows
+from tests.runs import config, logged, snapshot, tensorboard, write_rows
 
 
-@pytest.fixture(scope="module", params=["poincare", "fgg"])
+@pytest.fixture(scope="module", params=["poincare", pytest.param("fgg", marks=pytest.mark.slow)])
 def whole(request, tmp_path_factory):
-    """A finished run on four class shards, with checkpoints at steps 8 and 12."""
+    """A finished run on four class shards, with checkpoints at steps 4, 8 and 12."""
     settings = config(tmp_path_factory.mktemp("whole"), head=request.param, learn_curvature=True, mesh="2x4")
     return settings, hypdist.train(settings).model.head.get_weights()
 
@@ -32,21 +33,22 @@ def interrupted(whole, tmp_path):
 
 
 def saved_state(settings, mesh, **changes):
-    folder = RunFolder(settings.out)
+    folder, mesh = RunFolder(settings.out), with_auto_axes(hypdist.make_mesh(*mesh))
     record = dataclasses.replace(folder.read(), config=dataclasses.replace(settings, **changes))
-    with jax.set_mesh(with_auto_axes(hypdist.make_mesh(*mesh))):
-        stepper = Stepper(make_model(record, None), record.config, 12)
+    with jax.set_mesh(mesh):
         return jax.device_get(
-            checkpoints._arrays(checkpoints.restore(folder.checkpoints, 8, stepper.state, stepper.model.head))
+            arrays_of(checkpoints.restore(folder, 8, Blueprint(record, mesh, None, training=True)))
         )
 
 
-@pytest.mark.parametrize("mesh", ["1x3", "1x1"])
+@pytest.mark.parametrize("mesh", ["1x3", pytest.param("1x1", marks=pytest.mark.slow)])
 def test_resuming_on_another_mesh_gives_the_same_run(whole, interrupted, mesh):
     weights = hypdist.train(dataclasses.replace(interrupted, mesh=mesh)).model.head.get_weights()
     assert_close(weights, whole[1], 1e-4)
     for name in ("loss", "c"):
         np.testing.assert_allclose(logged(interrupted.out, name), logged(whole[0].out, name), rtol=1e-5)
+    assert tensorboard(interrupted.out, "loss") == list(range(1, 13))
+    assert sorted(path.name for path in (interrupted.out / "checkpoints").iterdir()) == ["12", "4", "8"]
 
 
 def test_rows_and_moments_come_back_exactly_under_any_padding(whole):
@@ -63,6 +65,7 @@ def test_another_run_is_refused_and_nothing_changes(interrupted, tmp_path):
     before = snapshot(interrupted.out)
     for changes, message in [
         ({"dim": 5}, "dim 4, not 5"),
+        ({"head": "pv"}, "head .*, not pv"),
         ({"seed": 1}, "seed 0, not 1"),
         ({"steps": 6}, "8 steps already"),
         ({"train": write_rows(tmp_path / "other.tsv", seed=1)}, "other rows"),
@@ -81,8 +84,25 @@ def test_a_finished_run_is_left_alone(whole):
     assert snapshot(whole[0].out) == before
 
 
-def test_a_damaged_checkpoint_is_named(interrupted):
-    for path in (interrupted.out / "checkpoints/8").rglob("manifest.ocdbt"):
-        path.write_bytes(b"damaged")
-    with pytest.raises(ValueError, match=r"cannot read .*checkpoints/8"):
+@pytest.mark.parametrize("harm", ["manifest", pytest.param("value", marks=pytest.mark.slow)])
+def test_a_damaged_checkpoint_is_named_and_the_older_one_serves(whole, interrupted, harm, capsys):
+    newest = interrupted.out / "checkpoints/8"
+    if harm == "manifest":
+        for path in newest.rglob("manifest.ocdbt"):
+            path.write_bytes(b"damaged")
+    else:  # As if a value had changed on the disk.
+        metadata = json.loads((newest / "_CHECKPOINT_METADATA").read_text())
+        metadata["custom_metadata"]["checksums"]["model.head.kernel"] += 1
+        (newest / "_CHECKPOINT_METADATA").write_text(json.dumps(metadata))
+    with pytest.raises(ValueError, match=r"cannot read .*checkpoints/8.*try --checkpoint 4"):
         hypdist.load(interrupted.out)
+    assert len(hypdist.load(interrupted.out, checkpoint=4).labels) == 10
+    np.testing.assert_equal(hypdist.train(interrupted).model.head.get_weights(), whole[1])
+    assert "goes on from step 4" in capsys.readouterr().err and newest.with_suffix(".damaged").is_dir()
+
+
+def test_a_folder_in_use_is_refused(interrupted):
+    before = snapshot(interrupted.out)
+    with lock.locked(RunFolder(interrupted.out)), pytest.raises(ValueError, match="in use by another run"):
+        hypdist.train(interrupted)
+    assert snapshot(interrupted.out) == before

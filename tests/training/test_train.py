@@ -8,14 +8,21 @@ from flax import nnx
 
 import hypdist
 from hypdist.training.run_folder import RunFolder
-from tests.runs import LABELS, config, logged, snapshot, write_rows
+from tests.runs import LABELS, config, logged, snapshot, tensorboard, write_rows
 
 
 def test_a_run_learns_and_reports(tmp_path):
     valid = write_rows(tmp_path / "valid.tsv", 9, seed=1)
     valid.write_text(valid.read_text(encoding="utf-8") + "new\tkey1\n", encoding="utf-8")
     settings = config(
-        tmp_path, valid=valid, steps=None, epochs=12, checkpoint_every=50, learning_rate=0.1, max_norm=1.0
+        tmp_path,
+        valid=valid,
+        steps=None,
+        epochs=12,
+        checkpoint_every=50,
+        learning_rate=0.1,
+        max_norm=1.0,
+        profile="2:3",
     )
     classifier = hypdist.train(settings)
 
@@ -25,7 +32,11 @@ def test_a_run_learns_and_reports(tmp_path):
     assert capped[0] == 0 and 0.5 < capped[-1] <= 1
     assert logged(settings.out, "valid/p@1") == logged(settings.out, "valid/r@5") == [(50, 0.9), (60, 0.9)]
     assert logged(settings.out, "valid/p@5")[-1] == (60, 0.18)
-    assert b"valid/p_1" in next((settings.out / "tensorboard").iterdir()).read_bytes().replace(b"@", b"_")
+    assert tensorboard(settings.out, "valid/p@1") == [50, 60]
+    for name in ("c", "radius", "gradient_norm", "capped", "examples_per_second", "data_wait"):
+        assert tensorboard(settings.out, name) == list(steps)
+    assert list(settings.out.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
+    assert RunFolder(settings.out).steps() == [50, 60]
     assert RunFolder(settings.out).read().config == settings
     assert "jax" in json.loads((settings.out / "config.json").read_text())["versions"]
 
@@ -34,9 +45,13 @@ def test_a_run_learns_and_reports(tmp_path):
     assert sum(known.scores) == pytest.approx(1) and known.scores == sorted(known.scores, reverse=True)
 
 
-def test_the_mesh_does_not_change_a_run(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("negatives", [None, 3])
+def test_the_mesh_does_not_change_a_run(tmp_path, negatives):
     for mesh in ("1x1", "2x3"):
-        hypdist.train(config(tmp_path, out=tmp_path / mesh, mesh=mesh, feature_dropout=0.3))
+        hypdist.train(
+            config(tmp_path, out=tmp_path / mesh, mesh=mesh, feature_dropout=0.3, negatives=negatives)
+        )
     np.testing.assert_allclose(logged(tmp_path / "2x3", "loss"), logged(tmp_path / "1x1", "loss"), rtol=1e-5)
 
 
@@ -68,6 +83,7 @@ def test_the_users_own_encoder(tmp_path):
         hypdist.load(settings.out)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
     settings = config(tmp_path, log_every=100)
     with pytest.raises(FloatingPointError, match=r"not finite at step 7.*checkpoint of step 4"):
@@ -79,6 +95,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(t
     assert [step for step, _ in logged(settings.out, "loss")] == [4, 8, 12, 14]
 
 
+@pytest.mark.slow
 def test_weights_that_are_not_finite_are_never_saved(tmp_path):
     with pytest.raises(FloatingPointError, match=r"a weight is not finite after step 1.*no checkpoint"):
         hypdist.train(config(tmp_path, checkpoint_every=1, learning_rate=1e30, weight_decay=1e30))

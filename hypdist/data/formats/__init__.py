@@ -68,10 +68,14 @@ def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Iter
 
 def _guess(path: Path, top: list[str], reading: Reading, labelled: bool, text: bool) -> Format:
     first = next(itertools.chain((line for line in top if not line.startswith("#")), [""]))
-    if delimited.has_header(top, reading.wanted(labelled)) and not first.lstrip().startswith("{"):
+    if not first.lstrip().startswith("{") and delimited.has_header(top, reading.wanted(labelled)):
         # Among plain lines, "title" or "content" alone is just a text.
-        single = not labelled and not reading.text_column and not re.search("[\t,;|]", "".join(top[:1]))
-        if not single or top[0].strip('" \n').lower() == "text" or "\t" in "".join(top):
+        named = reading.text_column or files.suffix(path) in (".csv", ".tsv")
+        if (
+            named
+            or delimited.has_header(top, reading.wanted(True))
+            or delimited.has_header(top[:1], [["text"]])
+        ):
             return "csv"
     if re.match(r'\s*(\[\s*)?\{\s*"', first) or files.suffix(path) == ".json":
         return "jsonl"

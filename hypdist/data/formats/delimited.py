@@ -76,7 +76,7 @@ def columns(
         positions = [at for at in find_columns(wanted, header, str(path)) if at is not None]
         width = max(i for i, name in enumerate(header) if name) + 1
     elif _numbered(wanted) and top:
-        delimiter = next((d for d in "\t;|" if all(d in line for _, line in top)), ",")
+        delimiter = delimiter_of(top)
         positions, rows = [int(options[0]) - 1 for options in wanted], _rows(path, lines, delimiter)
         first = next(rows, (0, []))
         rows, width = itertools.chain([first], rows), max(len(first[1]), max(positions) + 1)
@@ -89,8 +89,8 @@ def columns(
             if len(cells) <= max(positions) or any(cells[width:]):
                 kind = DELIMITERS[delimiter]
                 raise UsageError(
-                    f"{path}, line {number}: expected {width} {kind}-separated fields and found {len(cells)}; "
-                    f"a field that holds a {kind} or a line break needs quotes around it"
+                    f"{path}, line {number}: expected {width} {kind}-separated fields and found "
+                    f"{len(cells)}; a field that holds a {kind} or a line break needs quotes around it"
                 )
             # Files joined with cat repeat their header.
             if not (
@@ -99,6 +99,11 @@ def columns(
                 yield number, [cells[position] for position in positions]
 
     return [header[position] if header else "" for position in positions], chosen()
+
+
+def delimiter_of(top: list[Line]) -> str:
+    """For a table with no header. Commas come last, because texts have them."""
+    return next((delimiter for delimiter in "\t;|" if all(delimiter in line for _, line in top)), ",")
 
 
 def _numbered(wanted: list[Sequence[str]]) -> bool:
@@ -141,8 +146,8 @@ def _rows(path: Path, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
             if quoted is not None and more:
                 if delimiter == "\t" and "\t" in quoted:
                     raise UsageError(
-                        f"{path}, line {number}: a quotation mark opens a field that runs over what look like "
-                        'further rows; if the mark is text, quote the whole field and write the mark as ""'
+                        f"{path}, line {number}: a quotation mark opens a field that runs over other rows; "
+                        'if the mark is text, quote the whole field and write the mark as ""'
                     )
                 text += more
                 for _ in range(more.count("\n")):

@@ -1,0 +1,103 @@
+"""What the classification recipes share: the split, the files, the run and its report."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import importlib.util
+import io
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+import hypdist
+from hypdist.cli.reporting import write_result
+from hypdist.errors import UsageError
+from hypdist.training.config import Config, Settings, values_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RecipeSettings(Settings):
+    tune: bool = False
+    """Evaluate on another tenth, kept out of training, and leave the held-out rows unseen."""
+
+
+class Row(NamedTuple):
+    id: str
+    label: str
+    text: str
+
+
+class Task(NamedTuple):
+    rows: list[Row]
+    edges: list[tuple[str, str]]
+    """The hierarchy's (child, parent) pairs."""
+    names: Mapping[str, str]
+    """What to show beside a label."""
+
+
+def package_folder(module: str, requirement: str) -> Path:
+    found = importlib.util.find_spec(module)
+    if found is None or found.origin is None:
+        raise UsageError(f"this recipe reads its data from a package: pip install {requirement}")
+    return Path(found.origin).parent
+
+
+def split(rows: list[Row], tune: bool) -> tuple[list[Row], list[Row]]:
+    """Training and evaluation rows. Tenth 0 is the one reported; settings are chosen on tenth 1."""
+    tenths = [(zlib.crc32(row.id.encode()) % 10, row) for row in rows]
+    return [row for tenth, row in tenths if tenth > tune], [row for tenth, row in tenths if tenth == tune]
+
+
+def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Path:
+    """Of the processes that share the folder, the first writes the file, and the rest leave it as it is."""
+    csv.writer(text := io.StringIO(), "excel-tab", lineterminator="\n").writerows([header, *rows])
+    content = text.getvalue().encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name("lock")):
+            if not path.exists() or path.read_bytes() != content:
+                path.with_suffix(".partial").write_bytes(content)
+                path.with_suffix(".partial").replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
+    """Writes the task's files into NAME-data beside the run folder, trains, and shows some predictions."""
+    from hypdist.data.cache import default_folder
+    from hypdist.training.run_folder import RunFolder
+
+    recipe.check()  # Bad options are reported before any file is written.
+    recipe.make_mesh()
+    task = make_task()
+    train, held_out = split(task.rows, recipe.tune)
+    beside = recipe.out.parent if RunFolder(recipe.out).local else recipe.cache or default_folder()
+    data = beside / f"{name}{'-tuning' * recipe.tune}-data"
+    settings = values_of(Settings, recipe)
+    if recipe.epochs is None and recipe.steps is None:
+        settings["epochs"] = epochs
+    classifier = hypdist.train(
+        Config(
+            train=write_table(data / "train.tsv", Row._fields, train),
+            valid=write_table(data / "valid.tsv", Row._fields, held_out),
+            hierarchy=write_table(data / "hierarchy.tsv", ("child", "parent"), task.edges),
+            **settings,
+        )
+    )
+
+    logged = [line for line in RunFolder(recipe.out).logged() if "valid/r@1" in line]
+    scores = (
+        f"top-1 {logged[-1]['valid/r@1']:.1%}, top-5 {logged[-1]['valid/r@5']:.1%}" if logged else "no score"
+    )
+    write_result(f"{scores} on {len(held_out):,} unseen rows")
+    shown = held_out[:: len(held_out) // 4]
+    for row, prediction in zip(shown, classifier.predict([row.text for row in shown], 3), strict=True):
+        write_result(f"\n{row.text}  (under {row.label})")
+        for label, score in zip(*prediction, strict=True):
+            mark = "*" if label == row.label else " "
+            write_result(f"  {mark} {score:6.1%}  {label:8} {task.names.get(str(label), '')}")

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from hypdist.data.columns import Columns
+from hypdist.data.corpus import Corpus
+from hypdist.data.rows import Row, Sparse
+from hypdist.data.vocabulary import Vocabulary
+
+
+def corpus(*contents):
+    return Corpus.of([Row([], content) for content in contents], "rows")
+
+
+def sparse(entries):
+    return Sparse(np.array(list(entries), np.int32), np.array(list(entries.values()), np.float32))
+
+
+def bag(featurizer, content):
+    weights, ids = featurizer.encode(corpus(content))
+    return {featurizer.terms[i]: weight for i, weight in zip(ids, weights.values, strict=True)}
+
+
+def test_bags_weigh_rare_words_more_and_cut_no_text_short():
+    long = " ".join(f"w{i}" for i in range(100))
+    vocabulary = Vocabulary.fit(corpus("Type 2 diabetes", "type 1", long), 1, 0, 1000)
+    weights = bag(vocabulary, "2 TYPE unknown")
+    assert weights.keys() == {"2", "type"} and weights["2"] > weights["type"]
+    assert np.linalg.norm(list(weights.values())) == pytest.approx(1)
+    assert len(bag(vocabulary, long)) == 100 and bag(vocabulary, "") == {}
+
+
+def test_the_vocabulary_keeps_the_commonest_terms():
+    assert Vocabulary.fit(corpus("a b c", "a b d", "b e"), 2, 0, 3).terms == ["a", "a b", "b"]
+
+
+def test_other_scripts():
+    assert Vocabulary.fit(corpus("हिन्दी भाषा", "Cafe\u0301"), 1, 0, 9).terms == ["café", "भाषा", "हिन्दी"]
+    vocabulary = Vocabulary.fit(corpus("東京都に住む"), 1, 3, 99)
+    assert bag(vocabulary, "明日東京都へ").keys() == {"#東京", "#京都", "#東京都"}
+
+
+def test_sparse_features_do_not_depend_on_their_units_or_the_size_of_their_ids():
+    columns = Columns.fit(corpus(sparse({5: 1000, 2_000_000_000: 0.01}), sparse({7: 1}), sparse({8: 1})), 9)
+    assert bag(columns, sparse({5: 1000, 6: 1, 2_000_000_000: 0.01})) == pytest.approx(
+        {5: 0.5**0.5, 2_000_000_000: 0.5**0.5}
+    )
+
+
+@pytest.mark.parametrize("form", [np.float32, lambda row: sparse(dict(enumerate(row, 1)))])
+def test_features_that_most_rows_have_are_standardised(form):
+    rows = corpus(*map(form, [[1000, 0.1, 3, 1], [1200, 0.3, 3, -1]]))
+    weights, _ = Columns.fit(rows, 9).encode(rows)
+    np.testing.assert_allclose(2 * weights.values, [-1, -1, 0, 1, 1, 1, 0, -1], atol=1e-5)
+
+
+def test_input_of_another_kind_is_refused():
+    columns = Columns.fit(corpus(np.ones(3, np.float32)), 9)
+    for featurizer, content, message in [
+        (columns, "a", "holds texts"),
+        (columns, np.ones(2, np.float32), "has 2 features a row, and this model takes 3"),
+        (Vocabulary.fit(corpus("a"), 1, 0, 9), sparse({1: 1}), "this model takes texts"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            featurizer.encode(corpus(content))

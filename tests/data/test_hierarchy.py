@@ -1,0 +1,56 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hypdist.data.hierarchy import Hierarchy
+
+EDGES = {("cat", "pet"), ("cat", "007"), ("pet", "NA"), ("007", "NA"), ("NA", "")}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "child\tparent\ncat\tpet\ncat\t007\npet\tNA\n007\tNA\nNA\t\n",
+        "\ufeffParent;Child;Note\r\npet;cat\r\n\r\n007;cat;x\r\nNA;pet\r\nNA;007\r\nNA;007\r\n",
+        "cat,pet\ncat,007\npet,NA\n007,NA",
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, content):
+    (tmp_path / "tree").write_bytes(content.encode())
+    assert set(Hierarchy.read(tmp_path / "tree").edges()) == EDGES
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("a,a\n", "cycle: a → a"),
+        ("leaf,a\na,b\nb,c\nc,a\nc,top\n", "cycle: (a → b → c → a|b → c → a → b|c → a → b → c)$"),
+        ("child,parent\n,a\n", "line 2: the child is empty"),
+        ("parent_id,id\n1,2\n", "line 1: name the hierarchy's columns"),
+        ("a,b,c\n", "line 1: name the hierarchy's columns"),
+        ("child,parent\n", "no rows"),
+        ("", "it is empty"),
+    ],
+)
+def test_a_bad_table_names_its_fault(tmp_path, content, message):
+    (tmp_path / "tree").write_text(content)
+    with pytest.raises(ValueError, match=f"tree.*{message}"):
+        Hierarchy.read(tmp_path / "tree")
+
+
+@given(st.sets(st.sampled_from(list(itertools.combinations(range(7), 2)))))
+def test_ancestors_and_distances_equal_a_plain_search(edges):
+    tree = Hierarchy.of([*((str(n), "") for n in range(7)), *((str(a), str(b)) for a, b in edges)])
+    up = np.where(np.eye(8), 0, np.inf)  # Node 7 stands above the roots.
+    for node in reversed(range(7)):
+        for parent in [b for a, b in edges if a == node] or [7]:
+            up[node] = np.minimum(up[node], 1 + up[parent])
+    for node in range(7):
+        assert tree.ancestors().part(node, node + 1).values.tolist() == [
+            n for n in range(7) if 0 < up[node, n] < 9
+        ]
+    left, right = np.divmod(np.arange(49), 7)
+    np.testing.assert_array_equal(tree.distances(left, right), (up[left] + up[right]).min(axis=1))
