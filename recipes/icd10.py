@@ -28,6 +28,7 @@ class Recipe(RecipeSettings):
     char_ngrams: int = 0
     logit_scale: float = 3.0
     feature_dropout: float = 0.1
+    label_smoothing: float = 0.0
     batch_size: int = 512
     learning_rate: float = 0.02
 

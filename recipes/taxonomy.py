@@ -60,7 +60,7 @@ class Recipe(Placement):
     """A folder for the points, their names and the results."""
     dim: int | None = None
     """Default: 5 up to 5,000 nodes, else 10."""
-    steps: int = 20_000
+    steps: int = 10_000
     """Steps to train for."""
     minutes: float | None = None
     """Train for this long, instead."""
@@ -68,8 +68,8 @@ class Recipe(Placement):
     """Nodes a step."""
     negatives: int = 256
     """Sampled nodes a step."""
-    learning_rate: float = 0.02
-    """Riemannian Adam's first rate. It falls linearly to zero."""
+    learning_rate: float | None = None
+    """Riemannian Adam's first rate, which falls linearly to zero. Default: 12 / epochs, at most 0.3."""
     logit_scale: float = 3.0
     """A factor on the distances."""
     measured: int | None = None
@@ -142,20 +142,25 @@ def embed(recipe: Recipe, ancestors: Ragged) -> tuple[DistanceHead, dict[str, fl
         return nnx.state((head, optimizer)), value
 
     children, width = np.flatnonzero(ancestors.lengths()), ancestors.lengths().max()
+    size = min(recipe.batch_size, len(children))
     steps, pairs, done, started = 0, 0, 0.0, time.monotonic()
+    pace = 1e12  # Steps in the whole time, at the present speed. The first ones only measure it.
     with progress(1000) as report:
         while done < 1:
+            # Points that move outwards too fast freeze there before they have found their direction.
+            total = steps + pace * (1 - done) if recipe.minutes else recipe.steps
+            first_rate = recipe.learning_rate or min(0.3, 12 * len(children) / (total * size))
             for _ in range(50 if recipe.minutes else min(50, recipe.steps - steps)):
-                nodes = rng.choice(children, min(recipe.batch_size, len(children)), replace=False)
+                nodes = rng.choice(children, size, replace=False)
                 above = ancestors.padded(nodes, width, -1)
                 # Other nodes' ancestors lie near the centre, so they are the likeliest to come too close.
                 hubs = np.resize(rng.permutation(np.unique(above)), max(1, recipe.negatives // 2))
-                rate = recipe.learning_rate * (1 - done)
-                state, value = step(state, rate, rng.integers(2**31), nodes, above, hubs)
+                state, value = step(state, first_rate * (1 - done), rng.integers(2**31), nodes, above, hubs)
                 steps, pairs = steps + 1, pairs + int(np.sum(above >= 0))
             status = f"step {steps}  loss {float(value):.3f}"
             seconds = on_leader(lambda: time.monotonic() - started)
-            done = seconds / (60 * recipe.minutes) if recipe.minutes else steps / recipe.steps
+            before, done = done, seconds / (60 * recipe.minutes) if recipe.minutes else steps / recipe.steps
+            pace = 50 / (done - before) if steps <= 100 else 0.95 * pace + 0.05 * 50 / (done - before)
             on_leader(functools.partial(report, int(1000 * done), status))
     return nnx.merge(graph, state)[0], {
         "steps": steps,

@@ -1,11 +1,33 @@
+"""Place a noun under its hypernym in WordNet 3.0: 73,973 training rows and 16,897 classes.
+
+    python recipes/wordnet.py --out runs/wordnet
+
+It takes the options of `hypdist train`. The nouns are Princeton's, from Debian's wordnet-base or the folder
+given as --wordnet; the files made from them go beside the run folder. docs/recipes.md has the results.
+"""
+
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
+import tyro
+
+from hypdist.cli.recipe import RecipeSettings, Row, Task, run
+from hypdist.cli.reporting import one_line_errors
 from hypdist.errors import UsageError
 
 DEBIAN_FOLDER = Path("/usr/share/wordnet")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(RecipeSettings):
+    """Train on WordNet's nouns with sampled classes, and evaluate on the held-out tenth."""
+
+    wordnet: Path = DEBIAN_FOLDER
+    """WordNet 3.0's dict folder."""
+    negatives: int | None = 2048
 
 
 class Synset(NamedTuple):
@@ -33,3 +55,22 @@ def synsets(folder: Path) -> list[Synset]:
         return Synset(offset, [word.replace("_", " ") for word in words], above, gloss.strip())
 
     return [synset(line) for line in lines if not line.startswith(" ")]  # The licence is indented.
+
+
+def task(folder: Path) -> Task:
+    """Each noun's lemmas and gloss, labelled with its first hypernym."""
+    nouns = synsets(folder)
+    return Task(
+        [Row(n.offset, n.hypernyms[0], f"{', '.join(n.lemmas)}: {n.gloss}") for n in nouns if n.hypernyms],
+        [(noun.offset, above) for noun in nouns for above in noun.hypernyms],
+        {noun.offset: noun.lemmas[0] for noun in nouns},
+    )
+
+
+def main(recipe: Recipe) -> None:
+    run(recipe, "wordnet", lambda: task(recipe.wordnet), epochs=6)
+
+
+if __name__ == "__main__":
+    with one_line_errors():
+        main(tyro.cli(Recipe))

@@ -11,13 +11,17 @@ from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 from hypdist.errors import UsageError
 
+SMALL = 20_000
+"""With fewer rows, a model fits the noise in its many weak features unless they are played down."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
     """The known features, by their id in the file or their position in a vector.
 
     Where most rows have most features, each is standardised and rows are dense. Otherwise each is divided
-    by its typical size and weighted by its inverse document frequency, and rows are sparse with length 1.
+    by its typical size and weighted by its inverse document frequency, or in small data by how much it
+    tells of a label; rows are then sparse, with length 1.
     """
 
     terms: list[int]
@@ -49,9 +53,10 @@ class Columns:
             varies = variance > 1e-13 * mean**2
             scale = varies / np.sqrt(np.where(varies, variance, 1) * len(kept))
             return cls(ids[kept].tolist(), scale.tolist(), mean.tolist(), width)
-        idf = 1 + np.log((1 + rows) / (1 + counts))
+        small = rows < SMALL and len(corpus.ids) * corpus.labels.lengths().mean() < 2e7
+        weight = _relevance(corpus, ids[kept], counts) if small else 1 + np.log((1 + rows) / (1 + counts))
         return cls(
-            ids[kept].tolist(), (idf * np.sqrt(counts / np.where(counts, squares, 1))).tolist(), None, None
+            ids[kept].tolist(), (weight * np.sqrt(counts / np.where(counts, squares, 1))).tolist(), None, None
         )
 
     @functools.cached_property
@@ -75,6 +80,24 @@ class Columns:
             return Ragged.from_lengths(matrix.ravel(), [len(terms)] * len(chunk)), np.empty(0, np.int32)
         weights = Ragged.from_lengths(values * scale[ids], np.bincount(owners, minlength=len(chunk)))
         return weights.normalized(), ids.astype(np.int32)
+
+
+def _relevance(corpus: Corpus, terms: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each feature, √(G / (rows with it + 5)), with G the most evidence that it favours one label.
+
+    G = a ln(a/e) − (a − e), for a rows with both where chance would give e.
+    """
+    present = np.isin(corpus.ids, terms) & (corpus.content.values != 0)
+    rows = np.repeat(np.arange(len(corpus)), corpus.content.lengths())[present]
+    owners, entries = corpus.labels.entries(rows)
+    _, labels, frequency = np.unique(corpus.labels.values, return_inverse=True, return_counts=True)
+    features = np.searchsorted(terms, corpus.ids[present])[owners]
+    pairs, both = np.unique(features * len(frequency) + labels[entries], return_counts=True)
+    features, labels = np.divmod(pairs, max(1, len(frequency)))
+    chance = np.minimum(counts[features] * frequency[labels] / len(corpus), both)
+    evidence = np.full(len(terms), 0.01)
+    np.maximum.at(evidence, features, both * np.log(both / chance) - (both - chance))
+    return np.sqrt(evidence / (counts + 5))
 
 
 def _ids(chunk: Corpus) -> np.ndarray:

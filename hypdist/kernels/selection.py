@@ -67,7 +67,9 @@ def xla_tile(device: Device, work: Shape) -> Shape:
     """A CPU's tile stays in its cache. An accelerator's is large enough to hide the cost of launching."""
     rows, logits = (512, 2**19) if device.platform == "cpu" else (4096, 2**24)
     rows = min(rows, work.rows)
-    return Shape(rows, min(round_up(logits // rows, 128), 2**13 if device.platform == "cpu" else 2**17))
+    classes = min(round_up(logits // rows, 128), 2**13 if device.platform == "cpu" else 2**17)
+    blocks = -(-work.classes // classes)  # Even, since a last block that is not full costs as much as any.
+    return Shape(rows, round_up(-(-work.classes // blocks), 64))
 
 
 def ranking_tile(device: Device) -> tuple[int, int] | None:

@@ -154,17 +154,19 @@ def _lookup(module: ShardedTable, name: str, ids: Array, layout: Layout) -> Arra
 
 
 class Embedding(ShardedTable):
-    """`embedding` (num_embeddings, dim), drawn N(0, 0.1²), with its rows split over the mesh axes `row_axis`.
+    """`embedding` (num_embeddings, dim), drawn N(0, scale²), with its rows split over the axes `row_axis`.
 
     Calling it maps ids (...) to rows (..., dim). −1 gives zeros, and any other id out of range NaN.
     """
 
     class_dims: ClassVar[dict[str, int]] = {"embedding": 0}
 
-    def __init__(self, num_embeddings: int, dim: int, *, rngs: nnx.Rngs, row_axis: Axes = MODEL) -> None:
+    def __init__(
+        self, num_embeddings: int, dim: int, *, rngs: nnx.Rngs, scale: float = 0.1, row_axis: Axes = MODEL
+    ) -> None:
         require_positive(num_embeddings=num_embeddings, dim=dim)
         super().__init__(num_embeddings, row_axis)
-        self.embedding = self.class_param("embedding", Draw("normal", 0.1), (dim,), rngs, jnp.float32)
+        self.embedding = self.class_param("embedding", Draw("normal", scale), (dim,), rngs, jnp.float32)
 
     def __call__(self, ids: ArrayLike) -> Array:
         return self.lookup("embedding", ids)

@@ -144,7 +144,7 @@ class Settings(Placement, Architecture):
     """The first rate. It falls linearly to zero."""
     weight_decay: float = 0.0
     """Decoupled decay toward the origin."""
-    label_smoothing: float = 0.0
+    label_smoothing: Annotated[float, _ADAPTS] = _AutoFloat(0.0)
     """The share of the target that is spread over all classes."""
     seed: int = 0
     """Sets the initial weights, the order of examples, the dropout and the sampled classes."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 from typing import Any
 
+from hypdist.data.columns import SMALL
 from hypdist.data.corpus import Corpus
 from hypdist.training.config import Auto, Config, values_of
 from hypdist.training.record import Record
@@ -40,17 +42,19 @@ def _plain(value: Any) -> Any:
 
 def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
     """docs/training.md gives these rules, and how they were chosen."""
-    short_texts = corpus.kind == "text" and len(corpus.content.values) < 500 * len(corpus)
-    batch_size = 32 if rows < 2_000 else 128 if rows < 20_000 else 512 if rows < 200_000 else 1024
-    small = rows < 20_000
+    size = bisect.bisect([2_000, SMALL, 200_000], rows)
+    text, small = corpus.kind == "text", rows < SMALL
+    few_sparse_rows = small and corpus.kind == "sparse"
+    rate = 0.003 if few_sparse_rows and size else 0.01 if small else 0.02
     return {
         "dim": 128,
-        "batch_size": batch_size,
-        "epochs": 30 if rows < 2_000 else 15 if small else 8 if rows < 200_000 else 5,
-        "learning_rate": {"adam": 0.01 if small else 0.02, "adagrad": 0.2, "sgd": 1.0}[config.optimizer],
+        "batch_size": (32, 128, 512, 1024)[size],
+        "epochs": (30, 10, 8, 5)[size],
+        "learning_rate": rate * {"adam": 1, "adagrad": 15, "sgd": 50}[config.optimizer],
         "logit_scale": 3.0,
-        "feature_dropout": 0.1 if corpus.kind == "dense" else 0.5 if small else 0.2,
-        "ngrams": 2 if corpus.kind == "text" else 1,
-        "char_ngrams": 4 if short_texts else 0,
-        "max_features": 200_000 if rows < 200_000 else 1_000_000,
+        "label_smoothing": 0.3 * (few_sparse_rows and config.loss == "softmax" and not config.negatives),
+        "feature_dropout": 0.1 if not text else 0.5 if small else 0.2,
+        "ngrams": 2 if text else 1,
+        "char_ngrams": 4 if text and len(corpus.content.values) < 200 * len(corpus) else 0,
+        "max_features": 1_000_000 if size == 3 else 200_000,
     }

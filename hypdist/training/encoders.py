@@ -17,7 +17,7 @@ class BagEncoder(Embedding):
 
     def __init__(self, num_features: int, dim: int, dropout: float, sharded: bool, *, rngs: nnx.Rngs) -> None:
         axes = jax.sharding.get_abstract_mesh().axis_names if sharded else None
-        super().__init__(num_features, dim, rngs=rngs, row_axis=axes)
+        super().__init__(num_features, dim, rngs=rngs, scale=0.03, row_axis=axes)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
 
     def __call__(self, features: Packed | Bag | Array) -> Array:  # type: ignore[override]

@@ -35,6 +35,7 @@ _FORMAT_1_DEFAULTS = {
         "feature_dropout": 0.1,
         "learning_rate": 0.02,
         "epochs": 10,
+        "label_smoothing": 0.0,
     },
 }
 

@@ -76,7 +76,8 @@ def test_predict_answers_before_its_input_ends(run):
 
 @pytest.mark.parametrize("verb", ["", "train"])
 def test_help_needs_no_jax(verb):
-    program = f"import sys; sys.modules.update(jax=None, numpy=None); from hypdist.cli import main; main('{verb} -h'.split())"
+    program = "import sys; sys.modules.update(jax=None, numpy=None); from hypdist.cli import main; "
+    program += f"main('{verb} -h'.split())"
     assert "train" in subprocess.check_output([sys.executable, "-c", program], encoding="utf-8")
 
 

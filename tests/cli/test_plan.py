@@ -55,7 +55,8 @@ def test_it_compares_meshes_and_counts_the_gradient_of_a_replicated_table(capsys
 @pytest.mark.slow
 def test_a_hundred_million_classes_allocate_nothing():
     args = "plan --classes 100000000 --dim 128 --batch-size 4096 --mesh 1x64 --json".split()  # noqa: SIM905
-    program = f"from hypdist.cli import main; main({args}); print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    program = f"from hypdist.cli import main; main({args}); "
+    program += "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     answer, peak = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert (
         json.loads(answer)["parameters_bytes"] == 4 * (130 * 100_000_000 // 64 + 128)

@@ -46,6 +46,13 @@ def test_sparse_features_do_not_depend_on_their_units_or_the_size_of_their_ids()
     )
 
 
+def test_in_small_data_a_feature_that_tells_the_label_weighs_more():
+    rows = [Row([i % 4], sparse({i % 4: 1, 10 + i % 5: 1})) for i in range(100)]
+    weights = bag(Columns.fit(Corpus.of(rows, "rows"), 99), sparse({0: 1, 10: 1}))
+    expected = np.sqrt([(25 * np.log(4) - 25 * 0.75) / 30, 0.01 / 25])
+    assert weights[0] / weights[10] == pytest.approx(expected[0] / expected[1], rel=1e-5)
+
+
 @pytest.mark.parametrize("form", [np.float32, lambda row: sparse(dict(enumerate(row, 1)))])
 def test_features_that_most_rows_have_are_standardised(form):
     rows = corpus(*map(form, [[1000, 0.1, 3, 1], [1200, 0.3, 3, -1]]))

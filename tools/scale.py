@@ -1,0 +1,113 @@
+"""Times the trainer's whole sampled step at two class counts, and measures a real run's memory.
+
+    python -m tools.scale [--classes 10000000] [--heads NAME ...]
+
+It prints Markdown. The memory is read from /proc, so it needs Linux.
+"""
+
+from __future__ import annotations
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import hypdist
+from hypdist.data.batches import Batch
+from hypdist.data.features import Packed
+from hypdist.sharding.mesh import with_auto_axes
+from hypdist.training.config import Architecture
+from hypdist.training.planning import FEATURES_A_ROW, abstract_run, cost
+from hypdist.training.run_folder import RunFolder
+from hypdist.training.state import Blueprint
+from hypdist.training.step import compiled_step
+from tools.timing import print_table
+
+BATCH, DIM, NEGATIVES, FEATURES = 256, 32, 8192, 10_000
+
+
+def architecture(head: str) -> Architecture:
+    return Architecture(head=head, dim=DIM, batch_size=BATCH, negatives=NEGATIVES)  # type: ignore[arg-type]
+
+
+def step_times(head: str, counts: Sequence[int], rounds: int) -> list[float]:
+    """Median seconds. The counts take turns, and each step has a new batch, so no row is in cache."""
+    mesh, rng = with_auto_axes(hypdist.make_mesh(1, 1)), np.random.default_rng(0)
+    with jax.set_mesh(mesh):
+        runs = [abstract_run(architecture(head), count, FEATURES) for count in counts]
+        blueprints = [Blueprint(record, mesh, None, training=True) for record in runs]
+        steps, states = list(map(compiled_step, blueprints)), [one.initial() for one in blueprints]
+        times = np.zeros((rounds, len(counts)))
+        for turn, index in np.ndindex(times.shape):
+            ids = rng.integers(FEATURES, size=BATCH * FEATURES_A_ROW, dtype=np.int32)
+            bags = Packed(ids, np.ones(len(ids), np.float32), np.full(BATCH, FEATURES_A_ROW, np.int32))
+            batch = Batch(bags, rng.integers(counts[index], size=(BATCH, 1), dtype=np.int32))
+            started = time.perf_counter()
+            states[index], _ = jax.block_until_ready(
+                steps[index](states[index], batch, np.zeros(1, np.int32))
+            )
+            times[turn, index] = time.perf_counter() - started
+    return np.median(times, axis=0).tolist()
+
+
+def peaks(folder: Path, head: str, steps: int, devices: int) -> tuple[float, float]:
+    """A `hypdist train` process's peak GiB: ten steps before its save, and in all."""
+    command = [sys.executable, "-m", "hypdist", "train", "rows.txt", "--out", "run", "--cache", "cache"]
+    options = {"head": head, "dim": DIM, "batch-size": BATCH, "negatives": NEGATIVES, "steps": steps}
+    options |= {"simulate": devices, "log-every": 5, "keep-checkpoints": 1}
+    command += [word for name, value in options.items() for word in (f"--{name}", str(value))]
+    training = peak = 0.0
+    with subprocess.Popen(command, cwd=folder) as process:
+        while process.poll() is None:
+            before_save = all(line["step"] < steps - 10 for line in RunFolder(folder / "run").logged())
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
+            peak = int(status.split()[0]) / 2**20 if status else peak
+            training = peak if before_save else training
+            time.sleep(0.05)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    return training, peak
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--classes", type=int, default=10_000_000)
+    parser.add_argument("--heads", nargs="+", default=["hyperboloid-busemann", "poincare", "distance", "fgg"])
+    parser.add_argument("--rounds", type=int, default=41)
+    args = parser.parse_args(argv)
+
+    head, rng = args.heads[0], np.random.default_rng(0)
+    planned = cost(abstract_run(architecture(head), args.classes, FEATURES), hypdist.make_mesh(1, 1))
+    held = (planned.parameters + planned.optimizer_state) / 2**30
+    with tempfile.TemporaryDirectory() as scratch:
+        with (Path(scratch) / "rows.txt").open("w") as file:
+            print(25_000, FEATURES, args.classes, file=file)
+            for label in rng.integers(args.classes, size=25_000):
+                print(label, *(f"{i}:1" for i in rng.integers(FEATURES, size=FEATURES_A_ROW)), file=file)
+        runs = {
+            "new, on 1×1": peaks(Path(scratch), head, 50, 1),
+            "resumed on 1×3": peaks(Path(scratch), head, 100, 3),
+        }
+    print_table(
+        f"Peak memory of `hypdist train`, GiB: {args.classes:,} classes, {head}, {held:.2f} of weights and state",
+        ["", "while training", "with the save"],
+        ([name, *(f"{value:.2f}" for value in found)] for name, found in runs.items()),
+    )
+
+    counts = (args.classes // 100, args.classes)
+    times = ((name, *step_times(name, counts, args.rounds)) for name in args.heads)
+    print_table(
+        f"A whole step, ms: {NEGATIVES:,} negatives, batch {BATCH}, dim {DIM}, Adam, jax {jax.__version__}",
+        ["", *(f"{count:,} classes" for count in counts), "ratio"],
+        ([name, f"{1e3 * few:.1f}", f"{1e3 * many:.1f}", f"{many / few:.2f}"] for name, few, many in times),
+    )
+
+
+if __name__ == "__main__":
+    main()
