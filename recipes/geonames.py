@@ -21,15 +21,16 @@ from hypdist.cli.reporting import one_line_errors
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeSettings):
-    """Train on GeoNames with sampled classes, and evaluate on the held-out tenth."""
+    """Train on GeoNames with sampled classes, by default for 3 epochs, and evaluate on the held-out tenth."""
 
     cities: Literal[15000, 5000, 1000, 500] = 15000
     """The least population of a city."""
     dim: int = 128
     ngrams: int = 1
     char_ngrams: int = 4
-    negatives: int | None = 4096
-    checkpoint_every: int = 3000
+    negatives: int | None = 2048
+    max_features: int = 500_000
+    checkpoint_every: int = 4000
 
 
 def task(population: int) -> Task:
@@ -52,7 +53,7 @@ def task(population: int) -> Task:
 
 
 def main(recipe: Recipe) -> None:
-    run(recipe, f"cities{recipe.cities}", lambda: task(recipe.cities), epochs=8)
+    run(recipe, f"cities{recipe.cities}", lambda: task(recipe.cities), epochs=3)
 
 
 if __name__ == "__main__":

@@ -26,8 +26,8 @@ import hypdist
 from hypdist.training.run_folder import RunFolder
 from tools import launch
 
-STEPS = 120
-OPTIONS = f"--steps {STEPS} --checkpoint-every 10 --log-every 1"
+STEPS = 60
+OPTIONS = f"--steps {STEPS} --checkpoint-every 5 --log-every 1"
 OPTIONS += " --dim 8 --batch-size 16 --negatives 16 --head poincare"
 KILLS_A_RUN = 5
 

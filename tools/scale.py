@@ -1,6 +1,7 @@
 """Times the trainer's whole sampled step at two class counts, and measures a real run's memory.
 
     python -m tools.scale [--classes 10000000] [--heads NAME ...]
+    python -m tools.scale --run runs/icd10-sampled
 
 It prints Markdown. The memory is read from /proc, so it needs Linux.
 """
@@ -8,22 +9,26 @@ It prints Markdown. The memory is read from /proc, so it needs Linux.
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import hypdist
-from hypdist.data.batches import Batch
+from hypdist.data.batches import Batch, batches
 from hypdist.data.features import Packed
 from hypdist.sharding.mesh import with_auto_axes
+from hypdist.sharding.processes import Share
 from hypdist.training.config import Architecture
 from hypdist.training.planning import FEATURES_A_ROW, abstract_run, cost
+from hypdist.training.preparation import prepare
+from hypdist.training.record import Record
 from hypdist.training.run_folder import RunFolder
 from hypdist.training.state import Blueprint
 from hypdist.training.step import compiled_step
@@ -36,24 +41,44 @@ def architecture(head: str) -> Architecture:
     return Architecture(head=head, dim=DIM, batch_size=BATCH, negatives=NEGATIVES)  # type: ignore[arg-type]
 
 
-def step_times(head: str, counts: Sequence[int], rounds: int) -> list[float]:
-    """Median seconds. The counts take turns, and each step has a new batch, so no row is in cache."""
-    mesh, rng = with_auto_axes(hypdist.make_mesh(1, 1)), np.random.default_rng(0)
-    with jax.set_mesh(mesh):
-        runs = [abstract_run(architecture(head), count, FEATURES) for count in counts]
-        blueprints = [Blueprint(record, mesh, None, training=True) for record in runs]
+def step_times(runs: Sequence[tuple[Record, Iterator[Batch]]], rounds: int) -> list[float]:
+    """Median seconds. The runs take turns, and each step has a new batch, so no row is in cache."""
+    with jax.set_mesh(mesh := with_auto_axes(hypdist.make_mesh(1, 1))):
+        blueprints = [Blueprint(record, mesh, None, training=True) for record, _ in runs]
         steps, states = list(map(compiled_step, blueprints)), [one.initial() for one in blueprints]
-        times = np.zeros((rounds, len(counts)))
+        times = np.zeros((rounds, len(runs)))
         for turn, index in np.ndindex(times.shape):
-            ids = rng.integers(FEATURES, size=BATCH * FEATURES_A_ROW, dtype=np.int32)
-            bags = Packed(ids, np.ones(len(ids), np.float32), np.full(BATCH, FEATURES_A_ROW, np.int32))
-            batch = Batch(bags, rng.integers(counts[index], size=(BATCH, 1), dtype=np.int32))
+            inputs = next(runs[index][1]), np.zeros(1, np.int32)
             started = time.perf_counter()
-            states[index], _ = jax.block_until_ready(
-                steps[index](states[index], batch, np.zeros(1, np.int32))
-            )
+            states[index], _ = jax.block_until_ready(steps[index](states[index], *inputs))
             times[turn, index] = time.perf_counter() - started
     return np.median(times, axis=0).tolist()
+
+
+def made_up_run(head: str, classes: int) -> tuple[Record, Iterator[Batch]]:
+    def stream() -> Iterator[Batch]:
+        rng = np.random.default_rng(0)
+        while True:
+            ids = rng.integers(FEATURES, size=BATCH * FEATURES_A_ROW, dtype=np.int32)
+            bags = Packed(ids, np.ones(len(ids), np.float32), np.full(BATCH, FEATURES_A_ROW, np.int32))
+            yield Batch(bags, rng.integers(classes, size=(BATCH, 1), dtype=np.int32))
+
+    return abstract_run(architecture(head), classes, FEATURES), stream()
+
+
+def against_the_full_softmax(run: Path, rounds: int) -> None:
+    config, runs = RunFolder(run).read().config, []
+    for negatives in (None, config.negatives):
+        record, _, data, _ = prepare(
+            dataclasses.replace(config, negatives=negatives), None, False, None, None
+        )
+        runs.append((record, batches(data, config.batch_size, Share(), range(rounds), seed=0)))
+    full, sampled = step_times(runs, rounds)
+    print_table(
+        f"A whole step of {run.name}, ms",
+        ["all classes", f"{config.negatives} negatives", "ratio"],
+        [[f"{1e3 * full:.1f}", f"{1e3 * sampled:.1f}", f"{full / sampled:.2f}"]],
+    )
 
 
 def peaks(folder: Path, head: str, steps: int, devices: int) -> tuple[float, float]:
@@ -80,7 +105,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--classes", type=int, default=10_000_000)
     parser.add_argument("--heads", nargs="+", default=["hyperboloid-busemann", "poincare", "distance", "fgg"])
     parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--run", type=Path, help="instead, time this sampled run's step against the full one")
     args = parser.parse_args(argv)
+    if args.run:
+        against_the_full_softmax(args.run, args.rounds)
+        return
 
     head, rng = args.heads[0], np.random.default_rng(0)
     planned = cost(abstract_run(architecture(head), args.classes, FEATURES), hypdist.make_mesh(1, 1))
@@ -95,13 +124,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             "resumed on 1×3": peaks(Path(scratch), head, 100, 3),
         }
     print_table(
-        f"Peak memory of `hypdist train`, GiB: {args.classes:,} classes, {head}, {held:.2f} of weights and state",
+        f"Peak GiB of `hypdist train`: {args.classes:,} classes, {head}, {held:.2f} of weights and state",
         ["", "while training", "with the save"],
         ([name, *(f"{value:.2f}" for value in found)] for name, found in runs.items()),
     )
 
     counts = (args.classes // 100, args.classes)
-    times = ((name, *step_times(name, counts, args.rounds)) for name in args.heads)
+    times = ((name, *step_times([made_up_run(name, n) for n in counts], args.rounds)) for name in args.heads)
     print_table(
         f"A whole step, ms: {NEGATIVES:,} negatives, batch {BATCH}, dim {DIM}, Adam, jax {jax.__version__}",
         ["", *(f"{count:,} classes" for count in counts), "ratio"],

@@ -12,6 +12,7 @@
 # Five minutes before the limit, the processes get SIGTERM, save, and exit with 143.
 #SBATCH --signal=TERM@300
 
+trap : TERM  # The shell must outlive the save.
 srun "$@" --cluster slurm
 status=$?
 

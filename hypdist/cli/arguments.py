@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
+from hypdist.cli.reporting import reserve_standard_output
 from hypdist.data.rows import Reading
 from hypdist.training.config import Placement, values_of
 
@@ -31,6 +32,8 @@ class Trained(Placement):
     def load(self) -> Classifier:
         from hypdist.training.inference import load
 
+        if self.coordinator or self.cluster:
+            reserve_standard_output()
         checkpoint = int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
         return load(self.run_dir, mesh=self.make_mesh(), checkpoint=checkpoint)  # type: ignore[arg-type]
 

@@ -26,6 +26,13 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(141)
 
 
+def reserve_standard_output() -> None:
+    """Sends to standard error what libraries print from C, as Gloo does on each new connection."""
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+
+
 def write_result(text: str) -> None:
     """A line of standard output, from the leader alone, and in UTF-8 under any locale."""
     from hypdist.sharding.processes import is_leader

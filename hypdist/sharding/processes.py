@@ -55,7 +55,7 @@ def on_leader(function: Callable[[], Any]) -> Any:
     message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
     with jax.set_mesh(None):
         size = multihost_utils.broadcast_one_to_all(np.int32(len(message)))
-        received = multihost_utils.broadcast_one_to_all(np.resize(message, size))
+        received = multihost_utils.broadcast_one_to_all(np.resize(message, int(size)))
     outcome = json.loads(received.astype(np.uint8).tobytes())
     if "error" in outcome:
         raise UsageError(outcome["error"])

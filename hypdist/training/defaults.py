@@ -45,7 +45,7 @@ def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
     size = bisect.bisect([2_000, SMALL, 200_000], rows)
     text, small = corpus.kind == "text", rows < SMALL
     few_sparse_rows = small and corpus.kind == "sparse"
-    rate = 0.003 if few_sparse_rows and size else 0.01 if small else 0.02
+    rate = (0.01, 0.004 if text else 0.003, 0.02, 0.02)[size]
     return {
         "dim": 128,
         "batch_size": (32, 128, 512, 1024)[size],
@@ -53,7 +53,7 @@ def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
         "learning_rate": rate * {"adam": 1, "adagrad": 15, "sgd": 50}[config.optimizer],
         "logit_scale": 3.0,
         "label_smoothing": 0.3 * (few_sparse_rows and config.loss == "softmax" and not config.negatives),
-        "feature_dropout": 0.1 if not text else 0.5 if small else 0.2,
+        "feature_dropout": 0.1 if not text else 0.3 if small else 0.2,
         "ngrams": 2 if text else 1,
         "char_ngrams": 4 if text and len(corpus.content.values) < 200 * len(corpus) else 0,
         "max_features": 1_000_000 if size == 3 else 200_000,

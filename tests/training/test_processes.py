@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 HYPDIST = [sys.executable, "-m", "hypdist"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-STEPS = 150
+STEPS = 40
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 
 def training(folder, out, *more):
-    options = f"--dim 4 --batch-size 8 --steps {STEPS} --log-every 1 --checkpoint-every 50 --negatives 4"
+    options = f"--dim 4 --batch-size 8 --steps {STEPS} --log-every 1 --checkpoint-every 20 --negatives 4"
     files = [
         "train",
         str(folder / "train.tsv"),
@@ -146,7 +146,7 @@ def test_the_launcher_predicts_each_row_once(folder, alone):
 
 @pytest.mark.parametrize("victim, number", [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_when_one_dies_or_freezes_the_other_exits(folder, victim, number):
-    options = training(folder, f"dies{victim}", "--simulate", "2", "--peer-timeout", "10")
+    options = training(folder, f"dies{victim}", "--simulate", "2", "--peer-timeout", "10", "--steps", "99999")
     processes = launch.start(2, HYPDIST + options, **PIPES)
     try:
         wait_for_a_step(folder / f"dies{victim}", processes)
