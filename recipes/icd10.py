@@ -43,7 +43,8 @@ def task() -> Task:
             yield Row(code, label, diag.findtext("desc", ""))
             yield from below(diag, code)
 
-    rows, edges = [], []
+    rows: list[Row] = []
+    edges = []
     for chapter in ElementTree.parse(source).iter("chapter"):
         for section in chapter.iter("section"):
             rows += below(section, block := f"block:{section.get('id')}")

@@ -102,7 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         duration, expected = time.monotonic() - started, trial.weights("whole")
         while kills < args.kills:
             runs += 1
-            name, notes, moved = f"run{runs}", [], runs % 3 == 0
+            name, moved = f"run{runs}", runs % 3 == 0
+            notes: list[str] = []
             folder = RunFolder(trial.folder / name)
             while len(notes) < KILLS_A_RUN and kills < args.kills:
                 in_save = kills % 2 == 0

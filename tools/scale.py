@@ -130,11 +130,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
 
     counts = (args.classes // 100, args.classes)
-    times = ((name, *step_times([made_up_run(name, n) for n in counts], args.rounds)) for name in args.heads)
+    times = ((name, step_times([made_up_run(name, n) for n in counts], args.rounds)) for name in args.heads)
     print_table(
         f"A whole step, ms: {NEGATIVES:,} negatives, batch {BATCH}, dim {DIM}, Adam, jax {jax.__version__}",
         ["", *(f"{count:,} classes" for count in counts), "ratio"],
-        ([name, f"{1e3 * few:.1f}", f"{1e3 * many:.1f}", f"{many / few:.2f}"] for name, few, many in times),
+        ([name, f"{1e3 * few:.1f}", f"{1e3 * many:.1f}", f"{many / few:.2f}"] for name, (few, many) in times),
     )
 
 

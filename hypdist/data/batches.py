@@ -80,7 +80,7 @@ def batches(source: Source, batch_size: int, share: Share, steps: range, seed: i
     """
     import grain  # Predicting does without it.
 
-    per_epoch, size = batches_per_epoch(len(source), batch_size), round_up(batch_size, share.count)
+    per_epoch, size = batches_per_epoch(len(source), batch_size), round_up(batch_size, share.devices)
 
     @functools.lru_cache(maxsize=1)
     def order(epoch: int) -> np.ndarray:

@@ -30,7 +30,7 @@ class Names:
         self._ids: dict[str, int] = {}
 
     def __call__(self, labels: Iterable[Label]) -> list[int]:
-        ids = {}
+        ids: dict[int, None] = {}
         for label in labels:
             ids[index := self._ids.setdefault(str(label), len(self.labels))] = None
             if index == len(self.labels):

@@ -115,7 +115,8 @@ class Elements:
 
 def scan(cache: Cache, dataset: Any, role: str) -> tuple[Features, Ragged, list[Label]]:
     """Reads a data set once, for its labels. Features that have no random access are written to the cache."""
-    names, labels = Names(), []
+    names = Names()
+    labels: list[list[int]] = []
     examples = map(split, dataset)
     structure = None
 

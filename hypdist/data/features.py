@@ -64,7 +64,7 @@ class Bags:
         size = size if lengths.sum() <= size else power_of_two(int(lengths.sum()))
         entries = self.weights.entries(rows)[1]
         entries = share.of(
-            np.pad(entries, (0, round_up(size, share.count) - len(entries)), constant_values=-1)
+            np.pad(entries, (0, round_up(size, share.devices) - len(entries)), constant_values=-1)
         )
         real = entries[entries >= 0]  # The padding is last.
         ids, weights = np.full(len(entries), -1, np.int32), np.zeros(len(entries), np.float32)

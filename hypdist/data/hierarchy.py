@@ -24,12 +24,12 @@ class Hierarchy:
     def read(cls, path: Path) -> Hierarchy:
         """From a table with `child` and `parent` columns, or with just those two and no header."""
         top, lines = delimited.peek(path)
+        if not top:
+            raise UsageError(f"{path} needs children and their parents, and it is empty")
         named = delimited.has_header([line for _, line in top], [["child"], ["parent"]])
-        wanted: list[Sequence[str]] = [["child"], ["parent"]] if named or not top else [["1"], ["2"]]
+        wanted: list[Sequence[str]] = [["child"], ["parent"]] if named else [["1"], ["2"]]
         if (
-            not named
-            and top
-            and (
+            not named and (
                 "parent" in top[0][1].lower()
                 or top[0][1].strip(",;\t\n").count(delimited.delimiter_of(top)) > 1
             )

@@ -74,7 +74,7 @@ class Share(NamedTuple):
     """The parts of a batch, cut in one part for each device of a mesh, that this process's devices take."""
 
     parts: tuple[int, ...] = (0,)
-    count: int = 1
+    devices: int = 1
 
     @classmethod
     def on(cls, mesh: Mesh) -> Share:
@@ -88,7 +88,9 @@ class Share(NamedTuple):
 
     def of(self, array: np.ndarray) -> np.ndarray:
         return (
-            array if len(self.parts) == self.count else array.reshape(self.count, -1)[[*self.parts]].ravel()
+            array
+            if len(self.parts) == self.devices
+            else array.reshape(self.devices, -1)[[*self.parts]].ravel()
         )
 
 

@@ -175,3 +175,13 @@ class Embedding(ShardedTable):
 def tables_in(model: nnx.Module) -> dict[tuple[str | int, ...], ShardedTable]:
     """Each of a model's tables, by its path."""
     return {path: node for path, node in nnx.iter_modules(model) if isinstance(node, ShardedTable)}  # type: ignore[misc]
+
+
+def unpadded(model: nnx.Module, arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
+    """Arrays that are named by their dotted paths in `model`, on the host and without its tables' padding."""
+    whole = {name: on_host(array) for name, array in arrays.items()}
+    for path, table in tables_in(model).items():
+        for parameter in table.class_dims:
+            name = ".".join(map(str, (*path, parameter)))
+            whole[name] = whole[name][tuple(map(slice, table._shape(parameter)))]
+    return whole

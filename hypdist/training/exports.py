@@ -13,7 +13,7 @@ from flax import nnx
 
 from hypdist.errors import UsageError
 from hypdist.sharding.processes import on_leader
-from hypdist.sharding.table import on_host, tables_in
+from hypdist.sharding.table import unpadded
 from hypdist.training.model import Model
 from hypdist.training.record import Record
 from hypdist.training.run_folder import RunFolder
@@ -21,11 +21,7 @@ from hypdist.training.state import Blueprint, arrays_of
 
 
 def write(out: Path, record: Record, model: Model) -> None:
-    weights = {name: on_host(array) for name, array in arrays_of(nnx.state(model)).items()}
-    for path, table in tables_in(model).items():
-        for parameter, dim in table.class_dims.items():
-            name = ".".join(map(str, (*path, parameter)))
-            weights[name] = weights[name][(*[slice(None)] * dim, slice(table.num_classes))]
+    weights = unpadded(model, arrays_of(nnx.state(model)))
 
     def write_files() -> None:
         if out.exists() and not (out.is_dir() and not any(out.iterdir())):

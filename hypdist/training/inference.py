@@ -101,7 +101,7 @@ class Classifier:
         graph, state = nnx.split(self.model)
         share, k = Share.on(self._mesh), min(k, len(self.labels))
         most = max(self._record.config.batch_size, 1 if self._record.own_encoder else 256)
-        size = round_up(min(most, power_of_two(len(dataset))), share.count)
+        size = round_up(min(most, power_of_two(len(dataset))), share.devices)
         for start in range(0, len(dataset), size):
             rows = dataset.rows(np.arange(start, min(start + size, len(dataset))))
             with jax.set_mesh(self._mesh):

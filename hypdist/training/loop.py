@@ -13,7 +13,7 @@ from flax import nnx
 
 from hypdist.data.batches import Batch
 from hypdist.errors import DivergedError
-from hypdist.sharding.processes import Share, is_leader, to_devices
+from hypdist.sharding.processes import Share, is_leader, on_leader, to_devices
 from hypdist.terminal import console
 from hypdist.training import signals
 from hypdist.training.checkpoints import Saver
@@ -41,6 +41,15 @@ def run(
         logs = stack.enter_context(Logs(folder, start, total)) if is_leader() else None
         profiler = stack.enter_context(contextlib.ExitStack())
         stack.callback(saver.wait)
+
+        def validate(step: int, state: nnx.State) -> None:
+            scores = evaluate(state) if evaluate else None
+            if logs and scores:
+                logs.validation(step, scores)
+
+        if start and start % config.checkpoint_every == 0 and not on_leader(lambda: folder.validated(start)):
+            validate(start, state)
+        window.restart()
         for step, batch in enumerate(window.timed(stream), start + 1):
             if step in profiled and step == max(profiled.start, start + 1):
                 profiler.enter_context(jax.profiler.trace(str(folder.events)))
@@ -60,11 +69,10 @@ def run(
             metrics = window.metrics(step)
             if logs:
                 logs.training(step, metrics)
+            if step == total:  # A finished run is never opened again, so its last scores come first.
+                validate(step, state)
             if due:
-                scores = evaluate(state) if evaluate and (step == total or not stop) else None
                 if logs:
-                    if scores:
-                        logs.validation(step, scores)
                     logs.publish()
                 saver.save(step, state)
             if stop and step < total:
@@ -72,6 +80,8 @@ def run(
                 if logs:
                     console().print(f"saved step {step} and stopped; repeat the command to go on")
                 raise signals.ending(stop)
+            if due and step < total:
+                validate(step, state)
             window.restart()
     return state
 

@@ -73,5 +73,5 @@ class Metrics:
             raise UsageError("no row to evaluate on has a label")
         order = ("p@", "r@", "nd", "ps", "ac", "tr")
         names = sorted(self._ratios, key=lambda name: order.index(name[:2]))
-        sums = ((name, *self._ratios[name]) for name in names)
-        return {name: float(total / count) for name, total, count in sums if count} | dict(self._counts)
+        sums = ((name, self._ratios[name]) for name in names)
+        return {name: float(total / count) for name, (total, count) in sums if count} | dict(self._counts)

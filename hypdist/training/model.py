@@ -58,7 +58,8 @@ class Model(nnx.Module):
             raise UsageError(
                 f"the encoder gives shape {h.shape}, not (batch, {self.head.dim}); set dim to its width"
             )
-        distance, cap = self.input_scale * norm(h.astype(jnp.float32))[:, 0], self.max_norm or jnp.inf
+        distance = self.input_scale * norm(h.astype(jnp.float32))[:, 0]
+        cap: Any = self.max_norm or jnp.inf
         if not isinstance(self.head, EuclideanHead):
             cap = jnp.minimum(cap, MAX_RADIUS / jnp.sqrt(self.c()))
         x = lift(self.head, h, c=self.c(), scale=self.input_scale, max_norm=self.max_norm)

@@ -7,6 +7,9 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import psutil
+
 from hypdist.data import elements, featurizers
 from hypdist.data.batches import Dataset, Source, batches_per_epoch
 from hypdist.data.cache import Cache, digest
@@ -40,7 +43,7 @@ def prepare(
     raw = own_encoder and featurize is None and not is_path(config.train)
     if given is not None and not raw:
         raise UsageError("classes= goes with a Grain data set and encoder=, without featurize=")
-    hierarchy = Hierarchy.read(config.hierarchy) if config.hierarchy else saved and saved.hierarchy
+    hierarchy = Hierarchy.read(config.hierarchy) if config.hierarchy else saved.hierarchy if saved else None
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
 
     train: Any
@@ -58,6 +61,7 @@ def prepare(
     resolved = defaults.resolve(config, None if own_encoder else corpus, rows, saved, parent)
     resolved = dataclasses.replace(resolved, **names)  # type: ignore[arg-type]
     resolved.check()
+    _require_room(len(classes), resolved)
 
     featurizer = None
     if corpus is not None and featurize is None and not (own_encoder and corpus.kind == "dense"):
@@ -92,6 +96,18 @@ def prepare(
     if valid is not None and not len(valid.labelled()):
         raise UsageError(f"no row of {resolved.valid} has a label")
     return Prepared(record, inputs, train, valid)
+
+
+def _require_room(classes: int, config: Config) -> None:
+    """A wrong count in a header should end in a message, and not in the system's out-of-memory killer."""
+    needed = 4 * classes * config.dim * (3 if config.optimizer == "adam" else 1)
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    room = limit * jax.device_count() if limit else psutil.virtual_memory().total * jax.process_count()
+    if needed > room:
+        raise UsageError(
+            f"{classes:,} classes at dim {config.dim} need {needed / 2**30:,.0f} GiB, and there are "
+            f"{room / 2**30:,.0f}; lower --dim, try --optimizer adagrad, or see hypdist plan"
+        )
 
 
 def _raw_elements(

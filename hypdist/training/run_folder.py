@@ -83,6 +83,9 @@ class RunFolder:
                 lines.append(json.loads(line))
         return lines
 
+    def validated(self, step: int) -> bool:
+        return any(line["step"] == step and "valid/p@1" in line for line in self.logged())
+
     def best_step(self) -> int:
         """The checkpoint with the highest validation p@1, or without validation the lowest loss."""
         steps = set(self.steps())

@@ -28,7 +28,7 @@ class RowAxis(NamedTuple):
     """The axis of an array that is padded to fit the mesh, and its length without the padding."""
 
     dim: int
-    count: int
+    length: int
 
 
 class Blueprint:
@@ -151,7 +151,7 @@ def _inspect(arrays: Arrays, row_axes: tuple[tuple[str, RowAxis], ...]) -> tuple
     def checksum(name: str, x: Array) -> Array:
         x = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
         if axis := dict(row_axes).get(name):
-            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis.dim) < axis.count, x, 0)
+            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis.dim) < axis.length, x, 0)
         return jnp.sum(x, dtype=jnp.uint32)
 
     finite = jnp.stack([jnp.isfinite(x).all() for x in arrays.values()]).all()

@@ -56,6 +56,7 @@ def train(
         raise UsageError("featurize needs an encoder that takes its features; pass encoder= too")
     mesh = with_auto_axes(config.make_mesh())
     folder, share = RunFolder(config.out), Share.on(mesh)
+    from_each(0)  # Connects the processes now, as preparing may take one of them far longer than another.
     saved = folder.saved()
     record, inputs, data, valid = prepared = prepare(config, saved, encoder is not None, featurize, classes)
     _require_same_run_everywhere(prepared)
@@ -90,7 +91,7 @@ def train(
                 return classifier(state)
         on_leader(claim)
         start, restored = checkpoints.restore_newest(folder, blueprint)
-        state = next((found for found in (restored, state) if found is not None), None) or blueprint.initial()
+        state = restored or state or blueprint.initial()
         on_leader(lambda: folder.write(record))
         _say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(prepared, mesh.axis_sizes)}")
         stream = batches(data, batch_size, share, range(start, record.total_steps), config.seed)

@@ -100,6 +100,7 @@ def test_help_needs_no_jax(verb):
         ("train rows.tsv --out out --profile 5", "profile must look like 10:20"),
         ("train rows.tsv --out out --label-column topic", "needs 'topic' and 'text'"),
         ("train rows.tsv --out out --init-from absent", "absent is not a whole hypdist run"),
+        ("train huge.txt --out out", "2,000,000,000 classes at dim 128 need 2,861 GiB"),
         ("plan --classes 0", "classes must be a positive number"),
         ("eval out rows.tsv", "out is not a whole hypdist run"),
         ("predict out rows.tsv --top-k 0", "top_k must be a positive number"),
@@ -108,6 +109,7 @@ def test_help_needs_no_jax(verb):
 def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, args, message):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "rows.tsv")
+    (tmp_path / "huge.txt").write_text("1 1 2000000000\n0 0:1\n")
     with pytest.raises(SystemExit, match="2"):
         main(args.split())
     (line,) = capsys.readouterr().err.splitlines()

@@ -54,6 +54,17 @@ def test_a_full_disk_is_named_and_the_older_checkpoint_serves(tmp_path, monkeypa
 
 
 @pytest.mark.slow
+def test_an_evaluation_that_was_cut_short_is_made_up(tmp_path, monkeypatch):
+    settings = config(tmp_path, valid=tmp_path / "train.tsv")
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(logs.Logs, "validation", None)
+        hypdist.train(settings)
+    assert RunFolder(settings.out).steps() == [4]
+    hypdist.train(settings)
+    assert [step for step, _ in logged(settings.out, "valid/p@1")] == [4, 8, 12]
+
+
+@pytest.mark.slow
 def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path, monkeypatch):
     scores = itertools.chain([0.1, 0.9], itertools.repeat(0.5))
     monkeypatch.setattr(hypdist.training.inference.Classifier, "_evaluate", lambda *_: {"p@1": next(scores)})

@@ -18,6 +18,7 @@ def measured(classes, names, truths, ranked, hierarchy=None):
     return metrics.result()
 
 
+@pytest.mark.slow
 def test_the_metrics_equal_napkinxcs():
     peer = pytest.importorskip("napkinxc.metrics")
     rng = np.random.default_rng(0)

@@ -1,0 +1,1 @@
+"""Runnable scripts: each prepares a data set, and trains on it."""

@@ -1,0 +1,67 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from hypdist.cli.recipe import split
+from hypdist.data import formats
+from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.rows import Reading
+from recipes import geonames, icd10, reconstruction, taxonomy, wordnet
+
+
+@pytest.mark.parametrize(
+    "make, sizes",
+    [
+        (icd10.task, (42_185, 4_696, 10_823)),
+        pytest.param(lambda: geonames.task(15000), (317_623, 35_109, 34_006), marks=pytest.mark.slow),
+    ],
+    ids=["icd10", "geonames"],
+)
+def test_the_split_is_the_published_one(make, sizes):
+    rows, edges, _ = make()
+    train, held_out = split(rows, tune=False)
+    assert (len(train), len(held_out), len({row.label for row in rows})) == sizes
+    assert sorted(row for part in split(rows, tune=True) for row in part) == sorted(train)
+    assert Hierarchy.of(edges).nodes(row.label for row in rows).min() >= 0
+
+
+@pytest.mark.slow
+def test_a_recipe_runs_sharded_and_shows_predictions(tmp_path, capsys):
+    icd10.main(icd10.Recipe(out=tmp_path / "run", steps=2, dim=4, mesh="2x4", ngrams=1))
+    printed = capsys.readouterr().out
+    assert "top-5" in printed and "on 4,696 unseen rows" in printed and printed.count("(under ") >= 3
+    written = [row.content for row in formats.read(tmp_path / "icd10-data/train.tsv", Reading())]
+    assert written == [row.text.strip() for row in split(icd10.task().rows, tune=False)[0]]
+
+
+def test_wordnets_lines(tmp_path):
+    (tmp_path / "data.noun").write_text(
+        "  1 A licence.\n"
+        "00000001 03 n 01 thing 0 001 ~ 00000002 n 0000 | whatever there is  \n"
+        "00000002 05 n 02 tea_cup 0 mug 1 003 ~ 00000009 n 0000 @i 00000001 n 0000 "
+        "@ 00000003 n 0000 | for tea\n"
+    )
+    rows, edges, _ = wordnet.task(tmp_path)
+    assert rows == [("00000002", "00000001", "tea cup, mug: for tea")]
+    assert edges == [("00000002", "00000001"), ("00000002", "00000003")]
+
+
+def test_reconstruction_ranks_ancestors_among_the_other_nodes():
+    tree = Hierarchy.of([("leaf", "middle"), ("middle", "root"), ("other", "root")])
+    along = np.array([[3.0], [1.2], [0], [0.5]])  # On one geodesic: root, other, middle, leaf.
+    found = reconstruction.measure(np.cosh(along), np.sinh(along), tree.ancestors(), np.array([0, 1, 3]))
+    assert found.mean_rank == pytest.approx((1 + 2 + 2 + 1) / 4)
+    assert found.map == pytest.approx(((1 + 2 / 3) / 2 + 1 / 2 + 1) / 3)
+
+
+@pytest.mark.slow
+def test_a_users_own_hierarchy_is_embedded(tmp_path):
+    (tmp_path / "tree.csv").write_text("".join(f"n{i},n{(i - 1) // 5}\n" for i in range(1, 31)))
+    recipe = taxonomy.Recipe(source=str(tmp_path / "tree.csv"), out=tmp_path / "out", steps=600, mesh="1x2")
+    assert taxonomy.main(recipe)["map"] > 0.9
+    assert safetensors.numpy.load_file(tmp_path / "out/points.safetensors")["prototypes"].shape == (31, 5)
+    assert len(json.loads((tmp_path / "out/names.json").read_text())) == 31
+    with pytest.raises(ValueError, match="holds points already"):
+        taxonomy.main(recipe)

@@ -1,0 +1,25 @@
+import re
+
+import pytest
+
+from tools import pipeline, scale
+
+pytestmark = pytest.mark.slow
+
+
+def figures(printed, row):
+    (line,) = [line for line in printed.splitlines() if line.startswith(f"| {row} |")]
+    return [float(cell.replace(",", "")) for cell in re.findall(r"\| ([\d.,]+) ", line)]
+
+
+def test_the_sampled_steps_benchmark_runs(capsys):
+    scale.main(["--classes", "20000", "--heads", "linear", "--rounds", "3"])
+    printed = capsys.readouterr().out
+    few, many, ratio = figures(printed, "linear")
+    training, saving = figures(printed, "resumed on 1×3")
+    assert ratio == pytest.approx(many / few, rel=0.05) and 0 < training <= saving
+
+
+def test_the_pipelines_benchmark_runs(capsys):
+    pipeline.main(["--rows", "200"])
+    assert len(figures(capsys.readouterr().out, "2,000")) == 4
