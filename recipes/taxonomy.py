@@ -194,7 +194,7 @@ def main(recipe: Recipe) -> dict[str, float]:
         2**30 if sys.platform == "darwin" else 2**20
     )
     if jax.process_index() == 0:
-        safetensors.numpy.save_file(weights, points)
+        points.write_bytes(safetensors.numpy.save(weights))
         (recipe.out / "names.json").write_text(
             json.dumps(hierarchy.names, ensure_ascii=False), encoding="utf-8"
         )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import tyro
 
 from hypdist.cli.reporting import reserve_standard_output
-from hypdist.data.rows import Reading
+from hypdist.data.rows import Reading, numbered
 from hypdist.training.config import Placement, values_of
 
 if TYPE_CHECKING:
@@ -50,7 +50,9 @@ class Scoring(Reading, Trained):
         from hypdist.data.cache import Cache
 
         trained = Reading(**values_of(Reading, classifier._record.config) | {"format": None})
-        options = values_of(Reading, Reading() if trained.numbered() and not labelled else trained)
+        options = values_of(
+            Reading, Reading() if not labelled and numbered(trained.wanted(False)) else trained
+        )
         options |= {name: value for name, value in values_of(Reading, self).items() if value is not None}
         inputs = dataclasses.replace(classifier._inputs, cache=Cache(self.cache))
         return inputs.of_file(self.file, Reading(**options), labelled)

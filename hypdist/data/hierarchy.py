@@ -28,11 +28,8 @@ class Hierarchy:
             raise UsageError(f"{path} needs children and their parents, and it is empty")
         named = delimited.has_header([line for _, line in top], [["child"], ["parent"]])
         wanted: list[Sequence[str]] = [["child"], ["parent"]] if named else [["1"], ["2"]]
-        if (
-            not named and (
-                "parent" in top[0][1].lower()
-                or top[0][1].strip(",;\t\n").count(delimited.delimiter_of(top)) > 1
-            )
+        if not named and (
+            "parent" in top[0][1].lower() or top[0][1].strip(",;\t\n").count(delimited.delimiter_of(top)) > 1
         ):
             raise UsageError(f"{path}, line {top[0][0]}: name the hierarchy's columns child and parent")
         edges = []

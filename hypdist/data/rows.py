@@ -70,9 +70,6 @@ class Reading:
         texts = [[name] for name in self.text_column.split(",")] if self.text_column else [_TEXT_COLUMNS]
         return [labels, *texts] if labelled else [*texts]
 
-    def numbered(self) -> bool:
-        return (self.text_column or "").replace(",", "").isdecimal()
-
     def labels_in(self, cell: str, column: str, where: str) -> list[Label]:
         if self.label_separator:
             return [label for part in cell.split(self.label_separator) if (label := part.strip())]
@@ -82,6 +79,11 @@ class Reading:
                 f"or --label-column {column} to keep each cell whole"
             )
         return [cell] if cell else []
+
+
+def numbered(wanted: list[Sequence[str]]) -> bool:
+    """Whether the columns are given by position, for a table with no header."""
+    return all(options[0].isdecimal() and int(options[0]) > 0 for options in wanted)
 
 
 def column_name(cell: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def write(out: Path, record: Record, model: Model) -> None:
                 folder.write(record)
                 arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
                 safetensors.numpy.save_file(arrays, folder.weights)
+                shutil.copymode(folder.path / "config.json", folder.weights)  # It is made private.
                 folder.path.replace(out.absolute())
         except (OSError, safetensors.SafetensorError) as error:
             raise UsageError(f"cannot write {out}: {error}") from None

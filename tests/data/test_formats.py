@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+import threading
 
 import numpy as np
 import pyarrow
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hypdist.data import formats
+from hypdist.data import files, formats
 from hypdist.data.rows import MAX_LINE, Reading
 
 CLEAN = 'label\ttext\n007\tCafé "noir"\nNA\t=1+1, really\n'
@@ -211,6 +212,25 @@ def test_what_is_beyond_the_limits_or_cut_short_is_refused(saved):
         read(path)
     with pytest.raises(ValueError, match=r"cannot read .*rows.parquet as Parquet"):
         read(saved(CLEAN, "rows.parquet"))
+
+
+def test_a_source_that_pauses_or_fails_gives_what_it_has_first():
+    resume = threading.Event()
+
+    def source():
+        yield from "abc"
+        resume.wait()
+        yield "d"
+        raise OSError("cut off")
+
+    groups = files.as_available(source(), 5)
+    seen = ""
+    while len(seen) < 3:
+        seen += "".join(next(groups))
+    resume.set()
+    assert (seen, next(groups)) == ("abc", ["d"])
+    with pytest.raises(OSError, match="cut off"):
+        next(groups)
 
 
 def test_texts_to_predict(saved):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 from hypdist.choices import Format
 from hypdist.data import files
 from hypdist.data.formats import delimited, fasttext, npz, records, sparse
-from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, kind_of
+from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, kind_of, numbered
 from hypdist.errors import UsageError
 
 _BY_SUFFIX: dict[str, Format] = {
@@ -54,7 +53,7 @@ def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Iter
     if chosen == "npz":
         return npz.read(path, reading, labelled)
     top, lines = delimited.peek(path)
-    chosen = chosen or _guess(path, [line for _, line in top if line.strip()], reading, labelled, text)
+    chosen = chosen or _guess(path, [line for _, line in top], reading, labelled, text)
     if chosen == "jsonl":
         return records.read_jsonl(path, lines, reading, labelled)
     if chosen == "xc":
@@ -67,7 +66,7 @@ def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Iter
 
 
 def _guess(path: Path, top: list[str], reading: Reading, labelled: bool, text: bool) -> Format:
-    first = next(itertools.chain((line for line in top if not line.startswith("#")), [""]))
+    first = next((line for line in top if not line.startswith("#")), "")
     if not first.lstrip().startswith("{") and delimited.has_header(top, reading.wanted(labelled)):
         # Among plain lines, "title" or "content" alone is just a text.
         named = reading.text_column or files.suffix(path) in (".csv", ".tsv")
@@ -83,7 +82,9 @@ def _guess(path: Path, top: list[str], reading: Reading, labelled: bool, text: b
         return "fasttext"
     if not text and sparse.HEADER.fullmatch(first):
         return "xc"
-    if not text and top and any(sparse.LOOKS_SPARSE.fullmatch(line) for line in top):
+    if not text and any(sparse.LOOKS_SPARSE.fullmatch(line) for line in top):
         return "libsvm"
-    tabular = "\t" in "".join(top) or delimited.has_header(top[:1], [["label"]]) or reading.numbered()
+    tabular = (
+        "\t" in "".join(top) or delimited.has_header(top[:1], [["label"]]) or numbered(reading.wanted(False))
+    )
     return "csv" if labelled or tabular or not text else "lines"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hypdist.data import files
 from hypdist.data.files import Line
-from hypdist.data.rows import MAX_LINE, Reading, Row, column_name, find_columns, missing_columns
+from hypdist.data.rows import MAX_LINE, Reading, Row, column_name, find_columns, missing_columns, numbered
 from hypdist.errors import UsageError
 
 DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
@@ -25,18 +25,17 @@ Cells = tuple[int, list[str]]
 
 
 def peek(path: Path) -> tuple[list[Line], Iterator[Line]]:
-    """A file's first lines, and all its lines. It does not wait for a pipe that has paused."""
-    lines: Iterator[Line] = files.lines(path)
-    groups = files.as_available(lines, 1000) if path == files.STDIN else ([line] for line in lines)
+    """A file's first lines that are not blank, and all its lines. It does not wait for a pipe that pauses."""
+    piped, lines = path == files.STDIN, files.lines(path)
+    groups = files.as_available(lines, 1000) if piped else ([line] for line in lines)
+    taken: list[Line] = []
     top: list[Line] = []
-    filled = 0
     for group in groups:
-        top += group
-        filled += sum(bool(line.strip()) for _, line in group)
-        if filled >= (1 if path == files.STDIN else TITLE_ROWS):
+        taken += group
+        top += (line for line in group if line[1].strip())
+        if len(top) >= (1 if piped else TITLE_ROWS):
             break
-    rest = itertools.chain.from_iterable(groups) if path == files.STDIN else lines
-    return [line for line in top if line[1].strip()][:TITLE_ROWS], itertools.chain(top, rest)
+    return top[:TITLE_ROWS], itertools.chain(taken, itertools.chain.from_iterable(groups))
 
 
 def has_header(top: Iterable[str], wanted: list[Sequence[str]]) -> bool:
@@ -69,20 +68,20 @@ def columns(
 ) -> tuple[list[str], Iterator[Cells]]:
     """The names of the wanted columns, and each row's cells in them. Numbers stand for a missing header."""
     header: list[str] = []
-    if found := _header(top, wanted) if not _numbered(wanted) else None:
+    positions: list[int] = []
+    if numbered(wanted) and top:
+        delimiter, positions = delimiter_of(top), [int(options[0]) - 1 for options in wanted]
+        first = next(rows := _rows(path, lines, delimiter), (0, []))
+        rows, width = itertools.chain([first], rows), max(len(first[1]), max(positions) + 1)
+    elif found := _header(top, wanted):
         start, delimiter = found
         rows = _rows(path, itertools.dropwhile(lambda line: line[0] < start, lines), delimiter)
         header = [column_name(cell) for cell in next(rows)[1]]
         positions = [at for at in find_columns(wanted, header, str(path)) if at is not None]
         width = max(i for i, name in enumerate(header) if name) + 1
-    elif _numbered(wanted) and top:
-        delimiter = delimiter_of(top)
-        positions, rows = [int(options[0]) - 1 for options in wanted], _rows(path, lines, delimiter)
-        first = next(rows, (0, []))
-        rows, width = itertools.chain([first], rows), max(len(first[1]), max(positions) + 1)
-    if not (found or (_numbered(wanted) and top)) or len(positions) < len(wanted):
-        start_text = f"it starts with {top[0][1].strip()[:80]!r}" if top else "it is empty"
-        raise missing_columns(wanted, f"the header line of {path}", start_text)
+    if len(positions) < len(wanted):
+        beginning = f"it starts with {top[0][1].strip()[:80]!r}" if top else "it is empty"
+        raise missing_columns(wanted, f"the header line of {path}", beginning)
 
     def chosen() -> Iterator[Cells]:
         for number, cells in rows:
@@ -104,10 +103,6 @@ def columns(
 def delimiter_of(top: list[Line]) -> str:
     """For a table with no header. Commas come last, because texts have them."""
     return next((delimiter for delimiter in "\t;|" if all(delimiter in line for _, line in top)), ",")
-
-
-def _numbered(wanted: list[Sequence[str]]) -> bool:
-    return all(options[0].isdecimal() and int(options[0]) > 0 for options in wanted)
 
 
 def _rows(path: Path, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
