@@ -81,23 +81,20 @@ def against_the_full_softmax(run: Path, rounds: int) -> None:
     )
 
 
-def peaks(folder: Path, head: str, steps: int, devices: int) -> tuple[float, float]:
-    """A `hypdist train` process's peak GiB: ten steps before its save, and in all."""
+def peak(folder: Path, head: str, steps: int, devices: int) -> float:
+    """The most GiB that a `hypdist train` process holds, with a save in its middle and one at its end."""
     command = [sys.executable, "-m", "hypdist", "train", "rows.txt", "--out", "run", "--cache", "cache"]
     options = {"head": head, "dim": DIM, "batch-size": BATCH, "negatives": NEGATIVES, "steps": steps}
-    options |= {"simulate": devices, "log-every": 5, "keep-checkpoints": 1}
+    options |= {"simulate": devices, "checkpoint-every": 25, "keep-checkpoints": 1}
     command += [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    training = peak = 0.0
-    with subprocess.Popen(command, cwd=folder) as process:
-        while process.poll() is None:
-            before_save = all(line["step"] < steps - 10 for line in RunFolder(folder / "run").logged())
-            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
-            peak = int(status.split()[0]) / 2**20 if status else peak
-            training = peak if before_save else training
-            time.sleep(0.05)
+    process = subprocess.Popen(command, cwd=folder)
+    status, most = Path(f"/proc/{process.pid}/status"), 0
+    while process.poll() is None:
+        most = int((status.read_text().partition("VmHWM:")[2].split() or [most])[0])
+        time.sleep(0.05)
     if process.returncode:
         raise SystemExit(process.returncode)
-    return training, peak
+    return most / 2**20
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -120,13 +117,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             for label in rng.integers(args.classes, size=25_000):
                 print(label, *(f"{i}:1" for i in rng.integers(FEATURES, size=FEATURES_A_ROW)), file=file)
         runs = {
-            "new, on 1×1": peaks(Path(scratch), head, 50, 1),
-            "resumed on 1×3": peaks(Path(scratch), head, 100, 3),
+            "new, on 1×1": peak(Path(scratch), head, 50, 1),
+            "resumed on 1×3": peak(Path(scratch), head, 100, 3),
         }
     print_table(
-        f"Peak GiB of `hypdist train`: {args.classes:,} classes, {head}, {held:.2f} of weights and state",
-        ["", "while training", "with the save"],
-        ([name, *(f"{value:.2f}" for value in found)] for name, found in runs.items()),
+        f"The peak of `hypdist train`: {args.classes:,} classes, {head}, {held:.2f} GiB of weights and state",
+        ["", "GiB"],
+        ([name, f"{found:.2f}"] for name, found in runs.items()),
     )
 
     counts = (args.classes // 100, args.classes)

@@ -6,6 +6,7 @@ padding that they had, which means nothing, so loading may cut it or extend it.
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -17,7 +18,9 @@ from hypdist.errors import DivergedError, UsageError
 from hypdist.sharding.processes import from_each, is_leader, on_leader
 from hypdist.terminal import console
 from hypdist.training.run_folder import RunFolder
-from hypdist.training.state import Blueprint, arrays_of
+from hypdist.training.state import Arrays, Blueprint, arrays_of
+
+_CHUNK, _LARGE = 2**24, 2**28
 
 
 class DamagedError(UsageError):
@@ -36,6 +39,32 @@ def _path(folder: RunFolder, step: int) -> Any:
     return (folder.checkpoints / str(step)).resolve()
 
 
+def _shard_bytes(array: Any) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def chunk_bytes(array: Any) -> int:
+    """The least size from 16 MiB up that divides a shard's rows evenly.
+
+    Orbax cuts only at divisors. Asked for a size below any of them, as its own limit on a file does for a
+    prime count of rows, it would write each row as a chunk.
+    """
+    rows, size = max(array.sharding.shard_shape(array.shape), default=1), _shard_bytes(array)
+    parts = next((n for n in range(min(size // _CHUNK, rows), 0, -1) if rows % n == 0), 1)
+    return max(size // parts, _CHUNK)
+
+
+def _saving(arrays: Arrays) -> ocp.Context:
+    context = ocp.Context()
+    options = context.array.saving
+    options.use_compression = False  # Weights hardly shrink, and compressing holds a second copy.
+    options.scoped_storage_options_creator = lambda _, x: options.StorageOptions(
+        chunk_byte_size=chunk_bytes(x)
+    )
+    options.ocdbt_target_data_file_size = max(_LARGE, *map(chunk_bytes, arrays.values()))
+    return context
+
+
 class Saver:
     """Writes in the background. Old checkpoints go only once a newer one is whole."""
 
@@ -52,9 +81,12 @@ class Saver:
             raise DivergedError(f"a weight is not finite after step {step}")
         try:
             path = _path(self._folder, step)
-            self._pending = step, ocp.save_async(path, arrays, custom_metadata={"checksums": checksums})
+            with _saving(arrays):
+                self._pending = step, ocp.save_async(path, arrays, custom_metadata={"checksums": checksums})
         except Exception as error:
             raise self._failed(step, error) from error
+        if jax.default_backend() == "cpu" and max(map(_shard_bytes, arrays.values())) > _LARGE:
+            self.wait()  # Orbax reads a CPU's arrays in place, so the next step would have to copy them.
 
     def wait(self) -> None:
         if self._pending is not None:
@@ -100,10 +132,11 @@ def _retire(folder: RunFolder, step: int, suffix: str) -> Any:
 
 def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
     """The saved values of the blueprint's variables, which may be only some of those saved."""
-    path, cause = _path(folder, step), None
+    path, cause, shapes = _path(folder, step), None, blueprint.array_shapes()
     context = ocp.Context()
     context.array.loading.enable_padding_and_truncation = True
     context.pytree.loading.partial_load = True
+    context.memory.read_concurrent_bytes = _LARGE + max(map(_shard_bytes, shapes.values()))
     # Without Orbax's barrier, a process that alone meets a damaged shard can still tell the others.
     context.multiprocessing.active_processes = {jax.process_index()}
     context.multiprocessing.primary_host = jax.process_index()
@@ -112,7 +145,7 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
             saved = ocp.metadata(path)
             # Orbax would cut or pad any axis without a word.
             mismatch = blueprint.mismatch({name: tuple(x.shape) for name, x in saved.metadata.items()})
-            arrays = {} if mismatch else ocp.load(path, blueprint.array_shapes())
+            arrays = {} if mismatch else ocp.load(path, shapes)
     except Exception as error:
         cause = _cause(error)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:

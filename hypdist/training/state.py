@@ -148,13 +148,16 @@ def arrays_of(state: nnx.State) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _inspect(arrays: Arrays, row_axes: tuple[tuple[str, RowAxis], ...]) -> tuple[Array, dict[str, Array]]:
-    def checksum(name: str, x: Array) -> Array:
-        x = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+    def sums(name: str, x: Array) -> tuple[Array, Array]:
+        x = x.astype(jnp.float32)
+        bits = lax.bitcast_convert_type(x, jnp.uint32)
         if axis := dict(row_axes).get(name):
-            x = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis.dim) < axis.length, x, 0)
-        return jnp.sum(x, dtype=jnp.uint32)
+            bits = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis.dim) < axis.length, bits, 0)
+        # As one reduction of two operands. For a plain sum, XLA's CPU compiler would store a whole table.
+        zero, axes = jnp.uint32(0), tuple(range(x.ndim))
+        operands = bits, (~jnp.isfinite(x)).astype(jnp.uint32)
+        return lax.reduce(operands, (zero, zero), lambda a, b: (a[0] + b[0], a[1] | b[1]), axes)
 
-    finite = jnp.stack([jnp.isfinite(x).all() for x in arrays.values()]).all()
-    return lax.with_sharding_constraint(
-        (finite, {name: checksum(name, x) for name, x in arrays.items()}), P()
-    )
+    found = {name: sums(name, x) for name, x in arrays.items()}
+    finite = ~jnp.stack([bad for _, bad in found.values()]).any()
+    return lax.with_sharding_constraint((finite, {name: total for name, (total, _) in found.items()}), P())

@@ -16,8 +16,7 @@ def test_the_sampled_steps_benchmark_runs(capsys):
     scale.main(["--classes", "20000", "--heads", "linear", "--rounds", "3"])
     printed = capsys.readouterr().out
     few, many, ratio = figures(printed, "linear")
-    training, saving = figures(printed, "resumed on 1×3")
-    assert ratio == pytest.approx(many / few, rel=0.05) and 0 < training <= saving
+    assert ratio == pytest.approx(many / few, rel=0.05) and 0.1 < figures(printed, "resumed on 1×3")[0] < 4
 
 
 def test_the_pipelines_benchmark_runs(capsys):

@@ -101,6 +101,14 @@ def test_a_damaged_checkpoint_is_named_and_the_older_one_serves(whole, interrupt
     assert "goes on from step 4" in capsys.readouterr().err and newest.with_suffix(".damaged").is_dir()
 
 
+@pytest.mark.parametrize("rows, parts", [(10_000_000, 64), (10_000_019, 1), (3 * 10_000_019, 3), (1000, 1)])
+def test_a_table_is_never_saved_a_row_at_a_time(rows, parts):
+    table = jax.ShapeDtypeStruct(
+        (rows, 32), np.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    )
+    assert checkpoints.chunk_bytes(table) == max(rows * 128 // parts, 2**24)
+
+
 def test_a_folder_in_use_is_refused(interrupted):
     before = snapshot(interrupted.out)
     with lock.locked(RunFolder(interrupted.out)), pytest.raises(ValueError, match="in use by another run"):
