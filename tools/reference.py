@@ -88,7 +88,8 @@ def lorentz_busemann(x: Array, row: Row, c: Array, clamp: Clamp) -> Array:
 
 
 def distance(x: Array, row: Row, c: Array, clamp: Clamp) -> Array:
-    return -jnp.arccosh(-c * minkowski(x, on_hyperboloid(row["prototypes"][1:], c))) / jnp.sqrt(c)
+    x, p = on_hyperboloid(x[1:], c), on_hyperboloid(row["prototypes"][1:], c)
+    return -jnp.arccosh(-c * minkowski(x, p)) / jnp.sqrt(c)
 
 
 def linear(x: Array, row: Row, c: Array, clamp: Clamp) -> Array:

@@ -11,12 +11,14 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from hypdist.errors import require_positive
 from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Acosh
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.parameters import Curvature, ManifoldParam, follow
+from hypdist.manifolds.unit import Points
 from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
@@ -46,14 +48,26 @@ class DistanceHead(HyperbolicHead):
         class_axis: Axes = MODEL,
     ) -> None:
         super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
+        require_positive(init_scale=init_scale)
         self.curvature = follow(curvature)
         point = functools.partial(ManifoldParam, manifold=manifold_module, curvature=self.curvature)
         draw, dtype = Draw("normal", init_scale), jnp.promote_types(param_dtype, jnp.float32)
         self.prototypes = self.class_param("prototypes", draw, (in_dim,), rngs, dtype, point)
-        project = jax.jit(lambda points, c: manifold_module.proj(points, c).astype(dtype), donate_argnums=0)
-        self.prototypes.set_value(project(self.prototypes[...], self.resolve_curvature(None)))
+        self.prototypes.set_value(
+            _projected(manifold_module, self.prototypes[...], self.resolve_curvature(None))
+        )
+
+    def points(self, x: Array, c: Array) -> Points:
+        # As in `dist`, a hyperboloid point's time follows from its other coordinates.
+        return super().points(x if self.input_space == "tangent" else self.manifold.proj(x, c), c)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         point = self.manifold.to_unit(self.manifold.proj(rows["prototypes"], c), c)
         time = point.time[:, 0]
         return Planes(time, -point.space, jnp.full_like(time, -1) / jnp.sqrt(c), jnp.zeros_like(time))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _projected(manifold: Hyperbolic, drawn: Array, c: Array) -> Array:
+    """On the manifold, but for the padding's rows of zeros."""
+    return jnp.where(drawn.any(axis=1, keepdims=True), manifold.proj(drawn, c), 0).astype(drawn.dtype)

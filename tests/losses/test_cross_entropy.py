@@ -191,7 +191,8 @@ def test_class_ids_beyond_float32():
 @pytest.mark.parametrize("name", ALL)
 def test_extreme_inputs_stay_finite(name, tangent):
     case = Case(name, tangent=tangent)
-    kernel = case.weights["kernel"].T if name == "fgg" else case.weights["kernel"]
+    kernel = case.weights["prototypes"][:, 1:] if name == "distance" else case.weights["kernel"]
+    kernel = kernel.T if name == "fgg" else kernel
     kernel[0] = 0
     case.head.set_weights(case.weights)
     directions = np.array([kernel[1], kernel[1], kernel[1], -kernel[1], np.eye(5)[0]]) / np.linalg.norm(
