@@ -50,7 +50,7 @@ def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
         "dim": 128,
         "batch_size": (32, 128, 512, 1024)[size],
         "epochs": (30, 10, 8, 5)[size],
-        "learning_rate": rate * {"adam": 1, "adagrad": 15, "sgd": 50}[config.optimizer],
+        "learning_rate": rate * {"adam": 1, "adagrad": 5, "sgd": 50}[config.optimizer],
         "logit_scale": 3.0,
         "label_smoothing": 0.3 * (few_sparse_rows and config.loss == "softmax" and not config.negatives),
         "feature_dropout": 0.1 if not text else 0.3 if small else 0.2,
