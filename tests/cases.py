@@ -7,6 +7,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
@@ -19,6 +20,11 @@ from tools import reference
 ALL = list(HEADS)
 HYPERBOLIC = [name for name in ALL if name not in ("linear", "cosine")]
 CLAMPED = [name for name in ALL if issubclass(HEADS[name], ClampedHead)]
+
+
+def each(*quick):
+    """Every head's name, as test parameters that are marked slow but for these."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
 
 
 def on_mesh(shape, names=("data", "model"), kind=AxisType.Explicit):

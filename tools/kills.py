@@ -97,7 +97,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     rng, kills, runs, failures = random.Random(args.seed), 0, 0, 0
     with tempfile.TemporaryDirectory() as scratch:
-        trial, started = Trial(Path(scratch), args.processes), time.monotonic()
+        trial = Trial(Path(scratch), args.processes)
+        trial.finish("first")  # Fills the caches, so that the next takes as long as the rest will.
+        started = time.monotonic()
         trial.finish("whole")
         duration, expected = time.monotonic() - started, trial.weights("whole")
         while kills < args.kills:

@@ -39,6 +39,12 @@ def start(
         raise UsageError(f"cannot join the other processes with {how}: {error!r:.300}") from None
 
 
+def avoid_cached_programs() -> None:
+    """On CPUs only the leader finds its programs in JAX's persistent cache, and the first step then hangs."""
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
 def is_leader() -> bool:
     """The first process writes the run folder's own files, and prints."""
     return jax.process_index() == 0

@@ -80,7 +80,9 @@ class Placement:
         if self.cluster or self.coordinator:
             processes.start(*by_hand, self.cluster, self.peer_timeout)
         devices = None if self.simulate is None else mesh.simulate_devices(self.simulate)
-        return mesh.make_mesh(*shape, devices=devices)
+        made = mesh.make_mesh(*shape, devices=devices)
+        processes.avoid_cached_programs()
+        return made
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

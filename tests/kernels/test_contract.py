@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hypdist
-from tests.cases import ALL, Case, assert_close, linear_head_with_logits, on_mesh
+from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
 
 TILES = {"xla": (16, 16), "pallas-gpu": (16, 16), "pallas-tpu": (128, 128)}
 
@@ -30,7 +30,7 @@ def case_in_float64(name):
     return case, case.dense(0.1)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", each("poincare", "fgg", "hyperboloid-busemann"))
 def test_losses_and_gradients_equal_the_definition(x64, backend, name):
     case, expected = case_in_float64(name)
     assert_close(case.streamed(label_smoothing=0.1, **backend), expected, 1e-9)

@@ -7,7 +7,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import hypdist
-from tests.cases import ALL, HYPERBOLIC, Case, assert_close, linear_head_with_logits, new_head, on_mesh
+from tests.cases import ALL, HYPERBOLIC, Case, assert_close, each, linear_head_with_logits, new_head, on_mesh
 
 ZERO = np.zeros((1, 1), np.float32)
 
@@ -188,7 +188,7 @@ def test_class_ids_beyond_float32():
 
 
 @pytest.mark.parametrize("tangent", [True, False])
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", each("poincare", "hyperboloid", "hyperboloid-busemann", "distance"))
 def test_extreme_inputs_stay_finite(name, tangent):
     case = Case(name, tangent=tangent)
     kernel = case.weights["prototypes"][:, 1:] if name == "distance" else case.weights["kernel"]

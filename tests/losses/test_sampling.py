@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import hypdist
-from tests.cases import ALL, Case, assert_close, linear_head_with_logits, on_mesh
+from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
 
 
 def draw(seed, labels, classes, negatives):
@@ -12,9 +12,7 @@ def draw(seed, labels, classes, negatives):
     return dict(zip(sample.ids[real].tolist(), np.exp(sample.log_weights[real]), strict=True))
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "fgg" else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
-)
+@pytest.mark.parametrize("name", each("fgg"))
 def test_as_many_negatives_as_classes_is_the_full_loss(name):
     with on_mesh((2, 3)):
         case = Case(name)

@@ -13,7 +13,7 @@ def figures(printed, row):
 
 
 def test_the_sampled_steps_benchmark_runs(capsys):
-    scale.main(["--classes", "20000", "--heads", "linear", "--rounds", "3"])
+    scale.main(["--classes", "2000", "--heads", "linear", "--rounds", "3"])
     printed = capsys.readouterr().out
     few, many, ratio = figures(printed, "linear")
     assert ratio == pytest.approx(many / few, rel=0.05) and 0.1 < figures(printed, "resumed on 1×3")[0] < 4

@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
     write_rows(folder / "train.tsv")
     write_rows(folder / "valid.tsv", 9, seed=1)
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:  # With jax 0.12, a cached step would hang the second run.
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))
         yield folder
 

@@ -72,6 +72,7 @@ def featurize(texts):
     return {"key": np.array([int(text[3]) for text in texts])}
 
 
+@pytest.mark.slow
 def test_the_users_own_encoder(tmp_path):
     settings, encoder = config(tmp_path, mesh="2x2", learning_rate=0.2, steps=16), Encoder()
     hypdist.train(settings, encoder=encoder, featurize=featurize)
