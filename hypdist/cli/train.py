@@ -17,4 +17,7 @@ class Train(Config):
     """The training file, or a glob of them in quotes."""
 
     def run(self) -> None:
+        from absl import logging
+
+        logging.set_verbosity(logging.FATAL)  # Orbax logs tracebacks for faults that are reported anyway.
         training.train(self)
