@@ -90,7 +90,7 @@ def peak(folder: Path, head: str, steps: int, devices: int) -> float:
     process = subprocess.Popen(command, cwd=folder)
     status, most = Path(f"/proc/{process.pid}/status"), 0
     while process.poll() is None:
-        most = int((status.read_text().partition("VmHWM:")[2].split() or [most])[0])
+        most = int((status.read_text().partition("VmHWM:")[2].split() or [str(most)])[0])
         time.sleep(0.05)
     if process.returncode:
         raise SystemExit(process.returncode)
