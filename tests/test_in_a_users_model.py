@@ -62,7 +62,7 @@ def change_in_one_step(name, tx):
     [
         (hypdist.riemannian_sgd(0.5), [(4, 1), (1, 4), (2, 2)]),
         (optax.chain(optax.clip_by_global_norm(0.1), hypdist.riemannian_sgd(0.5)), [(4, 1), (1, 4), (2, 2)]),
-        (hypdist.riemannian_adam(0.1), [(8, 1), (1, 8), (2, 4), (2, 3)]),
+        pytest.param(hypdist.riemannian_adam(0.1), [(8, 1), (1, 8), (2, 4), (2, 3)], marks=pytest.mark.slow),
     ],
     ids=["sgd", "clipped", "adam"],
 )

@@ -27,7 +27,7 @@ def ours(case, call=lambda head, x, c: head(x, c)):
     return values, unpadded(case.head, d_head), *rest
 
 
-@pytest.mark.parametrize("tangent", [False, True])
+@pytest.mark.parametrize("tangent", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("name", ALL)
 def test_equal_the_definition(x64, name, tangent):
     case = Case(name, dtype=jnp.float64, tangent=tangent, distance=6)

@@ -18,7 +18,7 @@ def loss_and_bias_gradient(logits, label, **options):
     return value, np.asarray(grads.bias[...])
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("shape", [(1, 1), (8, 1), (1, 8), (2, 4), (2, 3)])
 def test_every_mesh_gives_the_dense_result(x64, shape, kind):
     with on_mesh(shape, ("rows", "columns"), kind):
