@@ -26,6 +26,7 @@ class Recipe(RecipeSettings):
     cities: Literal[15000, 5000, 1000, 500] = 15000
     """The least population of a city."""
     dim: int = 128
+    init_scale: float = 1.0
     ngrams: int = 1
     char_ngrams: int = 4
     negatives: int | None = 2048

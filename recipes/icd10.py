@@ -21,16 +21,14 @@ from hypdist.cli.reporting import one_line_errors
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeSettings):
-    """Train on ICD-10-CM, by default for 6 epochs, and evaluate on the held-out tenth."""
+    """Train on ICD-10-CM, by default for 6 epochs (18 below dim 32), and evaluate on the held-out tenth."""
 
     dim: int = 128
     ngrams: int = 2
     char_ngrams: int = 0
-    logit_scale: float = 3.0
     feature_dropout: float = 0.1
     label_smoothing: float = 0.0
     batch_size: int = 512
-    learning_rate: float = 0.02
 
 
 def task() -> Task:

@@ -27,7 +27,11 @@ class Recipe(RecipeSettings):
 
     wordnet: Path = DEBIAN_FOLDER
     """WordNet 3.0's dict folder."""
-    negatives: int | None = 2048
+    dim: int = 256
+    negatives: int | None = 1024
+    char_ngrams: int = 0
+    opening_words: int = 8
+    max_features: int = 120_000
 
 
 class Synset(NamedTuple):

@@ -1,13 +1,16 @@
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from hypdist.cli.recipe import split
+from hypdist.cli.recipe import Row, Task, configure, split
 from hypdist.data import formats
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
+from hypdist.training.preparation import prepare
+from hypdist.training.run_folder import RunFolder
 from recipes import geonames, icd10, reconstruction, taxonomy, wordnet
 
 
@@ -39,6 +42,24 @@ def test_a_recipe_runs_sharded_and_shows_predictions(tmp_path, capsys):
     assert "top-5" in printed and "on 4,696 unseen rows" in printed and printed.count("(under ") >= 3
     written = [row.content for row in formats.read(tmp_path / "icd10-data/train.tsv", Reading())]
     assert written == [row.text.strip() for row in split(icd10.task().rows, tune=False)[0]]
+
+
+def test_a_run_keeps_the_values_that_its_recipe_once_fixed(tmp_path):
+    task = Task([Row(str(i), f"class{i % 3}", f"word{i % 3}") for i in range(30)], [("class0", "top")], {})
+    recipe = icd10.Recipe(out=tmp_path / "run", head="fgg", dim=8)
+
+    def record(recipe):
+        return prepare(configure(recipe, "made-up", task, 6), folder.saved(), False, None, None).record
+
+    folder = RunFolder(recipe.out)
+    new, old = (
+        record(recipe),
+        record(dataclasses.replace(recipe, logit_scale=3.0, learning_rate=0.02, epochs=6)),
+    )
+    assert (new.config.logit_scale, new.config.epochs) == (30, 18)
+    folder.write(old)
+    (folder.checkpoints / "6").mkdir(parents=True)
+    assert record(recipe).config == old.config
 
 
 def test_wordnets_lines(tmp_path):

@@ -10,11 +10,19 @@ import tyro
 from hypdist.cli.evaluate import Evaluate
 from hypdist.cli.export import Export
 from hypdist.cli.plan import Plan
+from hypdist.cli.plot import Plot
 from hypdist.cli.predict import Predict
 from hypdist.cli.reporting import one_line_errors
 from hypdist.cli.train import Train
 
-VERBS: dict[str, Any] = {"train": Train, "eval": Evaluate, "predict": Predict, "export": Export, "plan": Plan}
+VERBS: dict[str, Any] = {
+    "train": Train,
+    "eval": Evaluate,
+    "predict": Predict,
+    "export": Export,
+    "plan": Plan,
+    "plot": Plot,
+}
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -29,13 +29,28 @@ class Trained(Placement):
     checkpoint: str = "latest"
     """latest, best, or a step."""
 
-    def load(self) -> Classifier:
-        from hypdist.training.inference import load
+    def load(self, *, head_only: bool = False) -> Classifier:
+        from hypdist.training import inference
 
         if self.coordinator or self.cluster:
             reserve_standard_output()
-        checkpoint = int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
-        return load(self.run_dir, mesh=self.make_mesh(), checkpoint=checkpoint)  # type: ignore[arg-type]
+        checkpoint: Any = int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
+        load = inference.load_head if head_only else inference.load
+        return load(self.run_dir, mesh=self.make_mesh(), checkpoint=checkpoint)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithHierarchy(Trained):
+    hierarchy: Path | None = None
+    """A table of the labels' child and parent. Default: the run's."""
+
+    def load(self, *, head_only: bool = False) -> Classifier:
+        from hypdist.data.hierarchy import Hierarchy
+
+        hierarchy = self.hierarchy and Hierarchy.read(self.hierarchy)
+        classifier = super().load(head_only=head_only)
+        record = dataclasses.replace(classifier._record, hierarchy=hierarchy or classifier._record.hierarchy)
+        return dataclasses.replace(classifier, _record=record)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import filelock
 
-import hypdist
 from hypdist.cli.reporting import write_result
 from hypdist.errors import UsageError
 from hypdist.training.config import Config, Settings, values_of
@@ -67,29 +66,42 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]
     return path
 
 
-def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
-    """Writes the task's files into NAME-data beside the run folder, trains, and shows some predictions."""
+def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
+    """Writes the task's files into NAME-data beside the run folder. `epochs` is the default at a wide dim."""
     from hypdist.data.cache import default_folder
+    from hypdist.training import defaults
     from hypdist.training.run_folder import RunFolder
+
+    folder, settings = RunFolder(recipe.out), values_of(Settings, recipe)
+    left_open, saved = defaults.left_open(recipe), folder.saved()
+    if "epochs" in left_open:
+        settings["epochs"] = epochs * defaults.epoch_factor(recipe.dim)
+    if saved:  # Up to 0.2.0, recipes had these values for any head and dim. Such a run keeps them.
+        fixed = {"logit_scale": 3.0, "learning_rate": 0.02, "epochs": epochs}.items()
+        kept = {key: value for key, value in fixed if getattr(saved.config, key) == value}
+        settings |= {key: kept[key] for key in left_open if key in kept and key not in saved.chosen}
+    train, held_out = split(task.rows, recipe.tune)
+    beside = recipe.out.parent if folder.local else recipe.cache or default_folder()
+    data = beside / f"{name}{'-tuning' * recipe.tune}-data"
+    return Config(
+        train=write_table(data / "train.tsv", Row._fields, train),
+        valid=write_table(data / "valid.tsv", Row._fields, held_out),
+        hierarchy=write_table(data / "hierarchy.tsv", ("child", "parent"), task.edges),
+        **settings,
+    )
+
+
+def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
+    """Trains as `configure` says, and shows the score and some predictions."""
+    from hypdist.training.run_folder import RunFolder
+    from hypdist.training.trainer import train
 
     recipe.check()  # Bad options are reported before any file is written.
     recipe.make_mesh()
     task = make_task()
-    train, held_out = split(task.rows, recipe.tune)
-    beside = recipe.out.parent if RunFolder(recipe.out).local else recipe.cache or default_folder()
-    data = beside / f"{name}{'-tuning' * recipe.tune}-data"
-    settings = values_of(Settings, recipe)
-    if recipe.epochs is None and recipe.steps is None:
-        settings["epochs"] = epochs
-    classifier = hypdist.train(
-        Config(
-            train=write_table(data / "train.tsv", Row._fields, train),
-            valid=write_table(data / "valid.tsv", Row._fields, held_out),
-            hierarchy=write_table(data / "hierarchy.tsv", ("child", "parent"), task.edges),
-            **settings,
-        )
-    )
+    classifier = train(configure(recipe, name, task, epochs))
 
+    _, held_out = split(task.rows, recipe.tune)
     logged = [line for line in RunFolder(recipe.out).logged() if "valid/r@1" in line]
     scores = (
         f"top-1 {logged[-1]['valid/r@1']:.1%}, top-5 {logged[-1]['valid/r@5']:.1%}" if logged else "no score"

@@ -24,13 +24,15 @@ def restored(fields: dict[str, Any]) -> Featurizer:
     return Vocabulary(**fields) if "idf" in fields else Columns(**fields)
 
 
-def fit(cache: Cache, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int) -> Featurizer:
+def fit(
+    cache: Cache, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int, opening_words: int = 0
+) -> Featurizer:
     def build(_: Append) -> dict[str, Any]:
         if corpus.kind == "text":
-            return stored(Vocabulary.fit(corpus, ngrams, char_ngrams, max_features))
+            return stored(Vocabulary.fit(corpus, ngrams, char_ngrams, max_features, opening_words))
         return stored(Columns.fit(corpus, max_features))
 
-    key = ["featurizer", corpus.key, ngrams, char_ngrams, max_features]
+    key = ["featurizer", corpus.key, ngrams, char_ngrams, max_features, opening_words]
     return restored(cache.get(key, corpus.digest, build)[1])
 
 

@@ -110,6 +110,25 @@ class Hierarchy:
             lengths.append(np.bincount(owners) - 1)
         return Ragged.from_lengths(np.concatenate(values), np.concatenate(lengths))
 
+    def tops(self, labels: Sequence[Label]) -> list[str | None]:
+        """Each label's nearest ancestor, or itself, on the highest level at which these labels part.
+
+        None for a label above that level, or outside the hierarchy.
+        """
+        nodes = self.nodes(labels)
+        known = np.flatnonzero(nodes >= 0)
+        owners, above, steps = self.climb(nodes[known])
+        reached = np.unique(above)
+        level = reached[self.parents.lengths(reached) == 0]
+        children, entries = self.parents.entries(reached)
+        while len(level) == 1 and len(below := reached[children[self.parents.values[entries] == level[0]]]):
+            level = below
+        tops: list[str | None] = [None] * len(labels)
+        on_level = np.flatnonzero(np.isin(above, level))
+        for entry in on_level[np.argsort(-steps[on_level], kind="stable")]:  # The nearest comes last.
+            tops[known[owners[entry]]] = self.names[above[entry]]
+        return tops
+
     def distances(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """The fewest edges between pairs of nodes, by way of a common ancestor. All roots share a parent."""
         keys, steps, through_top = [], [], np.zeros(len(left))

@@ -19,6 +19,9 @@ from hypdist.errors import UsageError
 _CHARACTERS = "#"
 """Starts the name of a character n-gram. No word has it."""
 
+_OPENING = "^"
+"""Starts the name of a word that is among a text's first."""
+
 _CHARACTER_WEIGHT = 0.5
 """Against a word's 1, since each word has many."""
 
@@ -30,7 +33,7 @@ def _word_pattern(marks: bool) -> re.Pattern[str]:
     return re.compile(rf"[\w{''.join(combining)}]+")
 
 
-def _analyzer(ngrams: int, char_ngrams: int, marks: bool) -> Callable[[str], set[str]]:
+def _analyzer(ngrams: int, char_ngrams: int, opening_words: int, marks: bool) -> Callable[[str], set[str]]:
     find_words = _word_pattern(marks).findall
 
     @functools.lru_cache(2**15)
@@ -41,7 +44,7 @@ def _analyzer(ngrams: int, char_ngrams: int, marks: bool) -> Callable[[str], set
 
     def terms(text: str) -> set[str]:
         words = find_words(unicodedata.normalize("NFC", text).lower())
-        found = set(words)
+        found = {*words, *(_OPENING + word for word in words[:opening_words])}
         for n in range(2, min(ngrams, len(words)) + 1):
             found.update(map(" ".join, zip(*(words[i:] for i in range(n)), strict=False)))
         if char_ngrams:
@@ -60,16 +63,19 @@ class Vocabulary:
     idf: list[float]
     char_ngrams: int = 0
     marks: bool = False
+    opening_words: int = 0
 
     centred = False
 
     @classmethod
-    def fit(cls, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int) -> Vocabulary:
+    def fit(
+        cls, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int, opening_words: int = 0
+    ) -> Vocabulary:
         """Keeps the `max_features` terms that most texts have.
 
         To bound memory, the rarer half is forgotten whenever five times that many, or a million, are held.
         """
-        analyze, limit = _analyzer(ngrams, char_ngrams, True), max(5 * max_features, 10**6)
+        analyze, limit = _analyzer(ngrams, char_ngrams, opening_words, True), max(5 * max_features, 10**6)
         counts: collections.Counter[str] = collections.Counter()
         for chunk in corpus.chunks("counting terms"):
             for text in chunk.texts():
@@ -81,12 +87,13 @@ class Vocabulary:
         terms = sorted(_commonest(counts, max_features))
         idf = 1 + np.log((1 + len(corpus)) / (1 + np.array([counts[term] for term in terms])))
         idf[[term.startswith(_CHARACTERS) for term in terms]] *= _CHARACTER_WEIGHT
-        return cls(ngrams, terms, idf.round(5).tolist(), char_ngrams, True)
+        return cls(ngrams, terms, idf.round(5).tolist(), char_ngrams, True, opening_words)
 
     @functools.cached_property
     def _tools(self) -> tuple[Callable[[str], set[str]], dict[str, int], np.ndarray]:
         ids = {term: index for index, term in enumerate(self.terms)}
-        return _analyzer(self.ngrams, self.char_ngrams, self.marks), ids, np.array(self.idf, np.float32)
+        analyze = _analyzer(self.ngrams, self.char_ngrams, self.opening_words, self.marks)
+        return analyze, ids, np.array(self.idf, np.float32)
 
     def encode(self, chunk: Corpus) -> tuple[Ragged, np.ndarray]:
         """Each row's weights, which have length 1, and their features' ids in order."""

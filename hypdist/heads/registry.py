@@ -41,8 +41,12 @@ def build_head(
     rngs: nnx.Rngs,
     curvature: Curvature = 1.0,
     clamping_factor: float | None = None,
+    init_scale: float = 1.0,
 ) -> heads.Head:
-    """The named head for `lift`ed activations of width `dim`. It takes tangent input where it can."""
+    """The named head for `lift`ed activations of width `dim`. It takes tangent input where it can.
+
+    `init_scale` is a factor on the class rows that the constructor draws.
+    """
     require_choice("head", name, get_args(HeadName))
     cls = HEADS[name]
     options: dict[str, Any] = {"rngs": rngs}
@@ -50,7 +54,16 @@ def build_head(
         options["clamping_factor"] = clamping_factor
     if cls in (heads.HypRegressionPoincare, heads.DistanceHead):
         options["curvature"] = curvature
+    if cls is heads.DistanceHead:
+        options["init_scale"] = 0.01 * init_scale
+    if cls is heads.FGGLorentzMLR:
+        # Its hyperplane lies at bias / |z|, so a short row would start far from every input.
+        options["init_bias"] = 0.5 * init_scale
     if issubclass(cls, HyperbolicHead):
         model = model_of(name)
-        return cls(model(), dim + model.time_entries, num_classes, input_space="tangent", **options)
-    return cls(dim + (cls is heads.FGGLorentzMLR), num_classes, **options)
+        head = cls(model(), dim + model.time_entries, num_classes, input_space="tangent", **options)
+    else:
+        head = cls(dim + (cls is heads.FGGLorentzMLR), num_classes, **options)
+    if init_scale != 1 and "kernel" in head.class_dims:
+        head.kernel[...] *= init_scale
+    return head

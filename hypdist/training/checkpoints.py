@@ -109,7 +109,7 @@ class Saver:
         with folder.writing():
             for step in folder.steps()[: -self._blueprint.record.config.keep_checkpoints]:
                 if step != best:
-                    _retire(folder, step, "tmp").rmtree()
+                    _retire(folder, step).rmtree()
 
     def _remove_unfinished(self) -> None:
         with self._folder.writing():
@@ -120,12 +120,16 @@ class Saver:
                     path.rmtree()
 
 
-def _retire(folder: RunFolder, step: int, suffix: str) -> Any:
-    """Makes a checkpoint stop counting as whole, in one step."""
+def _retire(folder: RunFolder, step: int) -> Any:
+    """Makes a checkpoint stop counting as whole, in one step. In a bucket, renaming takes many."""
+    if folder.local:
+        return _rename(folder, step, "tmp")
+    (_path(folder, step) / "commit_success.txt").unlink()
+    return _path(folder, step)
+
+
+def _rename(folder: RunFolder, step: int, suffix: str) -> Any:
     path = _path(folder, step)
-    if not folder.local:
-        (path / "commit_success.txt").unlink()
-        return path
     (target := path.with_name(f"{step}.{suffix}")).rmtree(missing_ok=True)
     return path.rename(target)
 
@@ -173,7 +177,7 @@ def restore_newest(folder: RunFolder, blueprint: Blueprint) -> tuple[int, nnx.St
         for later, message in damaged.items() if is_leader() else ():
             console().print(f"warning: {message}; it is set aside, and the run goes on from step {step}")
             with folder.writing():
-                _retire(folder, later, "damaged")
+                _rename(folder, later, "damaged")
         return step, state
     if damaged:
         raise DamagedError(f"{damaged[steps[-1]]}, and no older checkpoint is whole; choose another --out")

@@ -37,7 +37,7 @@ class _AutoFloat(Auto, float): ...
 class _AutoStr(Auto, str): ...
 
 
-_ADAPTS = tyro.conf.arg(help_behavior_hint="(default: suited to the data)")
+_ADAPTS = tyro.conf.arg(help_behavior_hint="(default: suited to the data and the head)")
 
 
 def mesh_shape(text: str) -> tuple[int, int]:
@@ -126,11 +126,15 @@ class Settings(Placement, Architecture):
     """The cap on the input's distance from the origin."""
     logit_scale: Annotated[float, _ADAPTS] = _AutoFloat(1.0)
     """A factor on the logits."""
+    init_scale: Annotated[float, _ADAPTS] = _AutoFloat(1.0)
+    """A factor on the head's initial class rows."""
 
     ngrams: Annotated[int, _ADAPTS] = _AutoInt(1)
     """Features are runs of up to this many words."""
     char_ngrams: Annotated[int, _ADAPTS] = _AutoInt(0)
     """Runs of 2 up to this many characters of a word are features too; 0 for none."""
+    opening_words: int = _AutoInt(0)
+    """This many of a text's first words count a second time, as features of their own."""
     max_features: Annotated[int, _ADAPTS] = _AutoInt(200_000)
     """Keep this many of the commonest features."""
     feature_dropout: Annotated[float, _ADAPTS] = _AutoFloat(0.1)
@@ -174,6 +178,8 @@ class Settings(Placement, Architecture):
             raise UsageError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
         if self.char_ngrams not in (0, *range(2, 11)):
             raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
+        if self.opening_words < 0:
+            raise UsageError(f"opening_words must be 0 or more, not {self.opening_words}")
         self.profiled_steps()
         binary, moving_points = self.loss == "binary", self.head in ("poincare", "distance")
         for clash, names in (
@@ -204,8 +210,8 @@ _CHOICES = {
     "loss": Loss,
 }
 
-_POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale ngrams max_features batch_size
-    epochs steps learning_rate checkpoint_every keep_checkpoints log_every negatives"""
+_POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale init_scale ngrams max_features
+    batch_size epochs steps learning_rate checkpoint_every keep_checkpoints log_every negatives"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

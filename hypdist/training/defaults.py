@@ -4,19 +4,47 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from hypdist.data.columns import SMALL
 from hypdist.data.corpus import Corpus
-from hypdist.training.config import Auto, Config, values_of
+from hypdist.training.config import Auto, Config, Settings, values_of
 from hypdist.training.record import Record
 
-INHERITED = ("head", "dim", "ngrams", "char_ngrams", "logit_scale")
+INHERITED = ("head", "dim", "ngrams", "char_ngrams", "opening_words", "logit_scale")
 """What a run takes over from the one that it starts from."""
 
+NARROW = 32
+"""Below this dim the classes are crowded, and take longer to find their places."""
 
-def left_open(config: Config) -> list[str]:
-    names = [name for name, value in values_of(Config, config).items() if isinstance(value, Auto)]
+
+class Tuning(NamedTuple):
+    """What suits one head. A pair has the value for a narrow dim, then that for any other."""
+
+    logit_scale: tuple[float, float]
+    rate_factor: tuple[float, float]
+    init_scale: float
+
+
+_HYPERPLANE = Tuning((3, 20), (2.5, 0.5), 1)
+_BUSEMANN = Tuning((2, 3), (0.75, 1), 0.1)
+
+TUNINGS = {
+    "poincare": Tuning((3, 10), (2.5, 0.5), 0.02),
+    "poincare-pp": Tuning((1.5, 10), (2.5, 0.5), 1),  # Its logit has a factor 2 of its own.
+    "hyperboloid": _HYPERPLANE,
+    "pv": _HYPERPLANE,
+    "fgg": Tuning((30, 30), (2.5, 1), 0.2),
+    "poincare-busemann": _BUSEMANN,
+    "hyperboloid-busemann": _BUSEMANN,
+    "distance": Tuning((8, 8), (1.5, 3), 1),
+    "linear": Tuning((3, 3), (3, 3), 0.1),
+    "cosine": Tuning((1.5, 0.75), (1, 1), 0.1),
+}
+
+
+def left_open(config: Settings) -> list[str]:
+    names = [name for name, value in values_of(Settings, config).items() if isinstance(value, Auto)]
     return names + ["epochs"] * (config.epochs is None and config.steps is None)
 
 
@@ -27,17 +55,30 @@ def resolve(
 
     `corpus` is None for a user's own encoder, which keeps the plain defaults.
     """
-    values = {"epochs": 10} | ({} if corpus is None else suited(corpus, rows, config))
+    values: dict[str, Any] = {}
     if parent is not None:
         values |= {name: getattr(parent.config, name) for name in INHERITED}
     if saved is not None:
         values |= {name: getattr(saved.config, name) for name in saved.chosen}
-    resolved = {name: values.get(name, getattr(config, name)) for name in left_open(config)}
-    return dataclasses.replace(config, **{name: _plain(value) for name, value in resolved.items()})
+    config = _filled(config, values)
+    if corpus is not None:
+        config = _filled(config, {"dim": 128})
+        config = _filled(config, suited(corpus, rows, config))
+    return _filled(config, values_of(Config, config) | {"epochs": 10})
+
+
+def _filled(config: Config, values: dict[str, Any]) -> Config:
+    return dataclasses.replace(
+        config, **{name: _plain(values[name]) for name in left_open(config) if name in values}
+    )
 
 
 def _plain(value: Any) -> Any:
     return type(value).__bases__[1](value) if isinstance(value, Auto) else value
+
+
+def epoch_factor(dim: int) -> int:
+    return 3 if dim < NARROW else 1
 
 
 def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
@@ -46,12 +87,14 @@ def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
     text, small = corpus.kind == "text", rows < SMALL
     few_sparse_rows = small and corpus.kind == "sparse"
     rate = (0.01, 0.004 if text else 0.003, 0.02, 0.02)[size]
+    rate *= {"adam": 1, "adagrad": 5, "sgd": 50}[config.optimizer] * min(1, 128 / config.dim)
+    tuning, wide = TUNINGS[config.head], config.dim >= NARROW
     return {
-        "dim": 128,
         "batch_size": (32, 128, 512, 1024)[size],
-        "epochs": (30, 10, 8, 5)[size],
-        "learning_rate": rate * {"adam": 1, "adagrad": 5, "sgd": 50}[config.optimizer],
-        "logit_scale": 3.0,
+        "epochs": (30, 10, 8, 5)[size] * (1 if small else epoch_factor(config.dim)),
+        "learning_rate": rate * tuning.rate_factor[wide],
+        "logit_scale": float(tuning.logit_scale[wide]),
+        "init_scale": float(tuning.init_scale),
         "label_smoothing": 0.3 * (few_sparse_rows and config.loss == "softmax" and not config.negatives),
         "feature_dropout": 0.1 if not text else 0.3 if small else 0.2,
         "ngrams": 2 if text else 1,

@@ -154,7 +154,24 @@ def load(
         raise UsageError(
             f"open {folder.path} as it was trained: hypdist.load with {' and '.join(given) or 'no encoder'}"
         )
-    mesh = with_auto_axes(make_mesh() if mesh is None else mesh)
+    return _open(folder, record, make_mesh() if mesh is None else mesh, encoder, featurize, checkpoint)
+
+
+def load_head(run_dir: Path | str, *, mesh: Mesh, checkpoint: Checkpoint) -> Classifier:
+    """`load` with an empty encoder. It cannot predict, but needs none of the user's code."""
+    folder = RunFolder(run_dir)
+    return _open(folder, folder.read(), mesh, nnx.Module(), None, checkpoint)
+
+
+def _open(
+    folder: RunFolder,
+    record: Record,
+    mesh: Mesh,
+    encoder: nnx.Module | None,
+    featurize: Featurize | None,
+    checkpoint: Checkpoint,
+) -> Classifier:
+    mesh = with_auto_axes(mesh)
     with jax.set_mesh(mesh):
         blueprint = Blueprint(record, mesh, encoder, training=False)
         exported = folder.weights.exists()

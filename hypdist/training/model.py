@@ -36,6 +36,7 @@ class Model(nnx.Module):
             rngs=rngs,
             curvature=self.curvature,
             clamping_factor=config.clamping_factor,
+            init_scale=config.init_scale,
         )
         if encoder is None:
             encoder = BagEncoder(

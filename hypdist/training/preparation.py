@@ -69,7 +69,12 @@ def prepare(
         keeps = parent and parent.featurizer and (own_encoder or parent.featurizer.centred)
         earlier = saved or (parent if keeps else None)
         featurizer = (earlier and earlier.featurizer) or featurizers.fit(
-            cache, corpus, resolved.ngrams, resolved.char_ngrams, resolved.max_features
+            cache,
+            corpus,
+            resolved.ngrams,
+            resolved.char_ngrams,
+            resolved.max_features,
+            resolved.opening_words,
         )
     record = Record(
         resolved,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from hypdist.data.cache import digest
 from hypdist.data.classes import Classes
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.hierarchy import Hierarchy
@@ -54,6 +55,12 @@ class Record:
         large = self.num_features * self.config.dim > _DENSE_ENTRIES
         bags = self.packed and self.featurizer is not None and not self.featurizer.centred
         return bags and (large or self.config.negatives is not None)
+
+    def digest(self) -> str:
+        """Of the data and of every setting that the result depends on."""
+        settings = values_of(Config, self.config)
+        kept = [str(value) for name, value in settings.items() if name not in _FREE | {"init_from"}]
+        return digest([self.data_digest, self.total_steps, self.num_features, kept])
 
     def differences(self, saved: Record, step: int) -> list[str]:
         """Why this run cannot go on from `saved`'s checkpoint of `step`."""

@@ -27,6 +27,9 @@ FORMAT = 2
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "grain")
 _PATHS = ("train", "valid", "hierarchy", "out", "init_from", "cache")
 
+_ADDED = ("init_scale", "opening_words")
+"""Settings that a run may lack. It then had `Config`'s plain value, and keeps it when it resumes."""
+
 _FORMAT_1_DEFAULTS = {
     **{"head": "hyperboloid-busemann", "dim": 64, "batch_size": 512, "logit_scale": 1.0, "ngrams": 1},
     **{
@@ -128,7 +131,7 @@ class RunFolder:
             header["own_encoder"],
             header["data_digest"],
             header["total_steps"],
-            header["chosen"],
+            [*header["chosen"], *(name for name in _ADDED if name not in fields)],
             edges and Hierarchy.of(edges),
             header.get("own_featurize", features is None),
             header["padded_bags"],

@@ -113,9 +113,8 @@ def _say(text: str) -> None:
 
 
 def _require_same_run_everywhere(prepared: Prepared) -> None:
-    record = prepared.record
-    sizes = len(prepared.train), len(prepared.valid or ()), record.total_steps % 2**31, record.num_features
-    facts = from_each(np.array([int(record.data_digest[:7], 16), *sizes], np.int32))
+    sizes = len(prepared.train), len(prepared.valid or ())
+    facts = from_each(np.array([int(prepared.record.digest()[:7], 16), *sizes], np.int32))
     if (facts != facts[0]).any():
         raise UsageError(
             "the processes have different data or settings; give each the same files and options"

@@ -101,6 +101,8 @@ def test_help_needs_no_jax(verb):
         ("train rows.tsv --out out --label-column topic", "needs 'topic' and 'text'"),
         ("train rows.tsv --out out --init-from absent", "absent is not a whole hypdist run"),
         ("train huge.txt --out out", "2,000,000,000 classes at dim 128 need 2,861 GiB"),
+        ("train rows.tsv --out out --opening-words -1", "opening_words must be 0 or more"),
+        ("plot out", "out is not a whole hypdist run"),
         ("plan --classes 0", "classes must be a positive number"),
         ("eval out rows.tsv", "out is not a whole hypdist run"),
         ("predict out rows.tsv --top-k 0", "top_k must be a positive number"),

@@ -33,6 +33,11 @@ def test_the_vocabulary_keeps_the_commonest_terms():
     assert Vocabulary.fit(corpus("a b c", "a b d", "b e"), 2, 0, 3).terms == ["a", "a b", "b"]
 
 
+def test_opening_words_count_twice():
+    vocabulary = Vocabulary.fit(corpus("a b c", "c a"), 1, 0, 99, opening_words=2)
+    assert bag(vocabulary, "C, b a").keys() == {"a", "b", "c", "^b", "^c"}
+
+
 def test_other_scripts():
     assert Vocabulary.fit(corpus("हिन्दी भाषा", "Cafe\u0301"), 1, 0, 9).terms == ["café", "भाषा", "हिन्दी"]
     vocabulary = Vocabulary.fit(corpus("東京都に住む"), 1, 3, 99)

@@ -54,3 +54,20 @@ def test_ancestors_and_distances_equal_a_plain_search(edges):
         ]
     left, right = np.divmod(np.arange(49), 7)
     np.testing.assert_array_equal(tree.distances(left, right), (up[left] + up[right]).min(axis=1))
+
+
+def test_tops_are_on_the_highest_level_where_the_labels_part():
+    edges = [
+        "life all",
+        "animal life",
+        "plant life",
+        "cat animal",
+        "fern plant",
+        "odd fern",
+        "odd animal",
+        "a b",
+    ]
+    tree = Hierarchy.of(edge.split() for edge in edges)
+    labels = ["cat", "plant", "odd", "life", "stranger"]
+    assert tree.tops(labels) == ["animal", "plant", "animal", None, None]
+    assert tree.tops(["cat", "a"]) == ["all", "b"]

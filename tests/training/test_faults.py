@@ -116,6 +116,15 @@ def test_a_run_in_a_bucket_resumes(tmp_path, as_in_a_bucket, whole):
     )
 
 
+@pytest.mark.slow
+def test_in_a_bucket_too_a_damaged_checkpoint_is_set_aside(tmp_path, as_in_a_bucket, whole):
+    hypdist.train(settings := config(tmp_path))
+    for path in (settings.out / "checkpoints/12").rglob("manifest.ocdbt"):
+        path.write_bytes(b"damaged")
+    np.testing.assert_equal(weights(hypdist.train(settings)), whole)
+    assert (settings.out / "checkpoints/12.damaged/_CHECKPOINT_METADATA").exists()
+
+
 def test_a_buckets_address_survives_pathlib():
     folder = RunFolder(Path("gs://bucket/run"))
     assert (str(folder.checkpoints), folder.local) == ("gs://bucket/run/checkpoints", False)

@@ -10,6 +10,7 @@ import pytest
 
 import hypdist
 from hypdist.cli import main
+from hypdist.training.preparation import prepare
 from hypdist.training.run_folder import RunFolder
 from tests.runs import logged
 
@@ -38,6 +39,13 @@ def test_the_command_of_a_format_1_run_resumes_it_though_the_defaults_have_moved
     options = "--mesh 1x1 --head poincare --dim 3 --learn-curvature --batch-size 8 --steps 6 --log-every 1"
     main(["train", "train.tsv", "--out", "run", *options.split()])
     np.testing.assert_allclose(logged(Path("run"), "loss"), saved["losses"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("saved", ["1", "2"], indirect=True)
+def test_a_setting_that_a_run_lacks_keeps_its_plain_value(saved):
+    old = RunFolder("run").read()
+    config = prepare(old.config, old, False, None, None).record.config
+    assert (config.init_scale, config.opening_words) == (1, 0)
 
 
 @pytest.mark.parametrize("saved", ["2"], indirect=True)

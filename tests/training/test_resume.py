@@ -77,6 +77,16 @@ def test_another_run_is_refused_and_nothing_changes(interrupted, tmp_path):
     assert snapshot(interrupted.out) == before
 
 
+def test_processes_may_differ_in_paths_but_not_in_settings(whole, tmp_path):
+    record = RunFolder(whole[0].out).read()
+
+    def digest(**changes):
+        return dataclasses.replace(record, config=dataclasses.replace(record.config, **changes)).digest()
+
+    assert digest() == digest(process_id=1, cache=tmp_path, train=tmp_path)
+    assert len({digest(), digest(seed=1), digest(learning_rate=0.5)}) == 3
+
+
 def test_a_finished_run_is_left_alone(whole):
     before = snapshot(whole[0].out)
     np.testing.assert_equal(hypdist.train(whole[0]).model.head.get_weights(), whole[1])

@@ -1,0 +1,1 @@
+"""The pictures of `hypdist plot`. They need matplotlib."""

@@ -1,0 +1,38 @@
+import ast
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "hypdist"
+LAYERS = [
+    {"errors", "choices", "terminal"},
+    {"manifolds", "sharding"},
+    {"kernels"},
+    {"heads"},
+    {"data", "losses", "optim", "nn_layers", "testing"},
+    {"training"},
+    {"plots"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                parts = [
+                    *(node.module.split(".") if isinstance(node, ast.ImportFrom) else ()),
+                    *alias.name.split("."),
+                ]
+                if parts[0] == "hypdist" and parts[1:] != ["__version__"]:
+                    yield (*parts, "__init__")[1]
+
+
+def test_imports_point_one_way():
+    edges = {
+        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), target)
+        for path in PACKAGE.rglob("*.py")
+        for target in imported(path)
+    }
+    assert ("cli", "training") in edges
+    assert {(a, b) for a, b in edges if a != b and LEVELS[a] <= LEVELS[b]} == set()
