@@ -1,7 +1,11 @@
+import inspect
 import re
 from pathlib import Path
 
 import pytest
+
+import hypdist
+from hypdist.cli import VERBS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -14,6 +18,8 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     program = "\n".join(re.findall(r"```python\n(.*?)```", TEXTS[name], re.DOTALL))
     assert "assert" in program
+    if "import hyperbolix" in program:
+        pytest.importorskip("hyperbolix")
     exec(compile(program, name, "exec"), {"__name__": "example"})
 
 
@@ -26,3 +32,14 @@ def test_links_lead_somewhere():
                 assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (
                     f"{name}: {anchor}"
                 )
+
+
+def test_the_api_page_has_every_name_and_its_arguments():
+    page = TEXTS["api.md"]
+    modules = hypdist, hypdist.heads, hypdist.manifolds, hypdist.optim, hypdist.testing
+    names = [name for module in modules for name in module.__all__] + [f"hypdist {verb}" for verb in VERBS]
+    assert [name for name in names if not re.search(rf"`{name}[`(]", page)] == []
+    for name, arguments in re.findall(r"\[`(\w+)\((.*?)\)`", page):
+        found = getattr(hypdist, name)
+        parameters = inspect.signature(found.__init__ if inspect.isclass(found) else found).parameters
+        assert re.findall(r"\w+", arguments) == [one for one in parameters if one != "self"], name

@@ -49,7 +49,7 @@ def test_a_run_keeps_the_values_that_its_recipe_once_fixed(tmp_path):
     recipe = icd10.Recipe(out=tmp_path / "run", head="fgg", dim=8)
 
     def record(recipe):
-        return prepare(configure(recipe, "made-up", task, 6), folder.saved(), False, None, None).record
+        return prepare(configure(recipe, "made-up", task, 6), folder.saved()).record
 
     folder = RunFolder(recipe.out)
     new, old = (

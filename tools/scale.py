@@ -69,9 +69,7 @@ def made_up_run(head: str, classes: int) -> tuple[Record, Iterator[Batch]]:
 def against_the_full_softmax(run: Path, rounds: int) -> None:
     config, runs = RunFolder(run).read().config, []
     for negatives in (None, config.negatives):
-        record, _, data, _ = prepare(
-            dataclasses.replace(config, negatives=negatives), None, False, None, None
-        )
+        record, _, data, _ = prepare(dataclasses.replace(config, negatives=negatives))
         runs.append((record, batches(data, config.batch_size, Share(), range(rounds), seed=0)))
     full, sampled = step_times(runs, rounds)
     print_table(

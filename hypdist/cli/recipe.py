@@ -53,14 +53,15 @@ def split(rows: list[Row], tune: bool) -> tuple[list[Row], list[Row]]:
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Path:
     """Of the processes that share the folder, the first writes the file, and the rest leave it as it is."""
+    from hypdist.training.run_folder import replace
+
     csv.writer(text := io.StringIO(), "excel-tab", lineterminator="\n").writerows([header, *rows])
     content = text.getvalue().encode()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_name("lock")):
             if not path.exists() or path.read_bytes() != content:
-                path.with_suffix(".partial").write_bytes(content)
-                path.with_suffix(".partial").replace(path)
+                replace(path, content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
     return path

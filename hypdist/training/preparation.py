@@ -33,10 +33,10 @@ class Prepared(NamedTuple):
 
 def prepare(
     config: Config,
-    saved: Record | None,
-    own_encoder: bool,
-    featurize: Featurize | None,
-    given: int | Sequence[Label] | None,
+    saved: Record | None = None,
+    own_encoder: bool = False,
+    featurize: Featurize | None = None,
+    given: int | Sequence[Label] | None = None,
 ) -> Prepared:
     """`saved` is the run that resumes, and `given` the classes, if the caller named them."""
     cache, reading = Cache(config.cache), Reading(**values_of(Reading, config))

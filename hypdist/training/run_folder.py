@@ -20,27 +20,11 @@ from hypdist.data.corpus import restored_names, stored_names
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.errors import UsageError
 from hypdist.training.config import Config, values_of
+from hypdist.training.migrations import FORMAT, upgraded
 from hypdist.training.record import Record
-
-FORMAT = 2
 
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "grain")
 _PATHS = ("train", "valid", "hierarchy", "out", "init_from", "cache")
-
-_ADDED = ("init_scale", "opening_words")
-"""Settings that a run may lack. It then had `Config`'s plain value, and keeps it when it resumes."""
-
-_FORMAT_1_DEFAULTS = {
-    **{"head": "hyperboloid-busemann", "dim": 64, "batch_size": 512, "logit_scale": 1.0, "ngrams": 1},
-    **{
-        "char_ngrams": 0,
-        "max_features": 200_000,
-        "feature_dropout": 0.1,
-        "learning_rate": 0.02,
-        "epochs": 10,
-        "label_smoothing": 0.0,
-    },
-}
 
 
 class RunFolder:
@@ -116,8 +100,7 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} has format {version} and this hypdist reads up to {FORMAT}; upgrade hypdist"
             )
-        if version == 1:
-            header = _from_format_1(header)
+        header = upgraded(header)
         fields, features = header["config"], self._read_json("features.json")
         counts, edges = (self._read_json(f"{name}.json", optional=True) for name in ("counts", "hierarchy"))
         return Record(
@@ -131,7 +114,7 @@ class RunFolder:
             header["own_encoder"],
             header["data_digest"],
             header["total_steps"],
-            [*header["chosen"], *(name for name in _ADDED if name not in fields)],
+            header["chosen"],
             edges and Hierarchy.of(edges),
             header.get("own_featurize", features is None),
             header["padded_bags"],
@@ -186,7 +169,7 @@ class RunFolder:
         return None
 
 
-def replace(path: epath.Path, content: bytes) -> None:
+def replace(path: epath.Path | Path, content: bytes) -> None:
     """Replaces the file in one step, so that a crash leaves the old one."""
     partial = path.with_name(path.name + ".partial")
     partial.write_bytes(content)
@@ -199,12 +182,3 @@ def _versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
-
-
-def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 did not note which settings were left open, so those at its defaults count as such."""
-    config = header["config"] | {"char_ngrams": 0}
-    if config["epochs"] is None and config["steps"] is None:
-        config["epochs"] = 10
-    chosen = [name for name, default in _FORMAT_1_DEFAULTS.items() if config[name] == default]
-    return header | {"config": config, "chosen": chosen, "padded_bags": True}

@@ -30,10 +30,7 @@ def test_every_head_learns_with_its_defaults(tmp_path, head, dim):
 def test_defaults_follow_the_head_that_a_run_inherits(tmp_path):
     assert set(defaults.TUNINGS) == set(get_args(HeadName))
     config = hypdist.Config(train=write_rows(tmp_path / "a.tsv"), out=tmp_path / "run")
-    plain, fgg = (
-        prepare(one, None, False, None, None)
-        for one in (config, dataclasses.replace(config, head="fgg", dim=8))
-    )
+    plain, fgg = (prepare(one) for one in (config, dataclasses.replace(config, head="fgg", dim=8)))
     assert plain.record.config.head == "hyperboloid-busemann"
     assert plain.record.config.learning_rate != fgg.record.config.learning_rate
     corpus = read_corpus(Cache(), config.train, Reading(), "train")

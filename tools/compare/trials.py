@@ -21,7 +21,7 @@ from hypdist.errors import DivergedError
 from hypdist.sharding.processes import Share
 from hypdist.training.config import Config
 from hypdist.training.preparation import Prepared, prepare
-from hypdist.training.run_folder import RunFolder
+from hypdist.training.run_folder import RunFolder, replace
 from recipes import icd10, wordnet
 from tools.compare.search import Point
 from tools.scale import step_times
@@ -77,8 +77,7 @@ class Trials:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                path.with_suffix(".partial").write_text(json.dumps(measure()))
-                path.with_suffix(".partial").replace(path)
+                replace(path, json.dumps(measure()).encode())
                 jax.clear_caches()
             return json.loads(path.read_text())
 
@@ -92,7 +91,7 @@ class Trials:
         return configure(recipe, trial.task, self._task(trial.task), trial.epochs)
 
     def _prepared(self, trial: Trial) -> Prepared:
-        return prepare(self._config(trial), None, False, None, None)
+        return prepare(self._config(trial))
 
     def _train(self, trial: Trial) -> dict[str, Any]:
         started = time.monotonic()
