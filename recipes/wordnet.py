@@ -72,6 +72,10 @@ def task(folder: Path) -> Task:
 
 
 def main(recipe: Recipe) -> None:
+    from hypdist.training.defaults import filled
+
+    if recipe.head.endswith("busemann") and recipe.dim == Recipe.dim:  # What tools.compare's search found.
+        recipe = filled(recipe, {"logit_scale": 3 * 2**1.5, "learning_rate": 0.005})
     run(recipe, "wordnet", lambda: task(recipe.wordnet), epochs=6)
 
 

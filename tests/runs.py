@@ -27,6 +27,7 @@ def config(folder, **changes):
         "char_ngrams": 0,
         "feature_dropout": 0.1,
         "logit_scale": 1.0,
+        "init_scale": 1.0,
         "learning_rate": 0.02,
     }
     return hypdist.Config(

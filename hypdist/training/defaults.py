@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from hypdist.data.columns import SMALL
 from hypdist.data.corpus import Corpus
 from hypdist.training.config import Auto, Config, Settings, values_of
 from hypdist.training.record import Record
+
+Given = TypeVar("Given", bound=Settings)
 
 INHERITED = ("head", "dim", "ngrams", "char_ngrams", "opening_words", "logit_scale")
 """What a run takes over from the one that it starts from."""
@@ -60,14 +62,15 @@ def resolve(
         values |= {name: getattr(parent.config, name) for name in INHERITED}
     if saved is not None:
         values |= {name: getattr(saved.config, name) for name in saved.chosen}
-    config = _filled(config, values)
+    config = filled(config, values)
     if corpus is not None:
-        config = _filled(config, {"dim": 128})
-        config = _filled(config, suited(corpus, rows, config))
-    return _filled(config, values_of(Config, config) | {"epochs": 10})
+        config = filled(config, {"dim": 128})
+        config = filled(config, suited(corpus, rows, config))
+    return filled(config, values_of(Config, config) | {"epochs": 10})
 
 
-def _filled(config: Config, values: dict[str, Any]) -> Config:
+def filled(config: Given, values: dict[str, Any]) -> Given:
+    """With these values for the settings that are still open."""
     return dataclasses.replace(
         config, **{name: _plain(values[name]) for name in left_open(config) if name in values}
     )

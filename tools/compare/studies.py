@@ -23,7 +23,7 @@ class Study(NamedTuple):
     epochs: int
     heads: tuple[str, ...]
     trials: int
-    """Each head's budget of runs on the tuning rows."""
+    """Each leader's budget of runs on the tuning rows. Any other head's is two less."""
     seeds: int = 3
     longer: int = 1
     """The reported runs have this many times the epochs of the search."""
@@ -40,7 +40,8 @@ STUDIES = (
 def reported(trials: Trials, study: Study, head: str) -> list[dict[str, Any]]:
     """Each seed's result on the held-out rows, with the settings that did best on the tuning rows."""
     searched = Trial(study.task, SEARCHED_AS.get(head, head), study.dim, study.epochs, tune=True)
-    best = climb(lambda point: trials.result(searched._replace(point=point))["p@1"], study.trials)
+    budget = study.trials if searched.head in LEADERS else study.trials - 2
+    best = climb(lambda point: trials.result(searched._replace(point=point))["p@1"], budget)
     return [
         trials.result(Trial(study.task, head, study.dim, study.epochs * study.longer, best, seed))
         for seed in range(study.seeds if head in LEADERS else 1)
