@@ -40,7 +40,7 @@ TUNINGS = {
     "poincare-busemann": _BUSEMANN,
     "hyperboloid-busemann": _BUSEMANN,
     "distance": Tuning((8, 8), (1.5, 3), 1),
-    "linear": Tuning((3, 3), (3, 3), 0.1),
+    "linear": Tuning((3, 0.75), (3, 1.5), 0.1),
     "cosine": Tuning((1.5, 0.75), (1, 1), 0.1),
 }
 
