@@ -97,7 +97,8 @@ def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
         "epochs": (30, 10, 8, 5)[size] * (1 if small else epoch_factor(config.dim)),
         "learning_rate": rate * tuning.rate_factor[wide],
         "logit_scale": float(tuning.logit_scale[wide]),
-        "init_scale": float(tuning.init_scale),
+        # The rules for small data were chosen with a Busemann head's rows as they are drawn.
+        "init_scale": 1.0 if small and tuning is _BUSEMANN else float(tuning.init_scale),
         "label_smoothing": 0.3 * (few_sparse_rows and config.loss == "softmax" and not config.negatives),
         "feature_dropout": 0.1 if not text else 0.3 if small else 0.2,
         "ngrams": 2 if text else 1,

@@ -44,7 +44,7 @@ def test_the_command_of_a_format_1_run_resumes_it_though_the_defaults_have_moved
 @pytest.mark.parametrize("saved", ["1", "2"], indirect=True)
 def test_a_setting_that_a_run_lacks_keeps_its_plain_value(saved):
     old = RunFolder("run").read()
-    config = prepare(old.config, old).record.config
+    config = prepare(dataclasses.replace(old.config, init_scale=hypdist.Config.init_scale), old).record.config
     assert (config.init_scale, config.opening_words) == (1, 0)
 
 
