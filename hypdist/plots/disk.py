@@ -21,12 +21,9 @@ from hypdist.training.inference import Classifier
 MOST_CLASSES, MOST_NAMES, LONGEST_NAME = 20_000, 24, 28
 
 _PAIRS, _SHADES = matplotlib.color_sequences["tab20"], matplotlib.color_sequences["tab20b"]
-_COLOURS = [
-    *(colour for colour in (*_PAIRS[::2], *_PAIRS[1::2]) if len(set(colour)) > 1),
-    *_SHADES[::4],
-    "black",
-]
-_REST = "0.7"
+_UNGREY = [colour for colour in (*_PAIRS[::2], *_PAIRS[1::2]) if len(set(colour)) > 1]
+_COLOURS = [*map(matplotlib.colors.to_hex, (*_UNGREY, *_SHADES[::4])), "black"]
+_REST = "silver"
 
 
 def draw(classifier: Classifier) -> Figure:
@@ -50,9 +47,8 @@ def draw(classifier: Classifier) -> Figure:
     colours = _coloured(figure, tops) if any(tops) else _COLOURS[:1] * len(ids)
     order = np.random.default_rng(0).permutation(len(ids))  # So that no colour covers the others.
     size = np.clip(30_000 / len(ids), 3, 40)
-    axes.scatter(
-        *points[order].T, s=size, c=matplotlib.colors.to_rgba_array(colours)[order], linewidths=0, alpha=0.8
-    )
+    x, y = points[order].T
+    axes.scatter(x, y, s=size, c=[colours[i] for i in order], linewidths=0, alpha=0.8)
     commonest = (
         order if record.classes.counts is None else np.argsort(-record.classes.counts[ids], kind="stable")
     )
@@ -67,7 +63,7 @@ def draw(classifier: Classifier) -> Figure:
     return figure
 
 
-def _coloured(figure: Figure, tops: Sequence[str | None]) -> list[object]:
+def _coloured(figure: Figure, tops: Sequence[str | None]) -> list[str]:
     """Each class's colour, by its top-level ancestor. It adds the legend."""
     sizes = collections.Counter(top for top in tops if top is not None)
     colours = dict(zip((top for top, _ in sizes.most_common()), _COLOURS, strict=False))

@@ -46,7 +46,8 @@ def plot(results: Mapping[Study, Results], path: Path) -> None:
     """Top-1 against dim, for each task. Heads that repeat another's function are left out."""
     from matplotlib.figure import Figure
 
-    figure, lines = Figure(figsize=(9.5, 3.9), layout="constrained"), {}
+    figure = Figure(figsize=(9.5, 3.9), layout="constrained")
+    lines: dict[str, Any] = {}
     tasks = list(dict.fromkeys(study.task for study in results))
     for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
         by_dim = {
