@@ -31,7 +31,7 @@ def print_study(study: Study, results: Results, seconds: Mapping[str, float]) ->
             f"{_mean(seeds, 'tree_distance'):.2f}" if all("tree_distance" in seed for seed in seeds) else "",
             f"{seeds[0]['table_bytes']:,}",
             f"{1e3 * seconds[head]:.1f}" if seconds else "",
-            f"{seeds[0]['logit_scale']:g}",
+            f"{seeds[0]['logit_scale']:.3g}",
             f"{seeds[0]['learning_rate']:g}",
         ]
 
