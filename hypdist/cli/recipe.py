@@ -77,7 +77,7 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
     left_open, saved = defaults.left_open(recipe), folder.saved()
     if "epochs" in left_open:
         settings["epochs"] = epochs * defaults.epoch_factor(recipe.dim)
-    if saved:  # Up to 0.2.0, recipes had these values for any head and dim. Such a run keeps them.
+    if saved:  # A run from a release whose recipes fixed these for every head and dim keeps them.
         fixed = {"logit_scale": 3.0, "learning_rate": 0.02, "epochs": epochs}.items()
         kept = {key: value for key, value in fixed if getattr(saved.config, key) == value}
         settings |= {key: kept[key] for key in left_open if key in kept and key not in saved.chosen}
