@@ -20,6 +20,8 @@ from hypdist.errors import UsageError
 
 DEBIAN_FOLDER = Path("/usr/share/wordnet")
 
+_CHANGED = ("dim", "negatives", "char_ngrams", "opening_words", "max_features")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeSettings):
@@ -71,12 +73,23 @@ def task(folder: Path) -> Task:
     )
 
 
-def main(recipe: Recipe) -> None:
+def settled(recipe: Recipe) -> Recipe:
+    """With the defaults that its run began with, or else with what tools.compare's search found."""
     from hypdist.training.defaults import filled
+    from hypdist.training.run_folder import RunFolder
 
-    if recipe.head.endswith("busemann") and recipe.dim == Recipe.dim:  # What tools.compare's search found.
-        recipe = filled(recipe, {"logit_scale": 3 * 2**1.5, "learning_rate": 0.005})
-    run(recipe, "wordnet", lambda: task(recipe.wordnet), epochs=6)
+    saved = RunFolder(recipe.out).saved()
+    if saved and not saved.config.opening_words:  # From a release whose recipe had the trainer's features.
+        unset = [name for name in _CHANGED if getattr(recipe, name) == getattr(Recipe, name)]
+        recipe = dataclasses.replace(recipe, **{name: getattr(saved.config, name) for name in unset})
+    if recipe.head.endswith("busemann") and recipe.dim == Recipe.dim:
+        found = {"logit_scale": 3 * 2**1.5, "learning_rate": 0.005}
+        return filled(recipe, {name: found[name] for name in found if not saved or name not in saved.chosen})
+    return recipe
+
+
+def main(recipe: Recipe) -> None:
+    run(settled(recipe), "wordnet", lambda: task(recipe.wordnet), epochs=6)
 
 
 if __name__ == "__main__":

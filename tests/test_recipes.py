@@ -62,6 +62,26 @@ def test_a_run_keeps_the_values_that_its_recipe_once_fixed(tmp_path):
     assert record(recipe).config == old.config
 
 
+@pytest.mark.parametrize("began", [{}, {"dim": 128, "negatives": 2048, "char_ngrams": 4, "opening_words": 0}])
+def test_a_wordnet_run_resumes_with_the_defaults_that_it_began_with(tmp_path, began):
+    task = Task([Row(str(i), f"class{i % 3}", f"word{i % 3}") for i in range(30)], [("class0", "top")], {})
+    folder = RunFolder(tmp_path / "run")
+
+    def record(**options):
+        recipe = wordnet.settled(wordnet.Recipe(out=tmp_path / "run", **options))
+        return prepare(configure(recipe, "made-up", task, 6), folder.saved()).record
+
+    first = record(**began)
+    assert (first.config.learning_rate == 0.005) == (not began)
+    (folder.checkpoints / "1").mkdir(parents=True)
+    folder.write(first)
+    for _ in range(2):
+        folder.write(again := record())
+        assert again.config == first.config
+    with pytest.raises(ValueError, match="not 64"):
+        record(dim=64)
+
+
 def test_wordnets_lines(tmp_path):
     (tmp_path / "data.noun").write_text(
         "  1 A licence.\n"
