@@ -45,7 +45,7 @@ from hypdist.sharding.processes import on_leader
 from hypdist.sharding.rows import positions
 from hypdist.terminal import progress
 from hypdist.training.config import Placement
-from recipes import reconstruction, wordnet
+from recipes import nesting, reconstruction, wordnet
 
 MAMMAL = "01861778"
 
@@ -60,6 +60,8 @@ class Recipe(Placement):
     """A folder for the points, their names and the results."""
     dim: int | None = None
     """Default: 5 up to 5,000 nodes, else 10."""
+    random_start: bool = False
+    """Start near the origin, as Nickel and Kiela do, and not from a layout of the hierarchy."""
     steps: int = 10_000
     """Steps to train for."""
     minutes: float | None = None
@@ -115,7 +117,7 @@ def loss(head: DistanceHead, nodes: Array, ancestors: Array, rivals: Array, scal
     return jnp.mean(losses.sum(axis=1) / jnp.sum(ancestors >= 0, axis=1))
 
 
-def embed(recipe: Recipe, ancestors: Ragged) -> tuple[DistanceHead, dict[str, float]]:
+def start(recipe: Recipe, parents: Ragged, ancestors: Ragged) -> DistanceHead:
     count, rng = len(ancestors), np.random.default_rng(recipe.seed)
     dim = recipe.dim or (5 if count <= 5000 else 10)
     head = DistanceHead(
@@ -126,6 +128,18 @@ def embed(recipe: Recipe, ancestors: Ragged) -> tuple[DistanceHead, dict[str, fl
         init_scale=1e-3,
         param_dtype=jnp.float64,
     )
+    if not recipe.random_start:
+        head.set_weights({"prototypes": nesting.nested(parents, ancestors.lengths(), dim, rng)})
+    return head
+
+
+def measure(head: DistanceHead, ancestors: Ragged, nodes: np.ndarray) -> reconstruction.Reconstruction:
+    time, space, _ = jax.device_get(head.manifold.to_unit(head.get_weights()["prototypes"], 1.0))
+    return reconstruction.measure(time, space, ancestors, nodes)
+
+
+def train(recipe: Recipe, head: DistanceHead, ancestors: Ragged) -> dict[str, float]:
+    count, rng = len(ancestors), np.random.default_rng(recipe.seed)
     rule = optax.inject_hyperparams(lambda rate: hypdist.riemannian_adam(rate))(rate=0.0)
     graph, state = nnx.split((head, nnx.Optimizer(head, rule, wrt=nnx.Param)))
 
@@ -162,11 +176,8 @@ def embed(recipe: Recipe, ancestors: Ragged) -> tuple[DistanceHead, dict[str, fl
             before, done = done, seconds / (60 * recipe.minutes) if recipe.minutes else steps / recipe.steps
             pace = 50 / (done - before) if steps <= 100 else 0.95 * pace + 0.05 * 50 / (done - before)
             on_leader(functools.partial(report, int(1000 * done), status))
-    return nnx.merge(graph, state)[0], {
-        "steps": steps,
-        "seconds": seconds,
-        "pairs_per_second": pairs / seconds,
-    }
+    nnx.update(head, state[0])
+    return {"steps": steps, "seconds": seconds, "pairs_per_second": pairs / seconds}
 
 
 def main(recipe: Recipe) -> dict[str, float]:
@@ -180,16 +191,20 @@ def main(recipe: Recipe) -> dict[str, float]:
     if not len(ancestors.values):
         raise UsageError(f"no node of {recipe.source} has a parent")
     recipe.out.mkdir(parents=True, exist_ok=True)
-    # Deep nodes lie so near the boundary that float32 cannot tell neighbours apart.
-    with jax.enable_x64(), jax.set_mesh(mesh):
-        head, results = embed(recipe, ancestors)
-        weights = head.get_weights()
-        time, space, _ = jax.device_get(head.manifold.to_unit(weights["prototypes"], 1.0))
-
     nodes = np.random.default_rng(0).permutation(np.flatnonzero(ancestors.lengths()))
     nodes = nodes[: recipe.measured or (len(nodes) if len(nodes) <= 100_000 else 2000)]
-    results |= {"nodes": len(ancestors), "pairs": len(ancestors.values), "measured": len(nodes)}
-    results |= reconstruction.measure(time, space, ancestors, nodes)._asdict()
+    results: dict[str, float] = {
+        "nodes": len(ancestors),
+        "pairs": len(ancestors.values),
+        "measured": len(nodes),
+    }
+    # Deep nodes lie so near the boundary that float32 cannot tell neighbours apart.
+    with jax.enable_x64(), jax.set_mesh(mesh):
+        head = start(recipe, hierarchy.parents, ancestors)
+        results["start_mean_rank"], results["start_map"] = measure(head, ancestors, nodes)
+        results |= train(recipe, head, ancestors)
+        results["mean_rank"], results["map"] = measure(head, ancestors, nodes)
+        weights = head.get_weights()
     results["peak_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         2**30 if sys.platform == "darwin" else 2**20
     )

@@ -11,7 +11,7 @@ from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
 from hypdist.training.preparation import prepare
 from hypdist.training.run_folder import RunFolder
-from recipes import geonames, icd10, reconstruction, taxonomy, wordnet
+from recipes import geonames, icd10, nesting, reconstruction, taxonomy, wordnet
 
 
 def cities():
@@ -102,11 +102,45 @@ def test_reconstruction_ranks_ancestors_among_the_other_nodes():
     assert found.map == pytest.approx(((1 + 2 / 3) / 2 + 1 / 2 + 1) / 3)
 
 
+SHAPES = {
+    "tree": [(i, (i - 1) // 4) for i in range(1, 341)],
+    "forest": [(i, i // 5) for i in range(5, 125)],
+    "two parents": [(i, (i - 1) // 4) for i in range(1, 85)] + [(i, 1) for i in range(37, 41)],
+    "chain": [(i, i - 1) for i in range(1, 200)],
+    "star": [(i, 0) for i in range(1, 500)],
+}
+
+
+def laid_out(shape, dim):
+    tree = Hierarchy.of((str(child), str(parent)) for child, parent in SHAPES[shape])
+    ancestors = tree.ancestors()
+    return ancestors, nesting.nested(tree.parents, ancestors.lengths(), dim, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("dim", [1, 2, 10])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_layout_lies_inside_the_ball(shape, dim):
+    ancestors, points = laid_out(shape, dim)
+    assert points.shape == (len(ancestors), dim)
+    assert np.all(np.linalg.norm(points, axis=1) < 1)
+
+
+@pytest.mark.parametrize("shape", ["tree", "forest", "two parents", "star"])
+def test_a_layout_has_a_nodes_ancestors_nearest(shape):
+    ancestors, points = laid_out(shape, 10)
+    squares = np.sum(points**2, axis=1, keepdims=True)
+    time, space = (1 + squares) / (1 - squares), 2 * points / (1 - squares)
+    assert reconstruction.measure(time, space, ancestors, np.flatnonzero(ancestors.lengths())).map > 0.9
+
+
 @pytest.mark.slow
-def test_a_users_own_hierarchy_is_embedded(tmp_path):
+@pytest.mark.parametrize("random_start", [False, True])
+def test_a_users_own_hierarchy_is_embedded(tmp_path, random_start):
     (tmp_path / "tree.csv").write_text("".join(f"n{i},n{(i - 1) // 5}\n" for i in range(1, 31)))
     recipe = taxonomy.Recipe(source=str(tmp_path / "tree.csv"), out=tmp_path / "out", steps=600, mesh="1x2")
-    assert taxonomy.main(recipe)["map"] > 0.9
+    results = taxonomy.main(dataclasses.replace(recipe, random_start=random_start))
+    assert results["map"] > 0.9
+    assert (results["start_map"] < 0.5) == random_start
     assert safetensors.numpy.load_file(tmp_path / "out/points.safetensors")["prototypes"].shape == (31, 5)
     assert len(json.loads((tmp_path / "out/names.json").read_text())) == 31
     with pytest.raises(ValueError, match="holds points already"):
