@@ -21,12 +21,14 @@ from hypdist.cli.reporting import one_line_errors
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeSettings):
-    """Train on ICD-10-CM, by default for 6 epochs (18 below dim 32), and evaluate on the held-out tenth."""
+    """Train on ICD-10-CM, and evaluate on the held-out tenth.
+
+    By default it takes 6 epochs, or 18 below dim 32, and drops no features.
+    """
 
     dim: int = 128
     ngrams: int = 2
     char_ngrams: int = 0
-    feature_dropout: float = 0.1
     label_smoothing: float = 0.0
     batch_size: int = 512
 
@@ -50,8 +52,17 @@ def task() -> Task:
     return Task(rows, edges + [(row.id, row.label) for row in rows], {row.id: row.text for row in rows})
 
 
+def settled(recipe: Recipe) -> Recipe:
+    """With the dropout that its run began with, as release 0.1.0 dropped a tenth, or else with none."""
+    from hypdist.training.defaults import filled
+    from hypdist.training.run_folder import RunFolder
+
+    saved = RunFolder(recipe.out).saved()
+    return filled(recipe, {"feature_dropout": saved.config.feature_dropout if saved else 0.0})
+
+
 def main(recipe: Recipe) -> None:
-    run(recipe, "icd10", task, epochs=6)
+    run(settled(recipe), "icd10", task, epochs=6)
 
 
 if __name__ == "__main__":

@@ -49,14 +49,16 @@ def test_a_run_keeps_the_values_that_its_recipe_once_fixed(tmp_path):
     recipe = icd10.Recipe(out=tmp_path / "run", head="fgg", dim=8)
 
     def record(recipe):
-        return prepare(configure(recipe, "made-up", task, 6), folder.saved()).record
+        return prepare(configure(icd10.settled(recipe), "made-up", task, 6), folder.saved()).record
 
     folder = RunFolder(recipe.out)
     new, old = (
         record(recipe),
-        record(dataclasses.replace(recipe, logit_scale=3.0, learning_rate=0.02, epochs=6)),
+        record(
+            dataclasses.replace(recipe, logit_scale=3.0, learning_rate=0.02, epochs=6, feature_dropout=0.1)
+        ),
     )
-    assert (new.config.logit_scale, new.config.epochs) == (30, 18)
+    assert (new.config.logit_scale, new.config.epochs, new.config.feature_dropout) == (30, 18, 0)
     folder.write(old)
     (folder.checkpoints / "6").mkdir(parents=True)
     assert record(recipe).config == old.config

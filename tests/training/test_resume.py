@@ -114,7 +114,7 @@ def test_a_damaged_checkpoint_is_named_and_the_older_one_serves(whole, interrupt
 @pytest.mark.parametrize("rows, parts", [(10_000_000, 64), (10_000_019, 1), (3 * 10_000_019, 3), (1000, 1)])
 def test_a_table_is_never_saved_a_row_at_a_time(rows, parts):
     table = jax.ShapeDtypeStruct(
-        (rows, 32), np.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        (rows, 32), np.float32, sharding=jax.device_put(0, jax.devices()[0]).sharding
     )
     assert checkpoints.chunk_bytes(table) == max(rows * 128 // parts, 2**24)
 

@@ -28,7 +28,10 @@ from tools.scale import step_times
 
 NEGATIVES = 1024
 
-_RECIPES: dict[str, Any] = {"icd10": icd10.Recipe, "wordnet": wordnet.Recipe}
+_RECIPES: dict[str, Any] = {
+    "icd10": functools.partial(icd10.Recipe, feature_dropout=0.1),
+    "wordnet": wordnet.Recipe,
+}
 
 
 class Trial(NamedTuple):
