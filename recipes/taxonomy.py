@@ -71,7 +71,8 @@ class Recipe(Placement):
     negatives: int = 256
     """Sampled nodes a step."""
     learning_rate: float | None = None
-    """Riemannian Adam's first rate, which falls linearly to zero. Default: 12 / epochs, at most 0.3."""
+    """Riemannian Adam's first rate, which falls linearly to zero. Default: 12 / epochs, but at most 0.03,
+    or 0.3 with --random-start."""
     logit_scale: float = 3.0
     """A factor on the distances."""
     measured: int | None = None
@@ -159,11 +160,12 @@ def train(recipe: Recipe, head: DistanceHead, ancestors: Ragged) -> dict[str, fl
     size = min(recipe.batch_size, len(children))
     steps, pairs, done, started = 0, 0, 0.0, time.monotonic()
     pace = 1e12  # Steps in the whole time, at the present speed. The first ones only measure it.
+    highest = 0.3 if recipe.random_start else 0.03  # More shakes a layout apart.
     with progress(1000) as report:
         while done < 1:
             # Points that move outwards too fast freeze there before they have found their direction.
             total = steps + pace * (1 - done) if recipe.minutes else recipe.steps
-            first_rate = recipe.learning_rate or min(0.3, 12 * len(children) / (total * size))
+            first_rate = recipe.learning_rate or min(highest, 12 * len(children) / (total * size))
             for _ in range(50 if recipe.minutes else min(50, recipe.steps - steps)):
                 nodes = rng.choice(children, size, replace=False)
                 above = ancestors.padded(nodes, width, -1)
