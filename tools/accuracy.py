@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,16 +29,33 @@ NARROW = ("fgg", "hyperboloid-busemann", "linear")
 """The heads checked in bfloat16: one for each link, but for the clamp, whose kink rounding would cross."""
 
 
-def _expected(name: str, head: Head, x: Array, labels: np.ndarray) -> list[np.ndarray]:
-    def loss(weights: dict[str, Array], x: Array) -> Array:
-        logits = reference.logits(
-            name, weights, x, jnp.ones(()), tangent=True, limit=clamp_limit(CLAMP, jnp.float32)
-        )
-        return reference.cross_entropy(logits, jnp.asarray(labels), 0.1).mean()
-
+def _in_float64(function: Callable[..., Any], head: Head, x: Array) -> Any:
     inputs = jax.tree.map(np.float64, jax.device_get((head.get_weights(), x)))
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.tree.leaves(jax.jit(jax.value_and_grad(loss, (0, 1)))(*inputs)))
+        return jax.device_get(jax.jit(function)(*inputs))
+
+
+def _logits(name: str, weights: dict[str, Array], x: Array, stretch: Array | float = 1.0) -> Array:
+    limit: Any = stretch * clamp_limit(CLAMP, jnp.float32)
+    return reference.logits(name, weights, x, jnp.ones(()), tangent=True, limit=limit)
+
+
+def at_the_clamp(name: str, head: Head, x: Array) -> np.ndarray:
+    """The rows with a product within rounding of the clamp's limit, where the link jumps."""
+
+    def find(weights: dict[str, Array], x: Array) -> Array:
+        stretches = jnp.array([1 - 1e-5, 1 + 1e-5, 1e9])
+        lower, higher, free = jax.lax.map(lambda stretch: _logits(name, weights, x, stretch), stretches)
+        return jnp.any((lower != free) & (higher == free), axis=1)
+
+    return _in_float64(find, head, x)
+
+
+def _expected(name: str, head: Head, x: Array, labels: np.ndarray) -> list[np.ndarray]:
+    def loss(weights: dict[str, Array], x: Array) -> Array:
+        return reference.cross_entropy(_logits(name, weights, x), jnp.asarray(labels), 0.1).mean()
+
+    return jax.tree.leaves(_in_float64(jax.value_and_grad(loss, (0, 1)), head, x))
 
 
 def check_back_ends(implementations: dict[str, str], dim: int) -> set[str]:
@@ -46,10 +64,11 @@ def check_back_ends(implementations: dict[str, str], dim: int) -> set[str]:
     `implementations` maps each back end to its caption.
     """
     rng, rows, failed = np.random.default_rng(0), [], set()
-    labels = rng.integers(-1, 1100, 300)
+    drawn = rng.integers(-1, 1100, 300)
     for name in HEADS:
         head = build_head(name, dim, 1100, rngs=nnx.Rngs(0), clamping_factor=CLAMP)
         x = hypdist.lift(head, rng.normal(size=(300, dim)), scale=3 / dim**0.5)
+        labels = np.where(at_the_clamp(name, head, x), -1, drawn)
         expected = _expected(name, head, x, labels)
         for precision, tolerance in TOLERANCE.items():
             if precision == "bfloat16" and name not in NARROW:

@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
+from flax import nnx
 
-from hypdist.heads.registry import HEADS
+from hypdist.heads.registry import HEADS, build_head
 from hypdist.kernels import polynomials
+from hypdist.manifolds.unit import clamp_limit
 from tools import accuracy, benchmark
 
 
@@ -32,6 +35,14 @@ def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
 def test_nothing_starts_after_the_deadline(capsys):
     benchmark.main(["--minutes", "0", "--only", "heads"])
     assert "Left out, for lack of time: heads" in capsys.readouterr().out
+
+
+def test_the_check_leaves_out_only_rows_that_rounding_could_put_on_either_side_of_the_clamp():
+    head = build_head("pv", 2, 1, rngs=nnx.Rngs(0), clamping_factor=accuracy.CLAMP)
+    head.set_weights({"kernel": np.array([[1.0, 0]]), "bias": np.zeros((1, 1))})
+    products = clamp_limit(accuracy.CLAMP, np.float32) * np.array([1, -1, 0.9999, 1.0001, 5])
+    x = np.column_stack([np.arcsinh(products), np.zeros(5)])
+    assert accuracy.at_the_clamp("pv", head, x).tolist() == [True, True, False, False, False]
 
 
 @pytest.mark.parametrize("dim, fault, failed", [(8, 1.0, set()), (9, 1.01, {"xla"})])
