@@ -39,9 +39,9 @@ def test_nothing_starts_after_the_deadline(capsys):
 
 def test_the_check_leaves_out_only_rows_that_rounding_could_put_on_either_side_of_the_clamp():
     head = build_head("pv", 2, 1, rngs=nnx.Rngs(0), clamping_factor=accuracy.CLAMP)
-    head.set_weights({"kernel": np.array([[1.0, 0]]), "bias": np.zeros((1, 1))})
+    head.set_weights({"kernel": np.array([[1.0, 0]]), "bias": np.array([[0.5]])})
     products = clamp_limit(accuracy.CLAMP, np.float32) * np.array([1, -1, 0.9999, 1.0001, 5])
-    x = np.column_stack([np.arcsinh(products), np.zeros(5)])
+    x = np.column_stack([0.5 + np.arcsinh(products), np.zeros(5)])
     assert accuracy.at_the_clamp("pv", head, x).tolist() == [True, True, False, False, False]
 
 
