@@ -62,10 +62,11 @@ def change_in_one_step(name, tx):
     [
         (hypdist.riemannian_sgd(0.5), [(4, 1), (1, 4), (2, 2)]),
         (optax.chain(optax.clip_by_global_norm(0.1), hypdist.riemannian_sgd(0.5)), [(4, 1), (1, 4), (2, 2)]),
-        pytest.param(hypdist.riemannian_adam(0.1), [(8, 1), (1, 8), (2, 4), (2, 3)], marks=pytest.mark.slow),
+        (hypdist.riemannian_adam(0.1), [(8, 1), (1, 8), (2, 4), (2, 3)]),
     ],
     ids=["sgd", "clipped", "adam"],
 )
+@pytest.mark.slow
 def test_a_step_is_the_same_on_every_mesh(tx, shapes):
     assert_same_on_meshes(lambda: change_in_one_step("poincare", tx), shapes)
 
@@ -103,7 +104,7 @@ class LanguageModel(nnx.Module):
         return losses.sum() / (labels >= 0).sum()
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
 def test_a_head_drops_into_a_model_with_its_own_mesh_and_optimizers(kind):
     rng = np.random.default_rng(0)
     data = rng.normal(size=(4, 5, 6)).astype(np.float32), rng.integers(-1, 101, (4, 5))

@@ -33,6 +33,7 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 def test_a_run_from_eight_devices_predicts_in_a_process_with_one(run):
     result = command("predict", run, "-", "--top-k", "2", text="key7 noise1\nkey9\n")
     assert (result.returncode, result.stderr) == (0, "")

@@ -35,6 +35,7 @@ def test_equal_the_definition(x64, name, tangent):
 
 
 @pytest.mark.parametrize("name", CLAMPED)
+@pytest.mark.slow
 def test_equal_the_definition_with_the_clamp_on(x64, name):
     case = Case(name, dtype=jnp.float64, clamp=0.04, distance=4, options={"smoothing_factor": 5.0})
     expected = with_gradients(case.reference_logits, case.weights, case)

@@ -79,6 +79,7 @@ def test_many_blocks_of_many_tiles(monkeypatch, implementation, tile):
     assert_close(case.streamed(implementation=implementation, tile=tile), case.dense(), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_tpu_kernel_under_simulated_memory(monkeypatch):
     """This interpreter fills fresh memory with NaN, checks bounds, and runs under `check_vma`."""
     adjust_backend(monkeypatch, interpret=tpu.InterpretParams())

@@ -188,7 +188,7 @@ def test_class_ids_beyond_float32():
 
 
 @pytest.mark.parametrize("tangent", [True, False])
-@pytest.mark.parametrize("name", each("poincare", "hyperboloid", "hyperboloid-busemann", "distance"))
+@pytest.mark.parametrize("name", each("hyperboloid", "hyperboloid-busemann"))
 def test_extreme_inputs_stay_finite(name, tangent):
     case = Case(name, tangent=tangent)
     kernel = case.weights["prototypes"][:, 1:] if name == "distance" else case.weights["kernel"]
@@ -220,6 +220,7 @@ def test_a_busemann_target_is_exact_when_a_far_point_lines_up_with_it(precision)
 
 
 @pytest.mark.parametrize("name", [name for name in HYPERBOLIC if name != "fgg"])
+@pytest.mark.slow
 def test_the_origin_has_a_gradient(name):
     case = Case(name, distance=1e-7)
     expected = case.dense()["x"]

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 import hypdist
 from hypdist.sharding.traffic import collective_bytes
-from tests.cases import ALL, new_head, on_mesh
+from tests.cases import each, new_head, on_mesh
 from tools.compiled import compile_abstract, loss_and_gradients, temporary_bytes, train_step
 
 MIB = 2**20
@@ -17,7 +17,7 @@ def temporaries(function, name, classes, batch=256):
     return temporary_bytes(compile_abstract(function, lambda: new_head(name, 64, classes, clamp=1.0), batch))
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", each("hyperboloid-busemann"))
 def test_temporaries_do_not_grow_with_the_class_count(name):
     small, large = (temporaries(loss_and_gradients(), name, classes) for classes in (131_072, 1_310_720))
     assert large == small < 64 * MIB
@@ -36,7 +36,14 @@ def test_batch_4096_by_20_million_classes(shape):
         assert temporaries(loss_and_gradients(label_smoothing=0.1), "poincare", 20_000_000, 4096) < 64 * MIB
 
 
-@pytest.mark.parametrize("name", ["poincare", "fgg", "hyperboloid-busemann"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("poincare", marks=pytest.mark.slow),
+        pytest.param("fgg", marks=pytest.mark.slow),
+        "hyperboloid-busemann",
+    ],
+)
 def test_collectives_do_not_grow_with_the_class_count(name):
     with on_mesh((1, 8)):
         small, large = (

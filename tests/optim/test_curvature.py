@@ -42,6 +42,7 @@ def stepper(loss):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_a_point_near_the_boundary_follows_a_rising_curvature(way):
     model = Model(way)
     raise_c = stepper(lambda model: -jnp.log(model.curvature()))

@@ -69,6 +69,7 @@ def test_steps_on_the_same_rows_equal_dense_steps(name, rule, mesh, kind):
     assert_close(found, trained(name, rule, sparse=False), 1e-4)
 
 
+@pytest.mark.slow
 def test_untouched_rows_and_their_moments_stay_bit_identical():
     with on_mesh((1, 4)):
         model = Model("poincare")

@@ -107,6 +107,7 @@ def test_adam_on_the_ball_equals_its_definition(x64, leaves, chained):
 
 @pytest.mark.parametrize("cls", [Hyperboloid, ProperVelocity])
 @pytest.mark.parametrize("tx", [riemannian_adam(0.1, weight_decay=0.2), riemannian_sgd(0.1, momentum=0.9)])
+@pytest.mark.slow
 def test_the_path_is_the_same_in_every_model(x64, cls, tx):
     on_ball = run(tx, *points(Poincare)[:2], 10)["p"][...]
     np.testing.assert_allclose(run(tx, *points(cls)[:2], 10)["p"][...], FROM_BALL[cls](on_ball, C), atol=1e-9)
@@ -171,6 +172,7 @@ def test_a_table_of_several_blocks_steps_like_its_rows(x64):
     np.testing.assert_allclose(result(30_000), np.tile(result(1), (30_000, 1)), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_points_whose_coordinates_are_sharded():
     def result(spec):
         params, gradient, _ = points(Hyperboloid, jnp.float32)

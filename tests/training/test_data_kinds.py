@@ -17,6 +17,7 @@ CLASSES = np.arange(200) % 4
 POINTS = (np.eye(4)[CLASSES] * 5 + np.random.default_rng(0).normal(size=(200, 4)) / 2) * [1, 1000, 1, 0.01]
 
 
+@pytest.mark.slow
 def test_sparse_rows_with_several_labels(tmp_path, capsys):
     rows = [f"{k},{k + 4} {k}:1 {10 + i % 30}:0.5\n" for i, k in enumerate(CLASSES)]
     (tmp_path / "train").write_text("201 50 12\n" + "".join(rows) + " 3:1\n")

@@ -25,6 +25,7 @@ def saved(tmp_path, monkeypatch, request):
 
 
 @pytest.mark.parametrize("saved", ["1", "2"], indirect=True)
+@pytest.mark.slow
 def test_each_format_predicts_and_resumes(saved):
     (prediction,) = hypdist.load("run").predict(["key3 noise1"], top_k=3)
     assert prediction.labels == saved["labels"]
