@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hypdist import heads, manifolds, nn_layers, optim, testing
+    from hypdist.fused import fused_step
     from hypdist.heads import lift
     from hypdist.losses import binary_cross_entropy, cross_entropy, sample_classes, top_k
     from hypdist.optim import (
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
         riemannian_sgd,
         touched_rows,
     )
-    from hypdist.sharding import Embedding, make_mesh
+    from hypdist.sharding import Embedding, make_mesh, use_cpu_cores
     from hypdist.training import Config, load, train
 
 __version__ = "0.2.0"
@@ -28,6 +29,7 @@ __all__ = [
     "ManifoldParam",
     "binary_cross_entropy",
     "cross_entropy",
+    "fused_step",
     "heads",
     "lift",
     "load",
@@ -43,6 +45,7 @@ __all__ = [
     "top_k",
     "touched_rows",
     "train",
+    "use_cpu_cores",
 ]
 
 
@@ -60,4 +63,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-_PARTS = ("sharding", "heads", "losses", "optim", "training")
+_PARTS = ("sharding", "heads", "losses", "optim", "fused", "training")

@@ -3,11 +3,12 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "hypdist"
 LAYERS = [
-    {"errors", "choices", "terminal"},
+    {"errors", "choices", "terminal", "cores"},
     {"manifolds", "sharding"},
     {"kernels"},
     {"heads"},
     {"data", "losses", "optim", "nn_layers", "testing"},
+    {"fused"},
     {"training"},
     {"plots"},
     {"cli"},

@@ -23,6 +23,11 @@ class Backend(abc.ABC):
         """Whether it can run under `shard_map`'s `check_vma`."""
         return True
 
+    @property
+    def keeps_products(self) -> bool:
+        """Whether the forward pass keeps its matrix products, which spares the backward pass one in three."""
+        return False
+
     @abc.abstractmethod
     def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary: ...
 
@@ -32,8 +37,11 @@ class Backend(abc.ABC):
     ) -> Gradients: ...
 
 
+@dataclasses.dataclass(frozen=True)
 class Xla(Backend):
     """A block is one tile, which XLA fuses as it can."""
+
+    keeps_products: bool = False
 
     def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
         return formula.summarize(queries, planes, ids)

@@ -63,26 +63,35 @@ class Table:
         # The last block slides back over the one before it, rather than past the end.
         return jnp.minimum(index * self.size, self.local_classes - self.size).astype(jnp.int32)
 
+    def _positions(self, index: Array) -> tuple[Array, Array]:
+        """A block's positions in the shard, and which of them the block before it does not have."""
+        local = self._start(index) + jnp.arange(self.size, dtype=jnp.int32)
+        return local, local >= index * self.size
+
     def ids(self, index: Array, first: Array) -> Array:
         """A block's global class ids: −1 for padding, and for classes that the block before it has."""
-        local = self._start(index) + jnp.arange(self.size, dtype=jnp.int32)
-        return jnp.where((local >= index * self.size) & (first + local < self.num_classes), first + local, -1)
+        local, own = self._positions(index)
+        return jnp.where(own & (first + local < self.num_classes), first + local, -1)
+
+    def own(self, index: Array, rows: Array, others: Array) -> Array:
+        """`rows`, but `others` for the classes that the block before this one has."""
+        return jnp.where(jnp.expand_dims(self._positions(index)[1], range(1, rows.ndim)), rows, others)
 
     def read(self, shard: Rows, index: Array) -> Rows:
+        start, dims = self._start(index), self.class_dims
         return {
-            name: jnp.moveaxis(
-                lax.dynamic_slice_in_dim(shard[name], self._start(index), self.size, dim), dim, 0
-            )
-            for name, dim in self.class_dims.items()
+            name: jnp.moveaxis(lax.dynamic_slice_in_dim(whole, start, self.size, dims[name]), dims[name], 0)
+            for name, whole in shard.items()
         }
 
     def write(self, shard: Rows, index: Array, rows: Rows) -> Rows:
         """Blocks may overlap, so write them last to first."""
+        start, dims = self._start(index), self.class_dims
         return {
             name: lax.dynamic_update_slice_in_dim(
-                shard[name], jnp.moveaxis(rows[name], 0, dim), self._start(index), dim
+                whole, jnp.moveaxis(rows[name], 0, dims[name]), start, dims[name]
             )
-            for name, dim in self.class_dims.items()
+            for name, whole in shard.items()
         }
 
     def take(self, shard: Rows, local: Array) -> Rows:

@@ -56,3 +56,28 @@ def log(x: Array) -> Array:
     return (exponent.astype(jnp.float32) * math.log(2) + keep_nan) + (
         f + f * f * evaluate(_log_remainder(), f)
     )
+
+
+@functools.cache
+def _exp2_remainder() -> tuple[float, ...]:
+    coefficients = fit(lambda f: np.expm1(f * math.log(2)) / f, -0.5, 0.5, 3e-7)
+    assert coefficients is not None
+    return coefficients
+
+
+def exp(x: Array) -> Array:
+    """eˣ for x below 88, and 0 for −∞. In float32 it takes half the time of XLA's on a CPU.
+
+    Its relative error is that of rounding x, so it grows only as the result becomes negligible.
+    """
+    if x.dtype != jnp.float32:
+        return jnp.exp(x)
+    x = x * (1 / math.log(2))
+    x = jnp.where(x < -127, -127, x)
+    whole = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    # Adding 1.5 · 2²³ leaves the integer in the lowest bits, without the range checks of a conversion.
+    exponent = lax.bitcast_convert_type(whole + 1.5 * 2**23, jnp.int32) << 23
+    f = x - whole
+    # Ending in a product would let XLA's library fusions take the polynomial, and run it four times slower.
+    mantissa = lax.bitcast_convert_type(1 + f * evaluate(_exp2_remainder(), f), jnp.int32)
+    return lax.bitcast_convert_type(mantissa + exponent, jnp.float32)

@@ -18,6 +18,10 @@ Implementation = Literal["auto", "xla", "pallas", "pallas-gpu", "pallas-tpu"]
 PALLAS_VERIFIED: frozenset[str] = frozenset()
 """The `device_kind`s on which tools/benchmark.py has found the Pallas kernel right, and faster than XLA."""
 
+KEPT_BYTES = 24 * 2**20
+"""The most of its products that a device keeps for the backward pass. glibc maps a buffer of over 32 MiB
+afresh at every call, and its page faults cost more than the products do."""
+
 
 class Device(NamedTuple):
     platform: str  # "cpu", "gpu" or "tpu"
@@ -31,7 +35,12 @@ class Device(NamedTuple):
 
 
 def select(
-    implementation: Implementation, device: Device, work: Shape, dim: int, tile: tuple[int, int] | None
+    implementation: Implementation,
+    device: Device,
+    work: Shape,
+    dim: int,
+    tile: tuple[int, int] | None,
+    itemsize: int = 4,
 ) -> Backend:
     """The back end for one device's `work`. A Pallas kernel is interpreted on any platform but its own."""
     require_choice("implementation", implementation, get_args(Implementation))
@@ -48,7 +57,8 @@ def select(
         except ImportError:
             warnings.warn("this JAX has no Pallas Triton back end; the loss runs on XLA", stacklevel=2)
             shape = None
-    return Xla(fitted(shape or xla_tile(device, work), work))
+    small = shape is None and work.rows * work.classes * itemsize <= KEPT_BYTES
+    return Xla(fitted(shape or xla_tile(device, work), work), keeps_products=small)
 
 
 def checked_tile(tile: tuple[int, int]) -> Shape:
@@ -65,11 +75,15 @@ def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
 
 def xla_tile(device: Device, work: Shape) -> Shape:
     """A CPU's tile stays in its cache. An accelerator's is large enough to hide the cost of launching."""
-    rows, logits = (512, 2**19) if device.platform == "cpu" else (4096, 2**24)
+    rows, logits, most = (512, 2**19, 2**13) if device.platform == "cpu" else (4096, 2**24, 2**17)
     rows = min(rows, work.rows)
-    classes = min(round_up(logits // rows, 128), 2**13 if device.platform == "cpu" else 2**17)
-    blocks = -(-work.classes // classes)  # Even, since a last block that is not full costs as much as any.
-    return Shape(rows, round_up(-(-work.classes // blocks), 64))
+    classes = min(round_up(logits // rows, 128), most)
+    if (blocks := -(-work.classes // classes)) <= 16:
+        classes = -(
+            -work.classes // blocks
+        )  # Even, since a last block that is not full costs as much as any.
+    # On a CPU an odd multiple of 16: with a stride of a power of two, a tile's rows share cache sets.
+    return Shape(rows, round_up(classes, 16) | 16 if device.platform == "cpu" else round_up(classes, 64))
 
 
 def ranking_tile(device: Device) -> tuple[int, int] | None:

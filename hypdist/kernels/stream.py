@@ -1,9 +1,11 @@
-"""Streams one shard's classes past the batch, block by block, with a VJP that recomputes each block."""
+"""Streams one shard's classes past the batch, block by block, forwards and again backwards."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,132 @@ from hypdist.kernels.blocks import Rows, Table, stack_cotangent, stack_queries, 
 from hypdist.kernels.tile import Formula, Planes, Queries, Summary
 from hypdist.sharding.layout import vary, varying_axes
 
+Carry = TypeVar("Carry")
+
+
+class Inputs(NamedTuple):
+    """What a device has besides its shard. Under `shard_map`, all must vary along the same axes."""
+
+    queries: Queries
+    labels: Array
+    """The classes whose planes the loss scores apart, flat."""
+    constants: Any
+    first: Array
+    """The shard's first class id."""
+
+
+class Sink(NamedTuple, Generic[Carry]):
+    """Where the backward pass finds its parameters, and leaves each block's gradient."""
+
+    carry: Carry
+    read: Callable[[Carry, Array], Rows]
+    """Gives the parameters of the block with this index."""
+    write: Callable[[Carry, Array, Rows, Rows], Carry]
+    """Takes a block's index, its parameters and their finished gradient."""
+    batch_axes: tuple[str, ...]
+    """The gradient is summed over these."""
+
+
+class Pulled(NamedTuple, Generic[Carry]):
+    carry: Carry
+    queries: Queries
+    constants: Any
+    summary: Summary | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    backend: Backend
+    formula: Formula
+    table: Table
+
+    def _positions(self, inputs: Inputs) -> Array:
+        return jnp.clip(inputs.labels - inputs.first, 0, self.table.local_classes - 1)
+
+    def targets(self, inputs: Inputs, shard: Rows) -> Planes:
+        """The planes of the labels. A label that is elsewhere gets some class's plane."""
+        rows = self.table.take(vary(shard, varying_axes(inputs.queries)), self._positions(inputs))
+        return self.table.planes(rows, inputs.constants)
+
+    def forward(self, inputs: Inputs, shard: Rows, *, keep: bool) -> tuple[Summary, Array | None]:
+        """Each row's summary of the classes other than its own label, and any products to `keep`."""
+        formula, table, axes = self.formula, self.table, varying_axes(inputs.queries)
+        batch = stack_queries(inputs.queries, self.backend.block.rows)
+
+        def visit(carry: tuple[Array, Summary], _: None) -> tuple[tuple[Array, Summary], Array | None]:
+            index, summary = carry
+            planes = table.planes(vary(table.read(shard, index), axes), inputs.constants)
+            ids = table.ids(index, inputs.first)
+
+            def visit_rows(rows: Queries) -> tuple[Summary, Array | None]:
+                if keep and self.backend.keeps_products:
+                    spatial = formula.spatial(rows, planes)
+                    return formula.summarize(rows, planes, ids, spatial), spatial
+                return self.backend.summarize(formula, rows, planes, ids), None
+
+            found, kept = lax.map(visit_rows, batch)
+            return (index + 1, summary.merge(found)), kept
+
+        (_, summary), kept = lax.scan(visit, (jnp.int32(0), Summary.empty(batch.time)), length=table.count)
+        return unstack(summary, len(inputs.queries.time)), kept
+
+    def backward(
+        self,
+        inputs: Inputs,
+        kept: Array | None,
+        cotangents: tuple[Summary, Planes],
+        sink: Sink[Carry],
+        *,
+        summarize: bool = False,
+    ) -> Pulled[Carry]:
+        """Pulls back the cotangents of `forward` and `targets`. The first has the forward pass's `peak`.
+
+        The shard's gradient is finished block by block: the targets' part is added to it, and it is summed
+        over the axes that split the batch. Done outside, either would need an array the size of the table.
+        With `summarize`, this pass also does the forward one's work, on the tiles that it has at hand.
+        """
+        backend, formula, table = self.backend, self.formula, self.table
+        batch, axes = stack_queries(inputs.queries, backend.block.rows), varying_axes(inputs.queries)
+        cotangent = stack_cotangent(cotangents[0], backend.block.rows)
+
+        def visit(sums: Any, products: Array | None) -> tuple[Any, None]:
+            index, carry, d_batch, d_constants, summary = sums
+            parameters, ids = sink.read(carry, index), table.ids(index, inputs.first)
+            planes, pull_back = jax.vjp(table.planes, vary(parameters, axes), inputs.constants)
+
+            def visit_rows(d_planes: Planes, tile: tuple[Queries, Summary, Array | None]) -> Any:
+                rows, d_summary, spatial = tile
+                gradients = (
+                    backend.gradients(formula, rows, planes, ids, d_summary)
+                    if spatial is None
+                    else formula.gradients(rows, planes, ids, d_summary, spatial)
+                )
+                found = backend.summarize(formula, rows, planes, ids) if summarize else None
+                return _plus(d_planes, gradients.planes), ((gradients.time, gradients.space), found)
+
+            d_planes, (d_rows, found) = lax.scan(
+                visit_rows, _zeros_like(planes), (batch, cotangent, products)
+            )
+            d_block, d_shared = pull_back(table.add(d_planes, index, self._positions(inputs), cotangents[1]))
+            d_block = lax.psum(d_block, sink.batch_axes) if sink.batch_axes else d_block
+            carry = sink.write(carry, index, parameters, d_block)
+            summary = summary and summary.merge(found)
+            return (index - 1, carry, _plus(d_batch, d_rows), _plus(d_constants, d_shared), summary), None
+
+        zeros = _zeros_like(((batch.time, batch.space), inputs.constants))
+        sums: Any = (
+            jnp.int32(table.count - 1),
+            sink.carry,
+            *zeros,
+            Summary.empty(batch.time) if summarize else None,
+        )
+        _, carry, d_batch, d_constants, summary = lax.scan(
+            visit, sums, kept, length=table.count, reverse=True
+        )[0]
+        (d_time, d_space), summary = (unstack(part, len(inputs.queries.time)) for part in (d_batch, summary))
+        d_queries = Queries(d_time, d_space, None, None)  # type: ignore[arg-type]
+        return Pulled(carry, d_queries, d_constants, summary)
+
 
 def _plus(left: Any, right: Any) -> Any:
     return jax.tree.map(jnp.add, left, right)
@@ -23,75 +151,28 @@ def _zeros_like(tree: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-def _positions(table: Table, labels: Array, first: Array) -> Array:
-    return jnp.clip(labels - first, 0, table.local_classes - 1)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def stream(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[Summary, Planes]:
+    """`Walk.forward` and `Walk.targets`, differentiable. `peak` is a constant to the VJP."""
+    return walk.forward(inputs, shard, keep=False)[0], walk.targets(inputs, shard)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def stream(
-    backend: Backend,
-    formula: Formula,
-    table: Table,
-    queries: Queries,
-    labels: Array,
-    shard: Rows,
-    constants: Any,
-    first: Array,
-) -> tuple[Summary, Planes]:
-    """Each row's summary of the shard's classes other than its own label, and the planes of `labels`.
-
-    `first` is the shard's first class id. A label that is elsewhere gets some class's plane.
-    `peak` is a constant to the VJP.
-
-    Under `shard_map`, all arguments but `shard` must vary along the same axes. The shard's gradient is
-    finished block by block: the targets' part is added to it, and it is summed over the axes that split
-    the batch. Done outside, either would need a second array the size of the table.
-    """
-    batch, axes = stack_queries(queries, backend.block.rows), varying_axes(queries)
-
-    def visit(index: Array, summary: Summary) -> Summary:
-        planes, ids = table.planes(vary(table.read(shard, index), axes), constants), table.ids(index, first)
-        return summary.merge(lax.map(lambda rows: backend.summarize(formula, rows, planes, ids), batch))
-
-    summary = lax.fori_loop(0, table.count, visit, Summary.empty(batch.time))
-    targets = table.take(vary(shard, axes), _positions(table, labels, first))
-    return unstack(summary, len(queries.time)), table.planes(targets, constants)
+def _forward(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[Any, Any]:
+    summary, kept = walk.forward(inputs, shard, keep=True)
+    return (summary, walk.targets(inputs, shard)), (inputs, shard, summary.peak, kept)
 
 
-def _forward(backend: Backend, formula: Formula, table: Table, *inputs: Any) -> tuple[Any, Any]:
-    summary, targets = stream(backend, formula, table, *inputs)
-    return (summary, targets), (*inputs, summary.peak)
-
-
-def _backward(
-    backend: Backend, formula: Formula, table: Table, residuals: Any, cotangents: tuple[Summary, Planes]
-) -> tuple[Queries, None, Rows, Any, None]:
-    queries, labels, shard, constants, first, peak = residuals
-    d_summary, d_targets = cotangents
-    batch, axes = stack_queries(queries, backend.block.rows), varying_axes(queries)
-    cotangent = stack_cotangent(d_summary._replace(peak=peak), backend.block.rows)
-    batch_axes = tuple(sorted(axes - varying_axes(shard)))
-
-    def visit(step: Array, sums: Any) -> Any:
-        d_batch, d_shard, d_constants = sums
-        index = table.count - 1 - step
-        planes, pull_back = jax.vjp(table.planes, vary(table.read(shard, index), axes), constants)
-        ids = table.ids(index, first)
-
-        def visit_rows(d_planes: Planes, rows: tuple[Queries, Summary]) -> tuple[Planes, tuple[Array, Array]]:
-            gradients = backend.gradients(formula, rows[0], planes, ids, rows[1])
-            return _plus(d_planes, gradients.planes), (gradients.time, gradients.space)
-
-        d_planes, d_rows = lax.scan(visit_rows, _zeros_like(planes), (batch, cotangent))
-        d_block, d_shared = pull_back(table.add(d_planes, index, _positions(table, labels, first), d_targets))
-        d_block = lax.psum(d_block, batch_axes) if batch_axes else d_block
-        return _plus(d_batch, d_rows), table.write(d_shard, index, d_block), _plus(d_constants, d_shared)
-
-    sums = _zeros_like(((batch.time, batch.space), shard, constants))
-    d_batch, d_shard, d_constants = lax.fori_loop(0, table.count, visit, sums)
-    d_time, d_space = unstack(d_batch, len(queries.time))
-    d_queries = queries._replace(time=d_time, space=d_space, floor=None, labels=None)
-    return d_queries, None, d_shard, d_constants, None
+def _backward(walk: Walk, residuals: Any, cotangents: tuple[Summary, Planes]) -> tuple[Any, Rows]:
+    inputs, shard, peak, kept = residuals
+    sink = Sink(
+        _zeros_like(shard),
+        lambda _, index: walk.table.read(shard, index),
+        lambda d_shard, index, _, d_block: walk.table.write(d_shard, index, d_block),
+        tuple(sorted(varying_axes(inputs.queries) - varying_axes(shard))),
+    )
+    pulled = walk.backward(inputs, kept, (cotangents[0]._replace(peak=peak), cotangents[1]), sink)
+    d_inputs = inputs._replace(queries=pulled.queries, labels=None, constants=pulled.constants, first=None)
+    return d_inputs, pulled.carry
 
 
 stream.defvjp(_forward, _backward)

@@ -76,6 +76,22 @@ class Formula:
     def log(self, x: Array) -> Array:
         return jnp.log(x)
 
+    def exp(self, x: Array) -> Array:
+        """Its result counts only where x is at most about 0."""
+        return jnp.exp(x)
+
+    def stored(self, tile: Array) -> Array:
+        """Marks an intermediate that is worth computing once and storing."""
+        return tile
+
+    def sum_rows(self, weights: Array, tile: Array) -> Array:
+        """For each class, the weighted sum over the rows."""
+        return jnp.sum(weights[:, None] * tile, axis=0)
+
+    def sum_classes(self, weights: Array, tile: Array) -> Array:
+        """For each row, the weighted sum over the classes."""
+        return jnp.sum(tile * weights[None, :], axis=1)
+
     def queries(self, points: Points, labels: Array) -> Queries:
         rounding = 2**-8 if self.precision == "bfloat16" else 2 * float(jnp.finfo(points.space.dtype).eps)
         floor = lax.stop_gradient(self.link.floor(points, rounding))
@@ -90,25 +106,21 @@ class Formula:
         precision = lax.Precision.DEFAULT if narrow else lax.Precision.HIGHEST
         return lax.dot_general(left, right, axes, precision, preferred_element_type=dtype)
 
-    def argument(self, queries: Queries, planes: Planes) -> Array:
-        """X · W, (batch, classes). Time is a rank-one term, so the product keeps the width `dim`."""
-        spatial = self.product(queries.space, planes.space, (1, 1), queries.time.dtype)
+    def spatial(self, queries: Queries, planes: Planes) -> Array:
+        """X_s · W_s, (batch, classes)."""
+        return self.product(queries.space, planes.space, (1, 1), queries.time.dtype)
+
+    def argument(self, queries: Queries, planes: Planes, spatial: Array | None = None) -> Array:
+        """X · W. Time is a rank-one term, so the product keeps the width `dim`."""
+        spatial = self.spatial(queries, planes) if spatial is None else spatial
         return spatial + queries.time[:, None] * planes.time[None, :]
 
-    def argument_gradients(
-        self, queries: Queries, planes: Planes, d_a: Array
-    ) -> tuple[Array, Array, Array, Array]:
-        """The transpose of `argument`: the gradients of the rows' time and space, then of the classes'."""
-        return (
-            jnp.sum(d_a * planes.time[None, :], axis=1),
-            self.product(d_a, planes.space, (1, 0), d_a.dtype),
-            jnp.sum(d_a * queries.time[:, None], axis=0),
-            self.product(d_a, queries.space, (0, 0), d_a.dtype),
-        )
-
-    def logits(self, queries: Queries, planes: Planes) -> tuple[Array, Array, Array]:
+    def logits(
+        self, queries: Queries, planes: Planes, spatial: Array | None = None
+    ) -> tuple[Array, Array, Array]:
         """The logits, and the link's value and slope; (batch, classes) each."""
-        value, slope = self.link(self.argument(queries, planes), queries.floor[:, None], self.log)
+        value, slope = self.link(self.argument(queries, planes, spatial), queries.floor[:, None], self.log)
+        value = self.stored(value)
         return planes.scale[None, :] * value + planes.offset[None, :], value, slope
 
     def paired_logits(self, queries: Queries, planes: Planes) -> Array:
@@ -121,39 +133,51 @@ class Formula:
 
     def _softplus(self, z: Array) -> Array:
         # Nearly all of very many terms are so tiny that 1 + e rounds to 1; log1p does not lower.
-        e = jnp.exp(-jnp.abs(z))
+        e = self.exp(-jnp.abs(z))
         small = e < float(jnp.finfo(z.dtype).eps) ** (1 / 4)
         series = e * (1 + e * (e * (1 / 3 - e / 4) - 1 / 2))
         return jnp.where(z < 0, 0, z) + jnp.where(small, series, self.log(1 + e))
 
-    def summarize(self, queries: Queries, planes: Planes, ids: Array) -> Summary:
-        """`ids` holds each class's global id, or −1 for padding."""
-        logits, _, _ = self.logits(queries, planes)
+    def summarize(
+        self, queries: Queries, planes: Planes, ids: Array, spatial: Array | None = None
+    ) -> Summary:
+        """`ids` holds each class's global id, or −1 for padding. `spatial` is computed unless it is given."""
+        logits, _, _ = self.logits(queries, planes, spatial)
         counted = _counted(queries, ids)
         if self.binary:
             total = jnp.sum(jnp.where(counted, self._softplus(logits), 0), axis=1)
             return Summary.empty(total)._replace(total=total)
         masked = jnp.where(counted, logits, -jnp.inf)
         peak = jnp.maximum(jnp.max(masked, axis=1), NO_LOGIT)
-        mass = jnp.sum(jnp.exp(masked - peak[:, None]), axis=1)
+        mass = jnp.sum(self.exp(masked - peak[:, None]), axis=1)
         total = jnp.sum(jnp.where(counted, masked, 0), axis=1) if self.smoothing else jnp.zeros_like(mass)
         return Summary(peak, mass, total)
 
-    def gradients(self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary) -> Gradients:
-        """Recomputes the tile and pulls back `cotangent`, whose `peak` is the forward pass's own."""
-        logits, value, slope = self.logits(queries, planes)
+    def gradients(
+        self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
+    ) -> Gradients:
+        """Recomputes the tile and pulls back `cotangent`, whose `peak` is at least the forward pass's."""
+        logits, value, slope = self.logits(queries, planes, spatial)
+        # A logit's gradient is its row's weight times its share.
         if self.binary:
-            d_logits = cotangent.total[:, None] / (1 + jnp.exp(-logits))
+            e = self.exp(-jnp.abs(logits))
+            weights, shares = cotangent.total, jnp.where(logits < 0, e, 1) / (1 + e)
         else:
-            d_logits = cotangent.mass[:, None] * jnp.exp(logits - cotangent.peak[:, None])
+            weights, shares = cotangent.mass, self.exp(logits - cotangent.peak[:, None])
         if self.smoothing:
-            d_logits += cotangent.total[:, None]
-        d_logits = jnp.where(_counted(queries, ids), d_logits, 0)
-        d_time, d_space, *d_w = self.argument_gradients(
-            queries, planes, d_logits * slope * planes.scale[None, :]
+            weights, shares = jnp.ones_like(weights), weights[:, None] * shares + cotangent.total[:, None]
+        shares = self.stored(jnp.where(_counted(queries, ids), shares, 0))
+        d_a = shares * slope * planes.scale[None, :] * weights[:, None]
+        return Gradients(
+            self.sum_classes(planes.time, d_a),
+            self.product(d_a, planes.space, (1, 0), d_a.dtype),
+            Planes(
+                self.sum_rows(queries.time, d_a),
+                self.product(d_a, queries.space, (0, 0), d_a.dtype),
+                self.sum_rows(weights, shares * value),
+                self.sum_rows(weights, shares),
+            ),
         )
-        d_scale, d_offset = jnp.sum(d_logits * value, axis=0), jnp.sum(d_logits, axis=0)
-        return Gradients(d_time, d_space, Planes(d_w[0], d_w[1], d_scale, d_offset))
 
 
 def _counted(queries: Queries, ids: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,9 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
-from hypdist.kernels.tile import Summary
 from hypdist.losses.labels import checked_labels
-from hypdist.losses.plan import Plan, as_constants
-from hypdist.losses.streamed import Objective, streamed_losses
+from hypdist.losses.plan import Options, Plan, as_constants
+from hypdist.losses.streamed import Call, Objective, Terms, streamed_losses
 from hypdist.sharding.layout import Axes
 
 
@@ -39,23 +39,42 @@ def binary_cross_entropy(
     a negative for every class; to ignore a row, multiply its loss by 0. A `logit_bias` near −ln(classes)
     starts every class as unlikely as it is.
     """
-    x, c = head.checked_input(x, c)
-    labels = checked_labels(labels, x.shape[:-1], head.num_classes)
-    plan = Plan.make(
+    call = binary_call(
         head,
         x,
+        labels,
+        c,
+        logit_scale=logit_scale,
+        logit_bias=logit_bias,
         batch_axes=batch_axes,
         precision=precision,
         implementation=implementation,
         tile=tile,
-        binary=True,
     )
-    return streamed_losses(head, x, labels, as_constants(c, logit_scale, logit_bias), None, plan, Binary())
+    return streamed_losses(*call)
+
+
+def binary_call(
+    head: Head,
+    x: ArrayLike,
+    labels: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    logit_scale: ArrayLike = 1.0,
+    logit_bias: ArrayLike = 0.0,
+    **options: Unpack[Options],
+) -> Call:
+    x, c = head.checked_input(x, c)
+    labels = checked_labels(labels, x.shape[:-1], head.num_classes)
+    plan = Plan.make(head, x, binary=True, **options)
+    return Call(head, x, labels, as_constants(c, logit_scale, logit_bias), None, plan, Binary())
 
 
 @dataclasses.dataclass(frozen=True)
 class Binary(Objective):
     scores_unlabelled = True
+    additive = True
 
-    def __call__(self, rivals: Summary, first: Array, others: Array, count: Array) -> Array:
+    def __call__(self, terms: Terms) -> Array:
+        rivals, first, others, count = terms
         return rivals.total - others + jnp.where(count > 0, jax.nn.softplus(-first), 0)

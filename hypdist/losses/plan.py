@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from hypdist.kernels.backend import Backend, Xla
 from hypdist.kernels.blocks import Rows, Shape, Table
 from hypdist.kernels.cpu import CpuFormula
 from hypdist.kernels.selection import Device, Implementation, select
+from hypdist.kernels.stream import Walk
 from hypdist.kernels.tile import Formula, Planes
 from hypdist.sharding.layout import Axes, Layout, vary, varying_axes
 
@@ -39,6 +40,15 @@ def as_constants(c: Array, logit_scale: Any, logit_bias: Any = 0) -> Constants:
     return Constants(c, jnp.asarray(logit_scale, c.dtype), jnp.asarray(logit_bias, c.dtype))
 
 
+class Options(TypedDict, total=False):
+    """The keywords that every loss has."""
+
+    batch_axes: Axes
+    precision: Precision
+    implementation: Implementation
+    tile: tuple[int, int] | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     layout: Layout
@@ -52,10 +62,10 @@ class Plan:
         head: Head,
         x: Array,
         *,
-        batch_axes: Axes,
-        precision: Precision,
-        implementation: Implementation,
-        tile: tuple[int, int] | None,
+        batch_axes: Axes = None,
+        precision: Precision = "highest",
+        implementation: Implementation = "auto",
+        tile: tuple[int, int] | None = None,
         smoothing: bool = False,
         binary: bool = False,
         sampled: bool = False,
@@ -65,7 +75,9 @@ class Plan:
         device = Device.of(layout.mesh)
         rows = max(1, -(-math.prod(x.shape[:-1]) // layout.batch_shards))
         work = Shape(rows, head.padded_classes // layout.class_shards)
-        backend = select(implementation, device, work, head.dim, tile)
+        backend = select(
+            implementation, device, work, head.dim, tile, jnp.dtype(head.compute_dtype(x)).itemsize
+        )
         formula = CpuFormula if device.platform == "cpu" and isinstance(backend, Xla) else Formula
         return cls(layout, backend, formula(head.link, precision, smoothing, binary), sampled)
 
@@ -90,22 +102,27 @@ class Plan:
             planes, self._class_dims(head), head.num_classes, local_classes, self.backend.block.classes
         )
 
+    def walk(self, head: Head) -> Walk:
+        return Walk(self.backend, self.formula, self.table(head))
+
+    def table_specs(self, head: Head) -> dict[str, P]:
+        return {name: self.layout.class_spec(dim) for name, dim in self._class_dims(head).items()}
+
     def on_each_device(
-        self, function: Callable[..., Any], head: Head, out_spec: P
-    ) -> Callable[[Any, Rows, Constants], Any]:
+        self, function: Callable[..., Any], head: Head, out_specs: Any, table_specs: Any = None
+    ) -> Callable[[Any, Any, Any], Any]:
         """Runs `function(rows of the batch, shard of the table, constants, first class id)` on each device.
 
         All but the shard are marked as varying on entry, so their gradients are summed over the mesh
-        once, outside the kernels' loops.
+        once, outside the kernels' loops. `table_specs` is for a shard that comes with further arrays.
         """
         layout = self.layout
 
-        def run(batch: Any, shard: Rows, constants: Constants) -> Any:
+        def run(batch: Any, shard: Any, constants: Any) -> Any:
             first = layout.first_class(head.padded_classes // layout.class_shards)
             axes = varying_axes((batch, shard, constants)).union(layout.class_axes, layout.batch_axes)
             batch, constants, first = vary((batch, constants, first), axes)
             return function(batch, shard, constants, first)
 
-        table_specs = {name: layout.class_spec(dim) for name, dim in self._class_dims(head).items()}
-        in_specs = (layout.batch_spec, table_specs, P())
-        return layout.shard_map(run, in_specs, out_spec, check_vma=self.backend.tracks_varying_axes)
+        in_specs = (layout.batch_spec, table_specs or self.table_specs(head), P())
+        return layout.shard_map(run, in_specs, out_specs, check_vma=self.backend.tracks_varying_axes)

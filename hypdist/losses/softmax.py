@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,10 @@ from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
-from hypdist.kernels.tile import Summary
 from hypdist.losses.labels import checked_labels
-from hypdist.losses.plan import Plan, as_constants
+from hypdist.losses.plan import Options, Plan, as_constants
 from hypdist.losses.sampling import Sample
-from hypdist.losses.streamed import Objective, streamed_losses
+from hypdist.losses.streamed import Call, Objective, Terms, streamed_losses
 from hypdist.sharding.layout import Axes
 
 
@@ -60,6 +60,34 @@ def cross_entropy(
     Returns:
         The losses (...), in the compute type, sharded like the leading axes of x.
     """
+    return streamed_losses(
+        *softmax_call(
+            head,
+            x,
+            labels,
+            c,
+            sample=sample,
+            label_smoothing=label_smoothing,
+            logit_scale=logit_scale,
+            batch_axes=batch_axes,
+            precision=precision,
+            implementation=implementation,
+            tile=tile,
+        )
+    )
+
+
+def softmax_call(
+    head: Head,
+    x: ArrayLike,
+    labels: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    sample: Sample | None = None,
+    label_smoothing: float = 0.0,
+    logit_scale: ArrayLike = 1.0,
+    **options: Unpack[Options],
+) -> Call:
     x, c = head.checked_input(x, c)
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
@@ -68,18 +96,9 @@ def cross_entropy(
         if label_smoothing:
             raise UsageError("label smoothing needs every class's logit; use it or sampling, not both")
         head = head.take(sample.ids)
-    plan = Plan.make(
-        head,
-        x,
-        batch_axes=batch_axes,
-        precision=precision,
-        implementation=implementation,
-        tile=tile,
-        smoothing=label_smoothing > 0,
-        sampled=sample is not None,
-    )
+    plan = Plan.make(head, x, smoothing=label_smoothing > 0, sampled=sample is not None, **options)
     objective = Softmax(float(label_smoothing), head.num_classes)
-    return streamed_losses(head, x, labels, as_constants(c, logit_scale), sample, plan, objective)
+    return Call(head, x, labels, as_constants(c, logit_scale), sample, plan, objective)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +106,10 @@ class Softmax(Objective):
     smoothing: float
     num_classes: int
     scores_unlabelled = False
+    additive = False
 
-    def __call__(self, rivals: Summary, first: Array, others: Array, count: Array) -> Array:
+    def __call__(self, terms: Terms) -> Array:
+        rivals, first, others, count = terms
         # softplus(logsumexp(rivals) − first) keeps its accuracy as the label's probability nears 1.
         # The mass is at least 1 unless there is no rival at all.
         loss = jax.nn.softplus((rivals.peak - first) + jnp.log(jnp.where(rivals.mass == 0, 1, rivals.mass)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows
-from hypdist.kernels.stream import stream
-from hypdist.kernels.tile import Summary
+from hypdist.kernels.stream import Inputs, Walk, stream
+from hypdist.kernels.tile import Planes, Summary
 from hypdist.losses.labels import IGNORED, label_sets
 from hypdist.losses.plan import LOG_WEIGHT, Constants, Plan
 from hypdist.losses.sampling import Sample
@@ -23,16 +23,77 @@ from hypdist.sharding.layout import pad_rows, spec_of
 from hypdist.sharding.rows import positions
 
 
+class Terms(NamedTuple):
+    """What a row's loss is made from."""
+
+    rivals: Summary
+    """Of all the classes but its first label."""
+    first: Array
+    """Its first label's logit."""
+    others: Array
+    """The sum of the logits of its further labels."""
+    labels: Array
+    """How many labels it has."""
+
+    def over(self, axes: tuple[str, ...]) -> Terms:
+        """Those of all the classes, from each shard's."""
+        peak, mass, total = lax.stop_gradient(self.rivals.peak), self.rivals.mass, self.rivals.total
+        if not axes:
+            return self._replace(rivals=Summary(peak, mass, total))
+        highest = lax.pmax(peak, axes)
+        mass, total, *rest = lax.psum((mass * jnp.exp(peak - highest), total, *self[1:]), axes)
+        return Terms(Summary(highest, mass, total), *rest)
+
+
 class Objective(abc.ABC):
     scores_unlabelled: ClassVar[bool]
     """Whether a row with no label has a loss."""
+    additive: ClassVar[bool]
+    """Whether the rivals only add their `total` to the loss, so that its gradient need not wait for them."""
 
     @abc.abstractmethod
-    def __call__(self, rivals: Summary, first: Array, others: Array, count: Array) -> Array:
-        """Each row's loss. `first` is its first label's logit, and `rivals` sums up all the other classes.
+    def __call__(self, terms: Terms) -> Array:
+        """Each row's loss."""
 
-        `others` is the sum of the logits of its further labels, and `count` the number of all its labels.
-        """
+
+class Call(NamedTuple):
+    """A loss's checked arguments.
+
+    With a sample, `head` has the sampled classes alone, and `labels` are still ids among all classes.
+    """
+
+    head: Head
+    x: Array
+    labels: Array
+    constants: Constants
+    sample: Sample | None
+    plan: Plan
+    objective: Objective
+
+
+class Scored(NamedTuple):
+    """A batch's labels, and which of its rows count."""
+
+    ids: Array  # (rows, width)
+    scored: Array
+    valid: Array
+
+    @classmethod
+    def of(cls, labels: Array, head: Head, objective: Objective) -> Scored:
+        ids, valid = label_sets(labels, head.num_classes)
+        return cls(ids, valid if objective.scores_unlabelled else ids[:, 0] >= 0, valid)
+
+    def batch(self, head: Head, x: Array, c: Array, shards: int) -> tuple[Points, Array]:
+        """The points and labels of x, flat, and padded to split into `shards`."""
+        # An ignored row may hold anything, and a NaN there would spread through the products.
+        origin = lax.stop_gradient(head.from_activations(jnp.zeros(head.dim, c.dtype), c))
+        rows = jnp.where(
+            pad_rows(self.scored, shards)[:, None], pad_rows(x.reshape(-1, head.in_dim), shards), origin
+        )
+        return head.points(rows, c), pad_rows(self.ids, shards, IGNORED)
+
+    def losses(self, found: Array) -> Array:
+        return jnp.where(self.scored, found[: len(self.ids)], jnp.where(self.valid, 0, jnp.nan))
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "objective"))
@@ -45,9 +106,13 @@ def streamed_losses(
     plan: Plan,
     objective: Objective,
 ) -> Array:
-    """With a sample, `head` has the sampled classes alone, and `labels` are still ids among all classes."""
+    """The losses of a `Call`."""
     layout, shape, size = plan.layout, x.shape[:-1], math.prod(x.shape[:-1])
-    device_losses = functools.partial(_device_losses, plan, head, objective)
+
+    def device_losses(batch: tuple[Points, Array], shard: Rows, constants: Constants, start: Array) -> Array:
+        walk = plan.walk(head)
+        rivals, targets = stream(walk, walk_inputs(walk, *batch, constants, start), shard)
+        return objective(shard_terms(walk, *batch, start, rivals, targets).over(layout.class_axes))
 
     def losses(table: Rows, x: Array, labels: Array, constants: Constants, sample: Sample | None) -> Array:
         if size == 0:
@@ -57,50 +122,35 @@ def streamed_losses(
             found = positions(sample.ids, labels)
             labels = jnp.where((found < 0) & (labels != IGNORED), head.num_classes, found)
             table = table | {LOG_WEIGHT: pad_rows(sample.log_weights, layout.class_shards)}
-        ids, valid = label_sets(labels, head.num_classes)
-        scored = valid if objective.scores_unlabelled else ids[:, 0] >= 0
-        # An ignored row may hold anything, and a NaN there would spread through the products.
-        origin = lax.stop_gradient(head.from_activations(jnp.zeros(head.dim, constants.c.dtype), constants.c))
-        rows = jnp.where(
-            pad_rows(scored, layout.batch_shards)[:, None],
-            pad_rows(x.reshape(-1, head.in_dim), layout.batch_shards),
-            origin,
-        )
-        batch = head.points(rows, constants.c), pad_rows(ids, layout.batch_shards, IGNORED)
-        found = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)[:size]
-        return jnp.where(scored, found, jnp.where(valid, 0, jnp.nan)).reshape(shape)
+        rows = Scored.of(labels, head, objective)
+        batch = rows.batch(head, x, constants.c, layout.batch_shards)
+        found = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)
+        return rows.losses(found).reshape(shape)
 
     return layout.run(losses, head.table(), x, labels, constants, sample, out_spec=spec_of(x)[:-1])
 
 
-def _device_losses(
-    plan: Plan,
-    head: Head,
-    objective: Objective,
-    batch: tuple[Points, Array],
-    shard: Rows,
-    constants: Constants,
-    start: Array,
-) -> Array:
-    points, labels = batch
-    table, axes = plan.table(head), plan.layout.class_axes
-    queries = plan.formula.queries(points, labels[:, 0])
-    rivals, planes = stream(
-        plan.backend, plan.formula, table, queries, labels.reshape(-1), shard, constants, start
-    )
-    planes = jax.tree.map(lambda leaf: leaf.reshape(*labels.shape, *leaf.shape[1:]), planes)
-    here = (start <= labels) & (labels < start + table.local_classes)
+def walk_inputs(walk: Walk, points: Points, labels: Array, constants: Constants, start: Array) -> Inputs:
+    return Inputs(walk.formula.queries(points, labels[:, 0]), labels.reshape(-1), constants, start)
+
+
+def shard_terms(
+    walk: Walk, points: Points, labels: Array, start: Array, rivals: Summary, targets: Planes
+) -> Terms:
+    """The terms of the classes from `start` on, given the planes of `labels`."""
+    formula = walk.formula
+    planes = jax.tree.map(lambda leaf: leaf.reshape(*labels.shape, *leaf.shape[1:]), targets)
+    here = (start <= labels) & (labels < start + walk.table.local_classes)
 
     own = jax.tree.map(lambda leaf: leaf[:, 0], planes)
-    first = jnp.where(here[:, 0], own.scale * head.link.paired(points, own.time, own.space) + own.offset, 0)
+    first = own.scale * formula.link.paired(points, own.time, own.space) + own.offset
     # The further labels stay among the rivals, so they are scored as the tiles scored them.
-    further = plan.formula.paired_logits(queries, jax.tree.map(lambda leaf: leaf[:, 1:], planes))
-    others = jnp.sum(jnp.where(here[:, 1:], further, 0), axis=1)
-
-    peak, mass, total = lax.stop_gradient(rivals.peak), rivals.mass, rivals.total
-    count = jnp.sum(here, axis=1, dtype=first.dtype)
-    if axes:
-        local_peak, peak = peak, lax.pmax(peak, axes)
-        mass *= jnp.exp(local_peak - peak)
-        first, others, count, mass, total = lax.psum((first, others, count, mass, total), axes)
-    return objective(Summary(peak, mass, total), first, others, count)
+    further = formula.paired_logits(
+        formula.queries(points, labels[:, 0]), jax.tree.map(lambda leaf: leaf[:, 1:], planes)
+    )
+    return Terms(
+        rivals,
+        jnp.where(here[:, 0], first, 0),
+        jnp.sum(jnp.where(here[:, 1:], further, 0), axis=1),
+        jnp.sum(here, axis=1, dtype=first.dtype),
+    )

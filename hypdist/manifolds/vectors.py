@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,10 @@ MAX_RADIUS = 40.0
 
 def dot(u: Array, v: Array) -> Array:
     """u · v, keeping a last axis of length 1."""
-    return jnp.sum(u * v, axis=-1, keepdims=True)
+    products = u * v
+    if 1 < (width := products.shape[-1]) <= 3:  # XLA fuses additions, where each sum would be a loop apart.
+        return functools.reduce(jnp.add, jnp.split(products, width, axis=-1))
+    return jnp.sum(products, axis=-1, keepdims=True)
 
 
 def norm(v: Array) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 
@@ -18,22 +19,29 @@ def update_in_blocks(
 ) -> tuple[Array, Any]:
     """`function(x, grad, moments)`, on about `entries` numbers of each array at a time.
 
-    A step on a manifold has a dozen inner products, and XLA stores the operands of each. For a whole
-    table those would be several copies of it; for a block they stay in cache. Each block of the
-    update overwrites that of the gradient.
+    A step on a manifold has several inner products, and XLA stores the operands of each. For a whole
+    table those would be copies of it; for a block they stay in cache. Each block of the update overwrites
+    that of the gradient.
     """
     rows = max(1, entries * len(x) // max(1, x.size))
     if x.ndim < 2 or len(x) <= rows:
         return function(x, grad, moments)
 
-    def visit(start: Array | int, size: int, results: tuple[Array, Any]) -> tuple[Array, Any]:
-        block = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), (x, *results))
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-            results,
-            function(*block),
-        )
+    def read(arrays: Any, index: Array | int) -> Any:
+        # A slice that would pass the end slides back, over rows that are done.
+        return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, index * rows, rows), arrays)
 
-    count, rest = divmod(len(x), rows)
-    results = lax.fori_loop(0, count, lambda i, results: visit(i * rows, rows, results), (grad, moments))
-    return visit(count * rows, rest, results) if rest else results
+    def visit(index: Array, carry: Any) -> Any:
+        results, block = carry
+        fresh = (jnp.minimum(index * rows, len(x) - rows) + jnp.arange(rows)) >= index * rows
+
+        def write(whole: Array, old: Array, new: Array) -> Array:
+            part = jnp.where(jnp.expand_dims(fresh, range(1, new.ndim)), new, old)
+            return lax.dynamic_update_slice_in_dim(whole, part, index * rows, 0)
+
+        results = jax.tree.map(write, results, block, function(read(x, index), *block))
+        # Each turn reads the next one's block. If it read its own, XLA would fuse the read of one array
+        # into the write of another, and then copy both whole to keep them apart.
+        return results, read(results, index + 1)
+
+    return lax.fori_loop(0, -(-len(x) // rows), visit, ((grad, moments), read((grad, moments), 0)))[0]

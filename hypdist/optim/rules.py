@@ -10,7 +10,8 @@ import optax
 from jax import Array
 
 from hypdist.errors import require_fraction
-from hypdist.optim.transform import Moments, Rule, riemannian
+from hypdist.optim.step import Moments, Rule
+from hypdist.optim.transform import riemannian
 
 
 @dataclasses.dataclass(frozen=True)

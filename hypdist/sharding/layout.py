@@ -130,11 +130,15 @@ class Layout:
 
         On Explicit axes, each result is then laid out as `out_spec`.
         """
+        return self.run_as(P(*out_spec), function, *args)
+
+    def run_as(self, out_specs: Any, function: Callable[..., Any], *args: Any) -> Any:
+        """`run`, for results that are laid out differently: `out_specs` is a pytree of specs."""
         if self.mesh.empty:
             return function(*args)
         with jax.sharding.use_abstract_mesh(self.mesh):
             if self.mesh.explicit_axes:
                 function = jax.sharding.auto_axes(
-                    function, axes=self.mesh.explicit_axes, out_sharding=P(*out_spec)
+                    function, axes=self.mesh.explicit_axes, out_sharding=out_specs
                 )
             return function(*args)

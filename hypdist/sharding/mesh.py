@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
+from hypdist.cores import usable_cores
 from hypdist.errors import UsageError, require_positive
 
 DATA = "data"
@@ -41,6 +43,22 @@ def make_mesh(data: int = 1, model: int | None = None, *, devices: Sequence[Any]
 
 def with_auto_axes(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
+def use_cpu_cores(most: int = 8) -> None:
+    """Gives JAX one CPU device for each core that this process may use, up to `most`.
+
+    XLA spreads a small tile over threads badly, and a shard for each core needs none. Call it before any JAX
+    operation. It leaves accelerators alone, and also a count that was set already.
+    """
+    require_positive(most=most)
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if chosen or jax.config.values["jax_num_cpu_devices"] >= 0:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", min(usable_cores(), most))
+    except RuntimeError:
+        raise UsageError("JAX has already started; call use_cpu_cores before any JAX operation") from None
 
 
 def simulate_devices(count: int) -> Sequence[Any]:

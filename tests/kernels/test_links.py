@@ -39,3 +39,11 @@ def test_the_clamp_in_float32(factor, beta):
 @pytest.mark.parametrize("link", [Asinh(), Asinh(1.0), Logarithm()])
 def test_no_link_hides_a_nan(link):
     assert np.isnan(jax.jit(lambda a: link(a, jnp.ones(1), polynomials.log)[0])(jnp.array([jnp.nan])))
+
+
+def test_the_polynomial_exponential():
+    x = np.concatenate([-SIZES[SIZES < 87], np.linspace(-3, 3, 20_001, dtype=np.float32)])
+    error = np.abs(jax.jit(polynomials.exp)(x) / np.exp(x.astype(np.float64)) - 1)
+    assert np.all(error < 3e-7 + 1e-7 * np.abs(x))
+    ends = jax.jit(polynomials.exp)(jnp.array([0, -jnp.inf, -1e30, -200, jnp.nan]))
+    np.testing.assert_array_equal(ends, [1, 0, 0, 0, np.nan])

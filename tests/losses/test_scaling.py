@@ -1,5 +1,7 @@
 """Memory and traffic, read from programs compiled for tables that are never allocated."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -62,3 +64,11 @@ def test_the_count_of_collective_bytes_sees_a_gather():
     with on_mesh((1, 8)):
         table = jax.device_put(jnp.zeros((80, 3)), P("model"))
         assert collective_bytes(jax.jit(lambda t: jax.reshard(t, P())).lower(table).compile()) == 80 * 3 * 4
+
+
+@pytest.mark.parametrize("classes, products", [(16_384, 3), (32_768, 4)])
+def test_a_small_table_is_not_multiplied_again(classes, products):
+    compiled = compile_abstract(loss_and_gradients(), lambda: new_head("poincare", 64, classes), 256)
+    shapes = re.findall(r"f32\[(\d+),(\d+)\]\S* dot\(", compiled.as_text())
+    assert sum("1" not in shape for shape in shapes) == products
+    assert temporary_bytes(compiled) < 32 * MIB

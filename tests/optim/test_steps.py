@@ -11,6 +11,7 @@ import hypdist
 from hypdist import ManifoldParam, riemannian_adam, riemannian_sgd
 from hypdist.manifolds import Euclidean, Hyperboloid, Poincare, ProperVelocity
 from hypdist.manifolds import isometry_mappings as maps
+from hypdist.optim import step
 from hypdist.sharding.traffic import collective_bytes
 from tests.cases import assert_close, on_mesh
 from tools import reference
@@ -192,3 +193,31 @@ def test_bad_arguments():
         ManifoldParam(jnp.zeros(2, jnp.bfloat16), manifold=Poincare(), curvature=1.0)
     with pytest.raises(ValueError, match="beta2"):
         hypdist.riemannian_adam(0.1, beta2=1.0)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [(jnp.float32, 2e-5), (jnp.float64, 1e-11)])
+@pytest.mark.parametrize(
+    "tx", [riemannian_adam(0.3, weight_decay=0.1), riemannian_sgd(0.5), hypdist.riemannian_adagrad(0.3)]
+)
+def test_a_step_in_the_span_equals_one_in_all_dimensions(x64, monkeypatch, tx, dtype, tolerance):
+    rng = np.random.default_rng(0)
+    start, pull = rng.normal(size=(2, 8, 20))
+    start *= (
+        np.array([0, 1e-9, 0.3, 0.6, 0.9, 0.99, 0.5, 0.5])[:, None] / np.linalg.norm(start, axis=1)[:, None]
+    )
+    pull[3], pull[6], pull[7] = (
+        -2 * start[3],
+        0,
+        start[7] + 1e-4 * pull[7],
+    )  # In line, none, and nearly in line.
+
+    def path(dtype):
+        params = {"p": ManifoldParam(jnp.asarray(start, dtype), manifold=Poincare(dtype), curvature=1.0)}
+        gradient = jax.grad(lambda params: jnp.sum(params["p"][...] * pull.astype(dtype)))
+        return run(tx, params, gradient, 4)["p"][...]
+
+    found = path(dtype)
+    monkeypatch.setattr(step, "in_their_span", lambda function, _, *arrays: function(*arrays))
+    jax.clear_caches()
+    np.testing.assert_allclose(found, path(jnp.float64), rtol=0, atol=tolerance)
+    jax.clear_caches()

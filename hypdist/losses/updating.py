@@ -1,0 +1,155 @@
+"""A loss that hands each block of its table's gradient to an update, and never holds the whole."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+
+from hypdist.heads.base import Head
+from hypdist.kernels.blocks import Rows, Table
+from hypdist.kernels.stream import Sink
+from hypdist.kernels.tile import Summary
+from hypdist.losses.plan import Constants, Plan
+from hypdist.losses.streamed import Call, Objective, Scored, shard_terms, walk_inputs
+from hypdist.manifolds.unit import Points
+from hypdist.sharding.layout import pad_rows, spec_of, vary, varying_axes
+
+Tables = tuple[Rows, ...]
+"""A table's parameters, and then any state that is laid out like them."""
+
+
+class Update(Protocol):
+    """A pytree of scalars."""
+
+    def __call__(self, tables: Tables, gradient: Rows) -> Tables:
+        """The new values of some rows. Classes come first in every array."""
+
+
+class Updated(NamedTuple):
+    losses: Array
+    tables: Tables
+    squared_gradient: Array
+    """The squared length of the table's gradient."""
+
+
+def update_while_scoring(
+    call: Call, weights: Array | None, tables: Tables, update: Update
+) -> tuple[Array, Updated]:
+    """Steps `tables` along the gradient of Σ weights · losses: by default, of the scored rows' mean.
+
+    The first result stands in for that sum under `grad`: it has its gradient for x and the constants.
+    """
+    arrays = lax.stop_gradient((call.head, call.x, call.labels, call.constants, weights, tables, update))
+    updated, gradients = _update(*arrays, call.plan, call.objective)
+    pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves((call.x, call.constants)), strict=True)
+    return sum((jnp.sum(gradient * value) for gradient, value in pairs), jnp.zeros(())), updated
+
+
+@functools.partial(jax.jit, static_argnames=("plan", "objective"))
+def _update(
+    head: Head,
+    x: Array,
+    labels: Array,
+    constants: Constants,
+    weights: Array | None,
+    tables: Tables,
+    update: Update,
+    plan: Plan,
+    objective: Objective,
+) -> tuple[Updated, tuple[Array, Constants]]:
+    layout, shape = plan.layout, x.shape[:-1]
+    specs = tuple({name: plan.table_specs(head)[name] for name in table} for table in tables)
+    on_devices = plan.on_each_device(
+        functools.partial(_device_update, plan, head, objective),
+        head,
+        (Updated(layout.batch_spec, specs, P()), layout.batch_spec, P()),  # type: ignore[arg-type]
+        (specs, P()),
+    )
+
+    def run(
+        x: Array, labels: Array, constants: Constants, weights: Any, tables: Tables, update: Update
+    ) -> Any:
+        rows, dtype = Scored.of(labels.reshape(x.size // head.in_dim, -1), head, objective), constants.c.dtype
+        weights = 1 / jnp.maximum(rows.scored.sum(dtype=dtype), 1) if weights is None else weights.reshape(-1)
+        weights = pad_rows(jnp.where(rows.scored, weights, 0).astype(dtype), layout.batch_shards)
+        points, pull_back, ids = jax.vjp(
+            lambda x, c: rows.batch(head, x, c, layout.batch_shards), x, constants.c, has_aux=True
+        )
+        updated, d_points, d_constants = on_devices((points, ids, weights), (tables, update), constants)
+        d_x, d_c = pull_back(d_points)
+        losses = rows.losses(updated.losses).reshape(shape)
+        return updated._replace(losses=losses), (d_x, d_constants._replace(c=d_constants.c + d_c))
+
+    kept_as = jax.tree.map(lambda array: P(*spec_of(array)), tables)
+    out_specs = Updated(P(*spec_of(x)[:-1]), kept_as, P()), (P(*spec_of(x)), P())  # type: ignore[arg-type]
+    return layout.run_as(out_specs, run, x, labels, constants, weights, tables, update)
+
+
+class _Carry(NamedTuple):
+    tables: Tables
+    block: Tables
+    """The next block's rows. If a turn read its own, XLA would fuse the read of one array into the write of
+    another, and then copy both whole to keep them apart."""
+    square: Array
+
+    @classmethod
+    def at(cls, table: Table, tables: Tables, index: Array, square: Array) -> _Carry:
+        return cls(tables, tuple(table.read(whole, index) for whole in tables), square)
+
+
+def _device_update(
+    plan: Plan,
+    head: Head,
+    objective: Objective,
+    batch: tuple[Points, Array, Array],
+    state: tuple[Tables, Update],
+    constants: Constants,
+    start: Array,
+) -> tuple[Updated, Points, Constants]:
+    """Both passes of the loss. No collective is differentiated, as the cotangent of each is known."""
+    (points, labels, weights), (tables, update) = batch, state
+    walk, layout = plan.walk(head), plan.layout
+    table, inputs = walk.table, walk_inputs(walk, points, labels, constants, start)
+    targets = walk.targets(inputs, tables[0])
+    rivals, kept = (
+        (Summary.empty(inputs.queries.time), None)
+        if objective.additive
+        else walk.forward(inputs, tables[0], keep=True)
+    )
+    terms, pull_terms = jax.vjp(
+        lambda points, targets: shard_terms(walk, points, labels, start, rivals, targets), points, targets
+    )
+    losses = objective(terms := terms.over(layout.class_axes))
+    terms = vary(terms, varying_axes(inputs))
+    (d_terms,) = jax.vjp(objective, terms)[1](weights)
+    d_points, d_targets = pull_terms(d_terms)
+
+    def write(carry: _Carry, index: Array, _: Rows, gradient: Rows) -> _Carry:
+        new = jax.tree.map(functools.partial(table.own, index), update(carry.block, gradient), carry.block)
+        tables = tuple(table.write(whole, index, part) for whole, part in zip(carry.tables, new, strict=True))
+        squares = (jnp.sum(jnp.square(part.astype(losses.dtype))) for part in gradient.values())
+        return _Carry.at(table, tables, jnp.maximum(index - 1, 0), sum(squares, carry.square))
+
+    square = vary(jnp.zeros((), losses.dtype), varying_axes(tables))
+    carry = _Carry.at(table, tables, jnp.int32(table.count - 1), square)
+    pulled = walk.backward(
+        inputs,
+        kept,
+        (d_terms.rivals._replace(peak=terms.rivals.peak), d_targets),
+        Sink(carry, lambda carry, _: carry.block[0], write, layout.batch_axes),
+        summarize=objective.additive,
+    )
+    d_points = d_points._replace(
+        time=d_points.time + pulled.queries.time[:, None], space=d_points.space + pulled.queries.space
+    )
+    (tables, _, square), total = pulled.carry, pulled.summary and pulled.summary.total
+    square, total, d_points, d_constants = lax.psum(
+        (square, total, d_points, pulled.constants), layout.class_axes
+    )
+    updated = Updated(losses if total is None else losses + total, tables, square)
+    return updated, d_points, lax.psum(d_constants, layout.batch_axes)

@@ -1,0 +1,92 @@
+"""One step of some rows of a parameter, flat or on a manifold."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.poincare import Poincare
+from hypdist.optim.blockwise import update_in_blocks
+from hypdist.optim.span import in_their_span
+
+Moments = tuple[Any, Any]
+"""A leaf's first and second moment; None for one that the rule does not keep."""
+
+
+class Rule(abc.ABC):
+    by_row: ClassVar[bool] = False
+    """Whether a plain leaf's second moment is one number a row, as a point's always is."""
+
+    @abc.abstractmethod
+    def kept(self) -> tuple[bool, bool]:
+        """Whether it keeps a first moment, and a second."""
+
+    @abc.abstractmethod
+    def direction(self, grad: Array, square: Array, moments: Moments, count: Array) -> tuple[Array, Moments]:
+        """The direction of ascent at step `count`, from 1, given the gradient and its squared length."""
+
+
+class Scalars(NamedTuple):
+    step: Array
+    rate: Array
+    c: Array
+    next_c: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The update of one leaf's rows."""
+
+    rule: Rule
+    manifold: Hyperbolic | None
+    pooled: tuple[int, ...]
+    weight_decay: float
+    use_expmap: bool
+
+    def __call__(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
+        def step(x: Array, grad: Array, moments: Moments) -> tuple[Array, Moments]:
+            if self.manifold is None:
+                update, new = self._flat(x, grad, moments, scalars)
+            else:
+                curved = functools.partial(self._curved, self.manifold, scalars=scalars)
+                if isinstance(self.manifold, Poincare) and x.shape[-1] > 3:
+                    curved = functools.partial(in_their_span, curved, self.manifold.dtype)
+                update, new = curved(x, grad, moments)
+            return update.astype(grad.dtype), jax.tree.map(
+                lambda value, old: value.astype(old.dtype), new, moments
+            )
+
+        if self.manifold is None:  # XLA fuses this into single passes over the table.
+            return step(x, grad, moments)
+        return update_in_blocks(step, x, grad, moments, 2**18 if jax.default_backend() == "cpu" else 2**23)
+
+    def _flat(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
+        grad = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))
+        square = jnp.mean(grad * grad, self.pooled, keepdims=True) if self.pooled else grad * grad
+        direction, moments = self.rule.direction(grad, square, moments, scalars.step)
+        if self.weight_decay:
+            direction += self.weight_decay * x
+        return -scalars.rate.astype(grad.dtype) * direction, moments
+
+    def _curved(
+        self, manifold: Hyperbolic, stored: Array, grad: Array, moments: Moments, scalars: Scalars
+    ) -> tuple[Array, Moments]:
+        rate, c, next_c = (value.astype(manifold.dtype) for value in scalars[1:])
+        x = manifold.proj(stored, c)
+        grad = manifold.egrad2rgrad(grad, x, c)
+        square = manifold.tangent_inner(grad, grad, x, c)[..., None]
+        direction, (mu, nu) = self.rule.direction(grad, square, moments, scalars.step)
+        if self.weight_decay:
+            direction -= self.weight_decay * manifold.logmap(manifold.origin_like(x, c), x, c)
+        moved = (manifold.expmap if self.use_expmap else manifold.retraction)(-rate * direction, x, c)
+        rescale = jnp.sqrt(c / next_c)
+        if mu is not None:
+            mu = rescale * manifold.ptransp(mu, x, moved, c)
+        return manifold.proj(rescale * moved, next_c) - stored, (mu, nu)
