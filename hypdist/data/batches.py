@@ -27,7 +27,7 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
-        """These examples, filled up to `size` with ignored repeats of them."""
+        """These examples, filled up to `size` with ignored rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,30 +66,34 @@ class Dataset:
         labels = self.labels.padded(share.of(rows), width, -1)
         labels[share.of(np.arange(size)) >= len(indices)] = -1
         labels[labels >= 0] = self.class_ids[labels[labels >= 0]]
-        return Batch(self.features.read(rows, share, epoch), labels)
+        return Batch(self.features.read(rows[: len(indices)], size, share, epoch), labels)
 
 
 def batches_per_epoch(examples: int, batch_size: int) -> int:
     return -(-examples // batch_size)
 
 
-def batches(source: Source, batch_size: int, share: Share, steps: range, seed: int) -> Iterator[Batch]:
-    """The batches of these steps, prefetched. An epoch has each example once, shuffled.
+@functools.lru_cache(maxsize=1)
+def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState, unlike Generator, promises the same stream in every NumPy version.
+    return np.random.RandomState([seed, epoch]).permutation(examples)
+
+
+def batch_of(source: Source, batch_size: int, share: Share, step: int, seed: int) -> Batch:
+    """An epoch has each example once, shuffled.
 
     A batch depends only on the seed and its step, so the step is all the position there is to resume.
     """
+    epoch, index = divmod(step, batches_per_epoch(len(source), batch_size))
+    indices = _order(len(source), seed, epoch)[index * batch_size : (index + 1) * batch_size]
+    return source.batch(indices, round_up(batch_size, share.devices), share, epoch)
+
+
+def batches(source: Source, batch_size: int, share: Share, steps: range, seed: int) -> Iterator[Batch]:
+    """The batches of these steps, prefetched."""
     import grain  # Predicting does without it.
 
-    per_epoch, size = batches_per_epoch(len(source), batch_size), round_up(batch_size, share.devices)
-
-    @functools.lru_cache(maxsize=1)
-    def order(epoch: int) -> np.ndarray:
-        # RandomState, unlike Generator, promises the same stream in every NumPy version.
-        return np.random.RandomState([seed, epoch]).permutation(len(source))
-
-    def batch(step: int) -> Batch:
-        epoch, index = divmod(step, per_epoch)
-        return source.batch(order(epoch)[index * batch_size : (index + 1) * batch_size], size, share, epoch)
-
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)
-    return iter(grain.MapDataset.range(steps.start, steps.stop).map(batch).to_iter_dataset(options))
+    made = grain.MapDataset.range(steps.start, steps.stop).map(
+        lambda step: batch_of(source, batch_size, share, step, seed)
+    )
+    return iter(made.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))

@@ -80,7 +80,7 @@ def _writing(entry: Path) -> Iterator[tuple[Append, dict[str, Any]]]:
         for name, array in arrays.items():
             layout.setdefault(name, [array.dtype.str, [0, *array.shape[1:]]])[1][0] += len(array)
             with (entry / name).open("ab") as file:
-                file.write(array.astype(layout[name][0], copy=False).tobytes())
+                file.write(np.ascontiguousarray(array, layout[name][0]).reshape(-1).view(np.uint8).data)
 
     entry.mkdir()
     try:

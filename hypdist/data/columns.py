@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 
+from hypdist.cores import on_all_cores
+from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 from hypdist.errors import UsageError
@@ -62,6 +65,9 @@ class Columns:
     @functools.cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return np.array(self.terms), np.array(self.scale), np.array(self.mean or 0)
+
+    def encode_cached(self, cache: Cache, corpus: Corpus) -> Iterator[tuple[Ragged, np.ndarray]]:
+        return on_all_cores(self.encode, corpus.chunks("making features"))
 
     def encode(self, chunk: Corpus) -> tuple[Ragged, np.ndarray]:
         """As `Vocabulary.encode`. Dense rows need no ids."""

@@ -18,7 +18,7 @@ from hypdist.data.rows import Kind, Label, Reading, Row, kind_of
 from hypdist.errors import UsageError
 from hypdist.terminal import progress
 
-CHUNK_ROWS, CHUNK_ENTRIES = 8192, 2**21
+CHUNK_ROWS, CHUNK_ENTRIES = 8192, 2**19
 """The most that is worked on at a time, beyond one row."""
 
 

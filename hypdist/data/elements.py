@@ -99,8 +99,11 @@ class Elements:
             raise UsageError("the data set filters out some elements; pass its to_iter_dataset() instead")
         return list(map(split, elements))
 
-    def read(self, rows: np.ndarray, share: Share, epoch: int) -> Any:
-        return stack([features for features, _ in self._examples(share.of(rows), epoch)])
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Elements:
+        return self
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Any:
+        return stack([features for features, _ in self._examples(share.of(np.resize(rows, size)), epoch)])
 
     def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
         """For classes that were given, so that the labels have not been read before."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -16,8 +17,11 @@ from hypdist.sharding.processes import Share
 
 
 class Features(Protocol):
-    def read(self, rows: np.ndarray, share: Share, epoch: int) -> Any:
-        """This process's share of the arrays of the batch that has these rows."""
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Any:
+        """This process's share of the arrays of a batch of these rows, filled up to `size`."""
+
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Features:
+        """The same features, in arrays of one shape for all these batches if that wastes little."""
 
 
 class Bag(NamedTuple):
@@ -46,20 +50,28 @@ class Bags:
     weights: Ragged
     ids: np.ndarray
     packed: bool = True
+    least: int = 0
+    """The fewest entries that a packed batch has room for."""
 
     @functools.cached_property
     def _length(self) -> tuple[float, float]:
         lengths = self.weights.lengths(np.arange(0, len(self.weights), 1 + len(self.weights) // 2**16))
         return float(lengths.mean()), float(lengths.std())
 
-    def read(self, rows: np.ndarray, share: Share, epoch: int) -> Bag | Packed:
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Bags:
+        # In a file's own order the long rows come together, and batches vary far more than shuffled ones.
+        totals = [int(self.weights.lengths(rows).sum()) for rows in batches]
+        return dataclasses.replace(self, least=power_of_two(min(max(totals), 4 * sum(totals) // len(totals))))
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Bag | Packed:
         lengths = self.weights.lengths(rows)
         if not self.packed:
-            width, rows = power_of_two(max(int(lengths.max()), 32)), share.of(rows)
+            width, rows = power_of_two(max(int(lengths.max()), 32)), share.of(np.resize(rows, size))
             ids = Ragged(self.ids, self.weights.starts).padded(rows, width, 0)
             return Bag(ids, self.weights.padded(rows, width, 0))
-        mean, deviation = self._length
-        size = math.ceil(mean * len(rows) + 4 * deviation * len(rows) ** 0.5)
+        # The rows that fill the batch are empty. Repeats of a few long ones would call for another shape.
+        (mean, deviation), lengths = self._length, np.pad(lengths, (0, size - len(rows)))
+        size = self.least or math.ceil(mean * size + 4 * deviation * size**0.5)
         size = round_up(max(size, 256), power_of_two(size) // 16 or 1)
         size = size if lengths.sum() <= size else power_of_two(int(lengths.sum()))
         entries = self.weights.entries(rows)[1]
@@ -78,5 +90,8 @@ class Arrays:
 
     tree: Any
 
-    def read(self, rows: np.ndarray, share: Share, epoch: int) -> Any:
-        return jax.tree.map(lambda leaf: np.asarray(leaf[share.of(rows)]), self.tree)
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Arrays:
+        return self
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Any:
+        return jax.tree.map(lambda leaf: np.asarray(leaf[share.of(np.resize(rows, size))]), self.tree)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import numpy as np
 
-from hypdist.data.cache import Append, Cache, Offsets, digest
+from hypdist.data.cache import Append, Cache, Offsets
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Arrays, Bags, Features
@@ -29,7 +30,7 @@ def fit(
 ) -> Featurizer:
     def build(_: Append) -> dict[str, Any]:
         if corpus.kind == "text":
-            return stored(Vocabulary.fit(corpus, ngrams, char_ngrams, max_features, opening_words))
+            return stored(Vocabulary.fit(cache, corpus, ngrams, char_ngrams, max_features, opening_words))
         return stored(Columns.fit(corpus, max_features))
 
     key = ["featurizer", corpus.key, ngrams, char_ngrams, max_features, opening_words]
@@ -41,8 +42,7 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Featurizer, packed: bo
 
     def build(append: Append) -> None:
         starts = Offsets()
-        for chunk in corpus.chunks("making features"):
-            weights, ids = featurizer.encode(chunk)
+        for weights, ids in featurizer.encode_cached(cache, corpus):
             append(weights=weights.values, starts=starts(weights.starts), ids=ids)
 
     ids: np.ndarray
@@ -52,8 +52,17 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Featurizer, packed: bo
         fields = stored(featurizer)
         # Without the terms, so that new rows replace the features of the old ones.
         key = ["features", corpus.key, {k: v for k, v in fields.items() if not isinstance(v, list)}]
-        arrays, _ = cache.get(key, [corpus.digest, digest(fields)], build)
+        arrays, _ = cache.get(key, [corpus.digest, _digest(fields)], build)
         weights, ids = Ragged(arrays["weights"], arrays["starts"]), arrays["ids"]
     return (
         Arrays(weights.values.reshape(len(corpus), -1)) if featurizer.centred else Bags(weights, ids, packed)
     )
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    """Of its lists, which are too long to go through JSON each time."""
+    total = hashlib.sha256()
+    for values in fields.values():
+        if isinstance(values, list) and values:
+            total.update("\0".join(values).encode() if isinstance(values[0], str) else np.array(values).data)
+    return total.hexdigest()

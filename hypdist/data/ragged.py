@@ -48,6 +48,8 @@ class Ragged:
 
     def normalized(self) -> Ragged:
         """In float32, with each row of length 1 or 0."""
-        owners = np.repeat(np.arange(len(self)), self.lengths())
-        lengths = np.sqrt(np.bincount(owners, np.square(self.values, dtype=np.float64)))
-        return Ragged((self.values / np.where(lengths, lengths, 1)[owners]).astype(np.float32), self.starts)
+        counts = self.lengths()
+        squares = np.square(self.values, dtype=np.float64)
+        lengths = np.sqrt(np.add.reduceat(squares, self.starts[:-1][counts > 0]))
+        divisors = np.repeat(np.where(lengths, lengths, 1), counts[counts > 0])
+        return Ragged(np.divide(self.values, divisors, out=divisors).astype(np.float32), self.starts)

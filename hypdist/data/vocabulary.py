@@ -2,56 +2,48 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
-import heapq
-import re
-import unicodedata
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from hypdist.cores import on_all_cores
+from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
+from hypdist.data.terms import CHARACTERS, Analyzer, Found, numbered, terms_of
 from hypdist.errors import UsageError
-
-_CHARACTERS = "#"
-"""Starts the name of a character n-gram. No word has it."""
-
-_OPENING = "^"
-"""Starts the name of a word that is among a text's first."""
 
 _CHARACTER_WEIGHT = 0.5
 """Against a word's 1, since each word has many."""
 
 
-@functools.cache
-def _word_pattern(marks: bool) -> re.Pattern[str]:
-    """Python's \\w leaves out combining marks, which would cut Hindi or Thai words apart."""
-    combining = (c for c in map(chr, range(0x300, 0x10000)) if marks and unicodedata.category(c)[0] == "M")
-    return re.compile(rf"[\w{''.join(combining)}]+")
+class _Counts(NamedTuple):
+    terms: pa.Array
+    texts: np.ndarray
+    """How many texts have each."""
 
+    @classmethod
+    def merged(cls, parts: list[_Counts]) -> _Counts:
+        terms, which = numbered([part.terms for part in parts])
+        return cls(terms, np.bincount(which, np.concatenate([part.texts for part in parts])).astype(np.int64))
 
-def _analyzer(ngrams: int, char_ngrams: int, opening_words: int, marks: bool) -> Callable[[str], set[str]]:
-    find_words = _word_pattern(marks).findall
+    def take(self, indices: np.ndarray) -> _Counts:
+        return _Counts(self.terms.take(indices), self.texts[indices])
 
-    @functools.lru_cache(2**15)
-    def pieces(word: str) -> list[str]:
-        word = f"<{word}>"
-        sizes = range(2, char_ngrams + 1)
-        return [_CHARACTERS + word[i : i + n] for n in sizes for i in range(len(word) - n + 1)]
-
-    def terms(text: str) -> set[str]:
-        words = find_words(unicodedata.normalize("NFC", text).lower())
-        found = {*words, *(_OPENING + word for word in words[:opening_words])}
-        for n in range(2, min(ngrams, len(words)) + 1):
-            found.update(map(" ".join, zip(*(words[i:] for i in range(n)), strict=False)))
-        if char_ngrams:
-            found.update(*map(pieces, words))
-        return found
-
-    return terms
+    def commonest(self, size: int) -> _Counts:
+        """Ties go by the term, so that the result is the same in every process."""
+        if len(self.texts) <= size:
+            return self
+        least = np.partition(self.texts, -size)[-size]
+        above, tied = np.flatnonzero(self.texts > least), np.flatnonzero(self.texts == least)
+        first = pc.partition_nth_indices(self.terms.take(tied), pivot=size - len(above)).to_numpy()
+        return self.take(np.concatenate([above, tied[first[: size - len(above)]]]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,48 +61,61 @@ class Vocabulary:
 
     @classmethod
     def fit(
-        cls, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int, opening_words: int = 0
+        cls,
+        cache: Cache,
+        corpus: Corpus,
+        ngrams: int,
+        char_ngrams: int,
+        max_features: int,
+        opening_words: int = 0,
     ) -> Vocabulary:
         """Keeps the `max_features` terms that most texts have.
 
         To bound memory, the rarer half is forgotten whenever five times that many, or a million, are held.
         """
-        analyze, limit = _analyzer(ngrams, char_ngrams, opening_words, True), max(5 * max_features, 10**6)
-        counts: collections.Counter[str] = collections.Counter()
-        for chunk in corpus.chunks("counting terms"):
-            for text in chunk.texts():
-                counts.update(analyze(text))
-            if len(counts) > limit:
-                counts = collections.Counter({term: counts[term] for term in _commonest(counts, limit // 2)})
-        if not counts:
+        analyze, limit = Analyzer(ngrams, char_ngrams, opening_words, True), max(5 * max_features, 10**6)
+
+        def count(found: Found) -> _Counts:
+            return _Counts(found.terms, np.bincount(found.rows.values, minlength=len(found.terms)))
+
+        parts: list[_Counts] = []
+        for part in on_all_cores(count, terms_of(cache, corpus, analyze)):
+            parts.append(part)
+            # Merging only once the new terms outnumber the old keeps the time linear.
+            if sum(len(part.texts) for part in parts[1:]) > len(parts[0].texts):
+                counts = _Counts.merged(parts)
+                parts = [counts.commonest(limit // 2) if len(counts.texts) > limit else counts]
+        counts = _Counts.merged(parts).commonest(max_features)
+        if not len(counts.texts):
             raise UsageError(f"the texts of {corpus.source} hold no words; check the text column")
-        terms = sorted(_commonest(counts, max_features))
-        idf = 1 + np.log((1 + len(corpus)) / (1 + np.array([counts[term] for term in terms])))
-        idf[[term.startswith(_CHARACTERS) for term in terms]] *= _CHARACTER_WEIGHT
-        return cls(ngrams, terms, idf.round(5).tolist(), char_ngrams, True, opening_words)
+        terms, texts = counts.take(pc.sort_indices(counts.terms).to_numpy())
+        idf = 1 + np.log((1 + len(corpus)) / (1 + texts))
+        idf[pc.starts_with(terms, CHARACTERS).to_numpy(zero_copy_only=False)] *= _CHARACTER_WEIGHT
+        return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words)
 
     @functools.cached_property
-    def _tools(self) -> tuple[Callable[[str], set[str]], dict[str, int], np.ndarray]:
-        ids = {term: index for index, term in enumerate(self.terms)}
-        analyze = _analyzer(self.ngrams, self.char_ngrams, self.opening_words, self.marks)
-        return analyze, ids, np.array(self.idf, np.float32)
+    def _tools(self) -> tuple[dict[str, int], np.ndarray]:
+        # Arrow's own look-up would hash the whole vocabulary again for each query.
+        return dict(zip(self.terms, itertools.count())), np.array(self.idf, np.float32)
+
+    def _analyzer(self, corpus: Corpus) -> Analyzer:
+        if corpus.kind != "text":
+            raise UsageError(f"{corpus.source} holds {corpus.kind} features, and this model takes texts")
+        return Analyzer(self.ngrams, self.char_ngrams, self.opening_words, self.marks)
 
     def encode(self, chunk: Corpus) -> tuple[Ragged, np.ndarray]:
         """Each row's weights, which have length 1, and their features' ids in order."""
-        if chunk.kind != "text":
-            raise UsageError(f"{chunk.source} holds {chunk.kind} features, and this model takes texts")
-        analyze, known, idf = self._tools
-        found = (map(known.get, analyze(text)) for text in chunk.texts())
-        ids = Ragged.of([sorted([i for i in row if i is not None]) for row in found], np.int32)
-        return Ragged(idf[ids.values], ids.starts).normalized(), ids.values
+        return self._weighted(self._analyzer(chunk)(chunk.texts()))
 
+    def encode_cached(self, cache: Cache, corpus: Corpus) -> Iterator[tuple[Ragged, np.ndarray]]:
+        """`encode` for each chunk of a corpus that is in the cache."""
+        return on_all_cores(self._weighted, terms_of(cache, corpus, self._analyzer(corpus)))
 
-def _commonest(counts: dict[str, int], size: int) -> list[str]:
-    """Ties go by the term, so that the result is the same in every process."""
-    if len(counts) <= size:
-        return list(counts)
-    least = np.partition(np.fromiter(counts.values(), np.int64), -size)[-size]
-    above = [term for term, count in counts.items() if count > least]
-    return above + heapq.nsmallest(
-        size - len(above), (term for term, count in counts.items() if count == least)
-    )
+    def _weighted(self, found: Found) -> tuple[Ragged, np.ndarray]:
+        (known, idf), terms = self._tools, found.terms.to_numpy(zero_copy_only=False).tolist()
+        # Both lists of terms are sorted, so the ids stay in order.
+        lookup = np.fromiter(map(known.get, terms, itertools.repeat(-1)), np.int32, len(terms))
+        ids, starts = lookup.take(found.rows.values), found.rows.starts
+        if len(unknown := np.flatnonzero(ids < 0)):
+            ids, starts = ids[ids >= 0], starts - np.searchsorted(unknown, starts)
+        return Ragged(idf.take(ids), starts).normalized(), ids

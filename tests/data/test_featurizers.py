@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from hypdist.data.cache import Cache
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.rows import Row, Sparse
@@ -22,7 +23,7 @@ def bag(featurizer, content):
 
 def test_bags_weigh_rare_words_more_and_cut_no_text_short():
     long = " ".join(f"w{i}" for i in range(100))
-    vocabulary = Vocabulary.fit(corpus("Type 2 diabetes", "type 1", long), 1, 0, 1000)
+    vocabulary = Vocabulary.fit(Cache(), corpus("Type 2 diabetes", "type 1", long), 1, 0, 1000)
     weights = bag(vocabulary, "2 TYPE unknown")
     assert weights.keys() == {"2", "type"} and weights["2"] > weights["type"]
     assert np.linalg.norm(list(weights.values())) == pytest.approx(1)
@@ -30,17 +31,21 @@ def test_bags_weigh_rare_words_more_and_cut_no_text_short():
 
 
 def test_the_vocabulary_keeps_the_commonest_terms():
-    assert Vocabulary.fit(corpus("a b c", "a b d", "b e"), 2, 0, 3).terms == ["a", "a b", "b"]
+    assert Vocabulary.fit(Cache(), corpus("a b c", "a b d", "b e"), 2, 0, 3).terms == ["a", "a b", "b"]
 
 
 def test_opening_words_count_twice():
-    vocabulary = Vocabulary.fit(corpus("a b c", "c a"), 1, 0, 99, opening_words=2)
+    vocabulary = Vocabulary.fit(Cache(), corpus("a b c", "c a"), 1, 0, 99, opening_words=2)
     assert bag(vocabulary, "C, b a").keys() == {"a", "b", "c", "^b", "^c"}
 
 
 def test_other_scripts():
-    assert Vocabulary.fit(corpus("हिन्दी भाषा", "Cafe\u0301"), 1, 0, 9).terms == ["café", "भाषा", "हिन्दी"]
-    vocabulary = Vocabulary.fit(corpus("東京都に住む"), 1, 3, 99)
+    assert Vocabulary.fit(Cache(), corpus("हिन्दी भाषा", "Cafe\u0301"), 1, 0, 9).terms == [
+        "café",
+        "भाषा",
+        "हिन्दी",
+    ]
+    vocabulary = Vocabulary.fit(Cache(), corpus("東京都に住む"), 1, 3, 99)
     assert bag(vocabulary, "明日東京都へ").keys() == {"#東京", "#京都", "#東京都"}
 
 
@@ -70,7 +75,7 @@ def test_input_of_another_kind_is_refused():
     for featurizer, content, message in [
         (columns, "a", "holds texts"),
         (columns, np.ones(2, np.float32), "has 2 features a row, and this model takes 3"),
-        (Vocabulary.fit(corpus("a"), 1, 0, 9), sparse({1: 1}), "this model takes texts"),
+        (Vocabulary.fit(Cache(), corpus("a"), 1, 0, 9), sparse({1: 1}), "this model takes texts"),
     ]:
         with pytest.raises(ValueError, match=message):
             featurizer.encode(corpus(content))

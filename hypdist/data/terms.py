@@ -1,0 +1,165 @@
+"""The terms of many texts at once, found by Arrow's and NumPy's kernels, which can run in threads."""
+
+from __future__ import annotations
+
+import dataclasses
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hypdist.cores import on_all_cores
+from hypdist.data.cache import Append, Cache
+from hypdist.data.corpus import Corpus
+from hypdist.data.ragged import Ragged
+
+CHARACTERS = "#"
+"""Starts the name of a character n-gram. No word has it."""
+
+OPENING = "^"
+"""Starts the name of a word that is among a text's first."""
+
+_TEXT = pa.large_string()
+_PARTS = ("offsets", "text", "ids", "starts")
+
+
+class Found(NamedTuple):
+    """What some texts hold."""
+
+    terms: pa.Array
+    """Each term once, in order."""
+    rows: Ragged
+    """For each text: the positions of its terms, once each and in order."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Analyzer:
+    """Stored runs rely on these terms, so they must never change."""
+
+    ngrams: int
+    char_ngrams: int
+    opening_words: int
+    marks: bool
+    """Whether combining marks are part of a word. Without them, Hindi and Thai words fall apart."""
+
+    def __call__(self, texts: Sequence[str]) -> Found:
+        words, rows = self._words(texts)
+        parts = [(words, rows), *_runs(words, rows, self.ngrams, " ")]
+        if self.opening_words:
+            opening = np.arange(len(rows)) - np.searchsorted(rows, rows) < self.opening_words
+            parts.append((_joined(OPENING, words.filter(opening)), rows[opening]))
+        direct = np.concatenate([owners for _, owners in parts])
+        strings, pieces = [items for items, _ in parts], None
+        if self.char_ngrams and len(words):  # Each distinct word is cut up once.
+            distinct, word_ids = numbered([words])
+            pieces = _pieces(distinct, self.char_ngrams)
+            strings.append(_joined(CHARACTERS, pieces.values))
+        terms, which = numbered(strings)
+        order = pc.sort_indices(terms).to_numpy()
+
+        # One sort of (text, term) keys orders each text's terms, and brings their repeats together.
+        bits = len(terms).bit_length()
+        kind: Any = np.int32 if len(texts) << bits < 2**31 else np.int64
+        ranks = np.empty(len(terms), kind)
+        ranks[order] = np.arange(len(terms))
+        keys = ranks[which[: len(direct)]] | direct.astype(kind) << bits
+        if pieces is not None:
+            offsets = pa.array(pieces.starts)
+            spelled = pa.LargeListArray.from_arrays(offsets, ranks[which[len(direct) :]]).take(word_ids)
+            owners = np.repeat(rows.astype(kind) << bits, pieces.lengths(word_ids))
+            keys = np.concatenate([keys, owners | spelled.values.to_numpy()])
+        keys.sort()
+        keys = np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
+        starts = np.searchsorted(keys, np.arange(len(texts) + 1, dtype=kind) << bits)
+        return Found(terms.take(order), Ragged((keys & (1 << bits) - 1).astype(np.int32, copy=False), starts))
+
+    def _in_words(self, character: str) -> bool:
+        marked = self.marks and character < "\U00010000" and unicodedata.category(character)[0] == "M"
+        return character.isalnum() or character == "_" or marked
+
+    def _words(self, texts: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
+        """The words in order, and the text of each."""
+        # Arrow's own case and letters differ from Python's: for a final sigma, for İ, and by Unicode version.
+        lowered = [unicodedata.normalize("NFC", text).lower() for text in texts]
+        codes = np.frombuffer(" ".join(["", *lowered, ""]).encode("utf-32-le"), np.uint32)
+        letters = np.zeros(codes.max() + 1, bool)
+        letters[codes] = True
+        letters[letters] = [self._in_words(chr(code)) for code in np.flatnonzero(letters).tolist()]
+        inside = letters.take(codes)
+        edges = np.flatnonzero(inside[1:] != inside[:-1]) + 1  # Where each word begins, and ends.
+        rows = np.searchsorted(np.cumsum([len(text) + 1 for text in lowered]), edges[::2], side="right")
+        text = np.frombuffer(codes.tobytes().decode("utf-32-le").encode(), np.uint8)
+        offsets = edges if len(text) == len(codes) else _character_starts(text)[edges]
+        words_and_gaps = _strings(np.append(offsets, len(text)), text)
+        return words_and_gaps.take(np.arange(0, len(edges), 2)), rows.astype(np.int32)
+
+
+def numbered(parts: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
+    """The distinct strings, and the place among them of each string of the parts."""
+    encoded = pc.dictionary_encode(pa.concat_arrays(parts))
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def _joined(*parts: pa.Array | str) -> pa.Array:
+    strings = (pa.scalar(part, _TEXT) if isinstance(part, str) else part for part in (*parts, ""))
+    return pc.binary_join_element_wise(*strings)
+
+
+def _runs(items: pa.Array, owners: np.ndarray, most: int, gap: str) -> Iterator[tuple[pa.Array, np.ndarray]]:
+    """For each length from 2 to `most`: the runs of neighbouring items with one owner, and that owner."""
+    runs, last = items, np.arange(len(items))
+    goes_on = np.append(owners[1:] == owners[:-1], False)
+    for _ in range(1, most):
+        if not (longer := goes_on[last]).any():
+            return
+        last = last[longer] + 1
+        runs = _joined(runs.filter(longer), gap, items.take(last))
+        yield runs, owners[last]
+
+
+def _pieces(words: pa.Array, most: int) -> Ragged:
+    """Each word's runs of 2 to `most` characters, with < and > for its ends. The values are Arrow's."""
+    marked = _joined("<", words, ">")
+    lengths = pc.utf8_length(marked).to_numpy()
+    text = np.frombuffer(marked.buffers()[2], np.uint8, pc.sum(pc.binary_length(marked)).as_py())
+    characters = _strings(np.append(_character_starts(text), len(text)), text)
+    runs, parts = zip(*_runs(characters, np.repeat(np.arange(len(words)), lengths), most, ""), strict=True)
+    owners = np.concatenate(parts)
+    return Ragged.from_lengths(
+        pa.concat_arrays(runs).take(np.argsort(owners, kind="stable")), np.bincount(owners)
+    )
+
+
+def terms_of(cache: Cache, corpus: Corpus, analyze: Analyzer) -> Iterator[Found]:
+    """Chunk by chunk. They go in the cache, so that counting them and making features share one analysis."""
+    found = on_all_cores(lambda chunk: analyze(chunk.texts()), corpus.chunks("finding terms"))
+    if corpus.key is None:
+        yield from found
+        return
+
+    def build(append: Append) -> list[list[int]]:
+        sizes = []
+        for terms, rows in found:
+            _, offsets, text = (np.frombuffer(buffer or b"", np.uint8) for buffer in terms.buffers())
+            offsets = offsets[: 8 * (len(terms) + 1)].view(np.int64)
+            parts = offsets, text[: offsets[-1]], rows.values, rows.starts
+            append(**dict(zip(_PARTS, parts, strict=True)))
+            sizes.append(list(map(len, parts)))
+        return sizes
+
+    arrays, sizes = cache.get(["terms", corpus.key, dataclasses.astuple(analyze)], corpus.digest, build)
+    for stops, lengths in zip(np.cumsum(sizes, axis=0), sizes, strict=True):
+        spans = zip(_PARTS, stops, lengths, strict=True)
+        offsets, text, ids, starts = (arrays[name][stop - length : stop] for name, stop, length in spans)
+        yield Found(_strings(offsets, text), Ragged(ids, starts))
+
+
+def _strings(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
+
+
+def _character_starts(text: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(text >> 6 != 2)  # UTF-8's later bytes are 10xxxxxx.
