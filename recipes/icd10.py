@@ -17,13 +17,14 @@ import tyro
 
 from hypdist.cli.recipe import RecipeSettings, Row, Task, package_folder, run
 from hypdist.cli.reporting import one_line_errors
+from hypdist.training.config import AutoInt
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeSettings):
     """Train on ICD-10-CM, and evaluate on the held-out tenth.
 
-    By default it takes 6 epochs, or 18 below dim 32, and drops no features.
+    By default it takes 6 epochs, or 18 below dim 32, samples classes, and drops no features.
     """
 
     dim: int = 128
@@ -31,6 +32,8 @@ class Recipe(RecipeSettings):
     char_ngrams: int = 0
     label_smoothing: float = 0.0
     batch_size: int = 512
+    negatives: int | None = AutoInt(1024)
+    """How many classes to sample. None scores all, as do the options that cannot go with sampling."""
 
 
 def task() -> Task:
@@ -53,12 +56,17 @@ def task() -> Task:
 
 
 def settled(recipe: Recipe) -> Recipe:
-    """With the dropout that its run began with, as release 0.1.0 dropped a tenth, or else with none."""
+    """With the dropout and the sampling that its run began with, as releases differ in both."""
     from hypdist.training.defaults import filled
     from hypdist.training.run_folder import RunFolder
 
     saved = RunFolder(recipe.out).saved()
-    return filled(recipe, {"feature_dropout": saved.config.feature_dropout if saved else 0.0})
+    if saved:
+        return filled(
+            recipe, {name: getattr(saved.config, name) for name in ("feature_dropout", "negatives")}
+        )
+    all_classes = recipe.loss == "binary" or recipe.label_smoothing or recipe.moves_points
+    return filled(recipe, {"feature_dropout": 0.0, "negatives": None if all_classes else recipe.negatives})
 
 
 def main(recipe: Recipe) -> None:

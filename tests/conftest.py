@@ -11,6 +11,8 @@ simulate_devices(8)
 # The suite's time goes into compiling small programs.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the commands that tests start.
+# A command that a test calls in this process would turn the cache on for all later tests.
+jax.config.update("jax_enable_compilation_cache", False)
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")

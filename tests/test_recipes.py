@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
+import tyro
 
 from hypdist.cli.recipe import Row, Task, configure, split
 from hypdist.data import formats
@@ -40,6 +41,7 @@ def test_a_recipe_runs_sharded_and_shows_predictions(tmp_path, capsys):
     icd10.main(icd10.Recipe(out=tmp_path / "run", steps=2, dim=4, mesh="2x4", ngrams=1))
     printed = capsys.readouterr().out
     assert "top-5" in printed and "on 4,696 unseen rows" in printed and printed.count("(under ") >= 3
+    assert {path.name for path in (tmp_path / "run/plots").iterdir()} == {"curves.png", "classes.png"}
     written = [row.content for row in formats.read(tmp_path / "icd10-data/train.tsv", Reading())]
     assert written == [row.text.strip() for row in split(icd10.task().rows, tune=False)[0]]
 
@@ -55,13 +57,27 @@ def test_a_run_keeps_the_values_that_its_recipe_once_fixed(tmp_path):
     new, old = (
         record(recipe),
         record(
-            dataclasses.replace(recipe, logit_scale=3.0, learning_rate=0.02, epochs=6, feature_dropout=0.1)
+            dataclasses.replace(
+                recipe, negatives=None, logit_scale=3.0, learning_rate=0.02, epochs=6, feature_dropout=0.1
+            )
         ),
     )
     assert (new.config.logit_scale, new.config.epochs, new.config.feature_dropout) == (30, 18, 0)
+    assert new.config.negatives == 1024
     folder.write(old)
     (folder.checkpoints / "6").mkdir(parents=True)
     assert record(recipe).config == old.config
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--negatives None", "--loss binary", "--label-smoothing 0.1", "--head poincare --learn-curvature"],
+)
+def test_the_icd10_recipe_scores_all_classes_where_asked_or_needed(tmp_path, flags):
+    recipe = icd10.settled(tyro.cli(icd10.Recipe, args=["--out", str(tmp_path), *flags.split()]))
+    recipe.check()
+    assert recipe.negatives is None
+    assert icd10.settled(tyro.cli(icd10.Recipe, args=["--out", str(tmp_path)])).negatives == 1024
 
 
 @pytest.mark.parametrize("began", [{}, {"dim": 128, "negatives": 2048, "char_ngrams": 4, "opening_words": 0}])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from hypdist.cli.reporting import reserve_standard_output
+from hypdist.cli.startup import start
 from hypdist.data.rows import Reading, numbered
 from hypdist.training.config import Placement, values_of
 
@@ -34,6 +35,7 @@ class Trained(Placement):
 
         if self.coordinator or self.cluster:
             reserve_standard_output()
+        start(self, getattr(self, "cache", None))
         checkpoint: Any = int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
         load = inference.load_head if head_only else inference.load
         return load(self.run_dir, mesh=self.make_mesh(), checkpoint=checkpoint)
@@ -58,7 +60,7 @@ class Scoring(Reading, Trained):
     file: File
     """A data file, a glob of them, or - for standard input."""
     cache: Path | None = None
-    """Where several processes keep the prepared file."""
+    """Where compiled programs are kept, and where several processes keep the prepared file."""
 
     def datasets(self, classifier: Classifier, *, labelled: bool) -> Iterator[Dataset]:
         """The file, read with the run's column options where none are given."""

@@ -14,7 +14,9 @@ from typing import NamedTuple
 import filelock
 
 from hypdist.cli.reporting import write_result
+from hypdist.cli.startup import start
 from hypdist.errors import UsageError
+from hypdist.terminal import console
 from hypdist.training.config import Config, Settings, values_of
 
 
@@ -93,11 +95,12 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
 
 
 def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
-    """Trains as `configure` says, and shows the score and some predictions."""
+    """Trains as `configure` says, and shows the score and some predictions, and draws the run."""
     from hypdist.training.run_folder import RunFolder
     from hypdist.training.trainer import train
 
     recipe.check()  # Bad options are reported before any file is written.
+    start(recipe, recipe.cache)
     recipe.make_mesh()
     task = make_task()
     classifier = train(configure(recipe, name, task, epochs))
@@ -114,3 +117,10 @@ def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs
         for label, score in zip(*prediction, strict=True):
             mark = "*" if label == row.label else " "
             write_result(f"  {mark} {score:6.1%}  {label:8} {task.names.get(str(label), '')}")
+    if importlib.util.find_spec("matplotlib"):
+        from hypdist.plots.saving import save_pictures
+
+        try:
+            write_result(f"\npictures: {', '.join(map(str, save_pictures(recipe.out, lambda: classifier)))}")
+        except UsageError as error:  # A finished run may be read-only.
+            console().print(f"warning: {error}")

@@ -6,6 +6,7 @@ import dataclasses
 
 from hypdist import training
 from hypdist.cli.arguments import File
+from hypdist.cli.startup import start
 from hypdist.training.config import Config
 
 
@@ -20,4 +21,5 @@ class Train(Config):
         from absl import logging
 
         logging.set_verbosity(logging.FATAL)  # Orbax logs tracebacks for faults that are reported anyway.
+        start(self, self.cache)
         training.train(self)

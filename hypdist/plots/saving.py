@@ -1,16 +1,24 @@
-"""Writing figures so that users' text stays text."""
+"""Writing a run's pictures, so that users' text stays text."""
 
 from __future__ import annotations
 
+import functools
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import matplotlib
+from etils import epath
 from matplotlib.figure import Figure
 
+from hypdist.errors import UsageError
+from hypdist.plots import curves, disk
+from hypdist.sharding.processes import on_leader
 from hypdist.terminal import console
+from hypdist.training.inference import Classifier
+from hypdist.training.run_folder import RunFolder, replace
 
 _PLAIN_TEXT: Any = {
     "text.parse_math": False,
@@ -28,3 +36,30 @@ def rendered(draw: Callable[[], Figure], kind: str) -> bytes:
     if kind != "svg" and any("missing from" in str(warning.message) for warning in caught):
         console().print("warning: the font lacks some of the labels' characters; --format svg keeps them")
     return content.getvalue()
+
+
+def save_pictures(
+    run_dir: Path, classifier: Callable[[], Classifier], out: Path | None = None, kind: str = "png"
+) -> Iterator[epath.Path]:
+    """Draws what there is to draw of a run, by default into its own folder, and gives each file's path."""
+    folder = RunFolder(run_dir)
+    folder.read()  # Names what is wrong with a folder that is no run.
+    pictures: dict[str, Callable[[], Figure]] = {}
+    if lines := folder.logged():
+        pictures["curves"] = functools.partial(curves.draw, lines)
+    if lines and not folder.latest_step():
+        console().print(f"{folder.path} has no checkpoint yet, so its classes are not drawn")
+    else:
+        pictures["classes"] = functools.partial(disk.draw, classifier())
+    target = folder.path / "plots" if out is None else RunFolder(out).path
+    for name, draw in pictures.items():
+        on_leader(functools.partial(_write, path := target / f"{name}.{kind}", rendered(draw, kind)))
+        yield path
+
+
+def _write(path: epath.Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace(path, content)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}; choose another --out") from None

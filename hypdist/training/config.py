@@ -28,7 +28,7 @@ class Auto:
     """
 
 
-class _AutoInt(Auto, int): ...
+class AutoInt(Auto, int): ...
 
 
 class _AutoFloat(Auto, float): ...
@@ -51,7 +51,7 @@ class Placement:
     """Where to run. Results do not depend on it, beyond rounding."""
 
     mesh: str | None = None
-    """DATAxMODEL: how many ways to split the batch and the classes. Default: 1 x all devices."""
+    """DATAxMODEL: how many ways to split the batch and the classes. Default: 1 x all devices, or cores."""
     simulate: int | None = None
     """Run on this many simulated CPU devices in each process."""
     coordinator: str | None = None
@@ -91,9 +91,9 @@ class Architecture:
 
     head: HeadName = _AutoStr("hyperboloid-busemann")  # type: ignore[assignment]  # noqa: RUF009
     """The classifier head."""
-    dim: Annotated[int, _ADAPTS] = _AutoInt(64)
+    dim: Annotated[int, _ADAPTS] = AutoInt(64)
     """The spatial dimension of the head's input."""
-    batch_size: Annotated[int, _ADAPTS] = _AutoInt(512)
+    batch_size: Annotated[int, _ADAPTS] = AutoInt(512)
     """Examples a step, over all devices."""
     negatives: int | None = None
     """Score the batch's labels and this many sampled classes, and update only their rows. Default: all."""
@@ -129,13 +129,13 @@ class Settings(Placement, Architecture):
     init_scale: Annotated[float, _ADAPTS] = _AutoFloat(1.0)
     """A factor on the head's initial class rows."""
 
-    ngrams: Annotated[int, _ADAPTS] = _AutoInt(1)
+    ngrams: Annotated[int, _ADAPTS] = AutoInt(1)
     """Features are runs of up to this many words."""
-    char_ngrams: Annotated[int, _ADAPTS] = _AutoInt(0)
+    char_ngrams: Annotated[int, _ADAPTS] = AutoInt(0)
     """Runs of 2 up to this many characters of a word are features too; 0 for none."""
-    opening_words: int = _AutoInt(0)
+    opening_words: int = AutoInt(0)
     """This many of a text's first words count a second time, as features of their own."""
-    max_features: Annotated[int, _ADAPTS] = _AutoInt(200_000)
+    max_features: Annotated[int, _ADAPTS] = AutoInt(200_000)
     """Keep this many of the commonest features."""
     feature_dropout: Annotated[float, _ADAPTS] = _AutoFloat(0.1)
     """The share of an example's features that each training step leaves out."""
@@ -164,7 +164,12 @@ class Settings(Placement, Architecture):
     profile: str | None = None
     """FIRST:LAST: trace these steps with jax.profiler, into the run folder."""
     cache: Path | None = None
-    """Where prepared data is kept. Default: hypdist, in your user's cache folder."""
+    """Where prepared data and compiled programs are kept. Default: hypdist, in your user's cache folder."""
+
+    @property
+    def moves_points(self) -> bool:
+        """Whether the head's classes are points, which a learned curvature moves at every step."""
+        return self.learn_curvature and self.head in ("poincare", "distance")
 
     def check(self) -> None:
         """Raises for a setting out of range."""
@@ -181,14 +186,14 @@ class Settings(Placement, Architecture):
         if self.opening_words < 0:
             raise UsageError(f"opening_words must be 0 or more, not {self.opening_words}")
         self.profiled_steps()
-        binary, moving_points = self.loss == "binary", self.head in ("poincare", "distance")
+        binary = self.loss == "binary"
         for clash, names in (
             (self.epochs is not None and self.steps is not None, "epochs or steps"),
             (self.negatives and self.label_smoothing, "negatives or label_smoothing"),
             (self.negatives and binary, "negatives or the binary loss"),
             (self.label_smoothing and binary, "label_smoothing or the binary loss"),
             (
-                self.negatives and self.learn_curvature and moving_points,
+                self.negatives and self.moves_points,
                 f"negatives or learn_curvature, which moves every row of the {self.head} head",
             ),
         ):

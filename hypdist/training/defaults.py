@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from hypdist.data.batches import batches_per_epoch
 from hypdist.data.columns import SMALL
 from hypdist.data.corpus import Corpus
 from hypdist.training.config import Auto, Config, Settings, values_of
@@ -47,7 +49,7 @@ TUNINGS = {
 
 def left_open(config: Settings) -> list[str]:
     names = [name for name, value in values_of(Settings, config).items() if isinstance(value, Auto)]
-    return names + ["epochs"] * (config.epochs is None and config.steps is None)
+    return names + ["epochs", "steps"] * (config.epochs is None and config.steps is None)
 
 
 def resolve(
@@ -84,18 +86,32 @@ def epoch_factor(dim: int) -> int:
     return 3 if dim < NARROW else 1
 
 
+def _between(rows: int, anchors: dict[int, float]) -> float:
+    """A power law from each count of rows to the next, and level beyond the ends."""
+    return float(np.exp(np.interp(np.log(rows), np.log([*anchors]), np.log([*anchors.values()]))))
+
+
+def schedule(rows: int, config: Config) -> tuple[int, int]:
+    """The batch size, and the steps. With a batch size of the user's own, the epochs stay the same."""
+    batch = 32 * round(_between(rows, {1000: 32, 10_000: 192, 32_000: 512, 100_000: 512, 250_000: 1024}) / 32)
+    steps = _between(rows, {100: 120, 1000: 450, 10_000: 520, 42_000: 560, 100_000: 1400, 10**6: 4900})
+    steps *= max(1, rows / 10**6) * _between(rows, {10_000: 1, 32_000: epoch_factor(config.dim)})
+    given = batch if isinstance(config.batch_size, Auto) else config.batch_size
+    return batch, max(1, round(steps * batches_per_epoch(rows, given) / batches_per_epoch(rows, batch)))
+
+
 def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
     """docs/training.md gives these rules, and how they were chosen."""
-    size = bisect.bisect([2_000, SMALL, 200_000], rows)
     text, small = corpus.kind == "text", rows < SMALL
     few_sparse_rows = small and corpus.kind == "sparse"
-    rate = (0.01, 0.004 if text else 0.003, 0.02, 0.02)[size]
-    rate *= {"adam": 1, "adagrad": 5, "sgd": 50}[config.optimizer] * min(1, 128 / config.dim)
+    rate = _between(rows, {1000: 0.01, 5000: 0.005 if text else 0.003, 10_000: 0.006, 32_000: 0.02})
+    rate = float(f"{rate:.2g}") * {"adam": 1, "adagrad": 5, "sgd": 50}[config.optimizer]
     tuning, wide = TUNINGS[config.head], config.dim >= NARROW
+    batch, steps = schedule(rows, config)
     return {
-        "batch_size": (32, 128, 512, 1024)[size],
-        "epochs": (30, 10, 8, 5)[size] * (1 if small else epoch_factor(config.dim)),
-        "learning_rate": rate * tuning.rate_factor[wide],
+        "batch_size": batch,
+        "steps": steps,
+        "learning_rate": rate * min(1, 128 / config.dim) * tuning.rate_factor[wide],
         "logit_scale": float(tuning.logit_scale[wide]),
         # The rules for small data were chosen with a Busemann head's rows as they are drawn.
         "init_scale": 1.0 if small and tuning is _BUSEMANN else float(tuning.init_scale),
@@ -103,5 +119,5 @@ def suited(corpus: Corpus, rows: int, config: Config) -> dict[str, Any]:
         "feature_dropout": 0.1 if not text else 0.3 if small else 0.2,
         "ngrams": 2 if text else 1,
         "char_ngrams": 4 if text and len(corpus.content.values) < 200 * len(corpus) else 0,
-        "max_features": 1_000_000 if size == 3 else 200_000,
+        "max_features": 1_000_000 if rows >= 200_000 else 200_000,
     }

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.sharding import PartitionSpec as P
 
 from hypdist.data.features import Bag, Packed
 from hypdist.manifolds.vectors import MIN_NORM, norm
 from hypdist.sharding.table import Embedding
+from hypdist.training.bags import Entries
 
 
 class BagEncoder(Embedding):
@@ -20,13 +22,22 @@ class BagEncoder(Embedding):
         super().__init__(num_features, dim, rngs=rngs, scale=0.03, row_axis=axes)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
 
+    def weighted(self, features: Packed) -> Entries:
+        """After dropout, and with each row scaled to length 1."""
+        if self.class_axis:  # Every shard needs every entry, and one gather beats several along the way.
+            features = jax.lax.with_sharding_constraint(features, P())
+        weights, count = self.dropout(features.weights), len(features.lengths)
+        owners = jnp.repeat(jnp.arange(count), features.lengths, total_repeat_length=len(weights))
+        squares = jax.ops.segment_sum(weights**2, owners, count)
+        return Entries(
+            features.ids, weights * jax.lax.rsqrt(jnp.maximum(squares, MIN_NORM**2))[owners], owners
+        )
+
     def __call__(self, features: Packed | Bag | Array) -> Array:  # type: ignore[override]
         if isinstance(features, Packed):
-            ids, weights, count = features.ids, self.dropout(features.weights), len(features.lengths)
-            owners = jnp.repeat(jnp.arange(count), features.lengths, total_repeat_length=len(ids))
+            ids, weights, owners = self.weighted(features)
             rows = weights[:, None] * self.lookup("embedding", ids)
-            sums, squares = (jax.ops.segment_sum(part, owners, count) for part in (rows, weights**2))
-            return sums * jax.lax.rsqrt(jnp.maximum(squares, MIN_NORM**2))[:, None]
+            return jax.ops.segment_sum(rows, owners, len(features.lengths))
         if isinstance(features, Bag):
             weights, rows = self.dropout(features.weights), self.lookup("embedding", features.ids)
             return jnp.einsum("bw,bwd->bd", weights / norm(weights), rows, precision="highest")

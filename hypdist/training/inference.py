@@ -19,14 +19,14 @@ from jax.sharding import PartitionSpec as P
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import Cache
 from hypdist.data.elements import as_labels
-from hypdist.data.features import power_of_two
+from hypdist.data.features import Packed, power_of_two
 from hypdist.data.rows import Label
 from hypdist.errors import UsageError, require_positive
 from hypdist.losses import cross_entropy, top_k
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.mesh import make_mesh, with_auto_axes
 from hypdist.sharding.processes import Share, on_leader, to_devices
-from hypdist.training import exports
+from hypdist.training import bags, exports
 from hypdist.training.inputs import Featurize, Inputs
 from hypdist.training.metrics import RANKS, Metrics
 from hypdist.training.model import Model
@@ -97,17 +97,31 @@ class Classifier:
 
     def _rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
         """Each batch's rows, scores and class ids."""
+        for rows, arguments in self._batches(dataset, k, probabilities):
+            with jax.set_mesh(self._mesh):
+                scores, ids = jax.device_get(_rank_batch(*arguments))
+            yield rows, scores[: len(rows)], ids[: len(rows)]
+
+    def _trace_evaluation(self, dataset: Dataset) -> jax.stages.Traced:
+        """The program that `_evaluate` runs on it."""
+        return _rank_batch.trace(*next(self._batches(dataset.labelled(), max(RANKS), False))[1])
+
+    def _batches(self, dataset: Dataset, k: int, probabilities: bool) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each batch's rows, and its arguments for `_rank_batch`."""
         self.model.eval()
         graph, state = nnx.split(self.model)
         share, k = Share.on(self._mesh), min(k, len(self.labels))
         most = max(self._record.config.batch_size, 1 if self._record.own_encoder else 256)
         size = round_up(min(most, power_of_two(len(dataset))), share.devices)
-        for start in range(0, len(dataset), size):
-            rows = dataset.rows(np.arange(start, min(start + size, len(dataset))))
+        count = len(dataset)
+        batches = [
+            dataset.rows(np.arange(start, min(start + size, count))) for start in range(0, count, size)
+        ]
+        store = dataset.features.for_batches(batches) if batches else dataset.features
+        for rows in batches:
             with jax.set_mesh(self._mesh):
-                features = to_devices(self._mesh, dataset.features.read(np.resize(rows, size), share, 0))
-                scores, ids = jax.device_get(_rank_batch(graph, k, probabilities, state, features))
-            yield rows, scores[: len(rows)], ids[: len(rows)]
+                features = to_devices(self._mesh, store.read(rows, size, share))
+            yield rows, (graph, k, probabilities, state, features)
 
 
 def _count(texts: Any) -> int:
@@ -121,7 +135,11 @@ def _rank_batch(
     graph: nnx.GraphDef, k: int, probabilities: bool, state: nnx.State, features: Any
 ) -> tuple[Array, Array]:
     model = nnx.merge(graph, state)
-    x, _ = model.encode(features)
+    if isinstance(features, Packed) and model.encoder.class_axis:
+        h = bags.sums(model.encoder, model.encoder.weighted(features), len(features.lengths))
+    else:
+        h = model.encoder(features)
+    x, _, _ = model.lifted(h)
     scores, ids = top_k(model.head, x, k, model.c())
     if probabilities and model.logit_bias is not None:
         scores = jax.nn.sigmoid(model.logit_scale * scores + model.logit_bias)

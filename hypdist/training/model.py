@@ -49,12 +49,11 @@ class Model(nnx.Module):
 
     def encode(self, features: Any) -> tuple[Array, Array]:
         """The head's input, and whether each row hit a cap on its distance from the origin."""
-        x, _, capped = self.measured(features)
+        x, _, capped = self.lifted(self.encoder(features))
         return x, capped
 
-    def measured(self, features: Any) -> tuple[Array, Array, Array]:
-        """`encode`, with each row's distance from the origin between the two."""
-        h = self.encoder(features)
+    def lifted(self, h: Array) -> tuple[Array, Array, Array]:
+        """For the encoder's output: `encode`, with each row's distance from the origin between the two."""
         if h.shape[1:] != (self.head.dim,):
             raise UsageError(
                 f"the encoder gives shape {h.shape}, not (batch, {self.head.dim}); set dim to its width"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,8 +37,12 @@ def prepare(
     own_encoder: bool = False,
     featurize: Featurize | None = None,
     given: int | Sequence[Label] | None = None,
+    meanwhile: Callable[[Record], None] = lambda _: None,
 ) -> Prepared:
-    """`saved` is the run that resumes, and `given` the classes, if the caller named them."""
+    """`saved` is the run that resumes, and `given` the classes, if the caller named them.
+
+    `meanwhile` gets the record as soon as it is known, before the features are made.
+    """
     cache, reading = Cache(config.cache), Reading(**values_of(Reading, config))
     raw = own_encoder and featurize is None and not is_path(config.train)
     if given is not None and not raw:
@@ -94,6 +98,7 @@ def prepare(
             f"{folder.path} holds a run with {'; '.join(changes)}. Repeat its settings to resume, "
             "or choose another --out"
         )
+    meanwhile(record)
     inputs = Inputs(classes, featurizer, featurize, record.packed, cache)
     if corpus is not None:
         train = inputs.of_corpus(corpus).labelled()

@@ -56,6 +56,11 @@ class Record:
         bags = self.packed and self.featurizer is not None and not self.featurizer.centred
         return bags and (large or self.config.negatives is not None)
 
+    @property
+    def fused(self) -> bool:
+        """Whether each block of the head is updated as its gradient is made."""
+        return not (self.config.negatives or self.config.moves_points)
+
     def digest(self) -> str:
         """Of the data and of every setting that the result depends on."""
         settings = values_of(Config, self.config)

@@ -77,9 +77,9 @@ class Blueprint:
         rule = getattr(optim, f"riemannian_{config.optimizer}")(schedule, weight_decay=config.weight_decay)
         return nnx.Dict(model=model, optimizer=nnx.Optimizer(model, rule, wrt=nnx.Param))
 
-    def initial(self) -> nnx.State:
-        """New arrays, each made where it belongs. The optimizer's come last, after the draws' temporaries."""
-        leaves: dict[str, Array] = {}
+    @functools.cached_property
+    def _makers(self) -> list[Any]:
+        """A program for the model's arrays, and one for the optimizer's, after the draws' temporaries."""
         shardings = dict(zip(_names(self.shapes), jax.tree.leaves(self.shardings), strict=True))
 
         def make(owner: str, encoder: Any) -> dict[str, Array]:
@@ -87,11 +87,23 @@ class Blueprint:
             pairs = zip(_names(state), jax.tree.leaves(state), strict=True)
             return {name: leaf for name, leaf in pairs if name.startswith(owner)}
 
-        for owner in ("model", "optimizer")[: 1 + self._training]:
-            wanted = {name: sharding for name, sharding in shardings.items() if name.startswith(owner)}
-            made = jax.jit(functools.partial(make, owner), out_shardings=wanted)(self._encoder)
-            leaves |= jax.block_until_ready(made)
-        return jax.tree.unflatten(jax.tree.structure(self.shapes), map(leaves.get, shardings))
+        return [
+            jax.jit(
+                functools.partial(make, owner),
+                out_shardings={name: shardings[name] for name in shardings if name.startswith(owner)},
+            )
+            for owner in ("model", "optimizer")[: 1 + self._training]
+        ]
+
+    def trace_initial(self) -> list[jax.stages.Traced]:
+        return [maker.trace(self._encoder) for maker in self._makers]
+
+    def initial(self) -> nnx.State:
+        """New arrays, each made where it belongs."""
+        leaves: dict[str, Array] = {}
+        for maker in self._makers:
+            leaves |= jax.block_until_ready(maker(self._encoder))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), map(leaves.get, _names(self.shapes)))
 
     def array_shapes(self) -> Arrays:
         shapes = jax.eval_shape(arrays_of, self.shapes)

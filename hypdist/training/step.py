@@ -12,8 +12,16 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from hypdist.data.batches import Batch
-from hypdist.losses import binary_cross_entropy, cross_entropy, sample_classes
+from hypdist.losses.binary import binary_call
+from hypdist.losses.sampling import Sample, sample_classes
+from hypdist.losses.softmax import softmax_call
+from hypdist.losses.streamed import Call, streamed_losses
+from hypdist.losses.updating import update_while_scoring
 from hypdist.optim import touched_rows
+from hypdist.optim.in_place import InPlace
+from hypdist.sharding.table import ShardedTable
+from hypdist.training import bags
+from hypdist.training.config import Config
 from hypdist.training.model import Model
 from hypdist.training.state import Blueprint
 
@@ -43,6 +51,7 @@ def compiled_step(blueprint: Blueprint) -> Any:
 
     def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
         both = nnx.merge(blueprint.graph, state)
+        batch = batch._replace(labels=jax.lax.with_sharding_constraint(batch.labels, P()))
         model, optimizer, real = both["model"], both["optimizer"], batch.labels[:, 0] >= 0
         touched, sample = {}, None
         if config.negatives:
@@ -51,27 +60,49 @@ def compiled_step(blueprint: Blueprint) -> Any:
             )
             sample = sample_classes(key, batch.labels, model.head.num_classes, config.negatives)
             touched[model.head] = sample.ids
-        if record.sparse_embedding:
-            touched[model.encoder] = batch.features.ids
+        # The tables that are updated in place, and so need no gradient from `nnx.grad`.
+        head = InPlace(model, optimizer, model.head) if record.fused else None
+        embedding = InPlace(model, optimizer, model.encoder) if record.sparse_embedding else None
+        entries = embedding and model.encoder.weighted(batch.features)
+        h = entries and bags.sums(model.encoder, entries, len(real))
 
-        def mean_loss(model: Model) -> tuple[Array, list[Array]]:
-            x, radius, capped = model.measured(batch.features)
-            inputs = model.head, x, batch.labels, model.c()
-            options: dict[str, Any] = {"precision": config.precision, "implementation": config.implementation}
-            options["logit_scale"] = model.logit_scale
-            if model.logit_bias is None:
-                losses = cross_entropy(
-                    *inputs, sample=sample, label_smoothing=config.label_smoothing, **options
-                )
-            else:
-                losses = binary_cross_entropy(*inputs, logit_bias=model.logit_bias, **options)
-            sums = [jnp.sum(jnp.where(real, value, 0)) for value in (1, losses, radius, capped)]
-            return sums[1] / jnp.maximum(sums[0], 1), sums
+        def mean_loss(model: Model, h: Array | None) -> tuple[Array, Any]:
+            x, radius, capped = model.lifted(model.encoder(batch.features) if h is None else h)
+            call, weights = _loss(config, model, x, batch.labels, sample), real / jnp.maximum(real.sum(), 1)
+            if head:
+                loss, updated = update_while_scoring(call, weights, head.tables, head.update)
+                return loss, (updated.losses, radius, capped, updated)
+            losses = streamed_losses(*call)
+            return jnp.sum(jnp.where(real, weights * losses, 0)), (losses, radius, capped, None)
 
         with touched_rows(model, optimizer, touched):
-            grads, sums = nnx.grad(mean_loss, has_aux=True)(model)
+            (grads, d_h), (*figures, updated) = nnx.grad(mean_loss, argnums=(0, 1), has_aux=True)(model, h)
             optimizer.update(model, grads)
-        report = Report._make([*sums, optax.tree.norm(grads), model.c(), signals.max()])
-        return nnx.state(both), report
+        square = jnp.zeros(())
+        if head:
+            head.commit(updated.tables)
+            square += updated.squared_gradient
+            grads = _without(grads, "head", model.head)
+        if embedding and entries:
+            square += bags.update(model.encoder, embedding, entries, d_h)
+            grads = _without(grads, "encoder", model.encoder)
+        sums = (jnp.sum(jnp.where(real, value, 0)) for value in (1, *figures))
+        length = jnp.sqrt(square + optax.tree.norm(grads, squared=True))
+        return nnx.state(both), Report._make([*sums, length, model.c(), signals.max()])
 
     return jax.jit(step, donate_argnums=0, out_shardings=(blueprint.shardings, P()))
+
+
+def _loss(config: Config, model: Model, x: Array, labels: Array, sample: Sample | None) -> Call:
+    inputs = model.head, x, labels, model.c()
+    options: dict[str, Any] = {"precision": config.precision, "implementation": config.implementation}
+    options["logit_scale"] = model.logit_scale
+    if model.logit_bias is None:
+        return softmax_call(*inputs, sample=sample, label_smoothing=config.label_smoothing, **options)
+    return binary_call(*inputs, logit_bias=model.logit_bias, **options)
+
+
+def _without(grads: nnx.State, name: str, table: ShardedTable) -> nnx.State:
+    """Leaves out a table's gradient of zeros, which XLA would write out in order to measure it."""
+    paths = {(name, parameter) for parameter in table.class_dims}
+    return nnx.filter_state(grads, lambda path, _: path not in paths)

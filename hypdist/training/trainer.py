@@ -9,10 +9,9 @@ import jax
 import numpy as np
 from flax import nnx
 
-from hypdist.data.batches import batches
+from hypdist.data.batches import batch_of, batches
 from hypdist.data.rows import Label
 from hypdist.errors import DivergedError, UsageError
-from hypdist.sharding.layout import round_up
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.processes import Share, from_each, is_leader, on_leader, to_devices
 from hypdist.terminal import console
@@ -22,6 +21,8 @@ from hypdist.training.inference import Classifier, load
 from hypdist.training.inputs import Featurize
 from hypdist.training.lock import locked
 from hypdist.training.preparation import Prepared, prepare
+from hypdist.training.programs import Ahead
+from hypdist.training.record import Record
 from hypdist.training.run_folder import RunFolder
 from hypdist.training.state import Blueprint
 from hypdist.training.step import compiled_step
@@ -58,16 +59,27 @@ def train(
     folder, share = RunFolder(config.out), Share.on(mesh)
     from_each(0)  # Connects the processes now, as preparing may take one of them far longer than another.
     saved = folder.saved()
-    record, inputs, data, valid = prepared = prepare(config, saved, encoder is not None, featurize, classes)
-    _require_same_run_everywhere(prepared)
-    batch_size = min(record.config.batch_size, len(data))
 
-    with jax.set_mesh(mesh), contextlib.ExitStack() as stack:
-        blueprint = Blueprint(record, mesh, encoder, training=True)
-        advance = compiled_step(blueprint)
+    with contextlib.ExitStack() as stack:
+        ahead, blueprints = stack.enter_context(Ahead()), []
+
+        def design(record: Record) -> None:
+            with jax.set_mesh(mesh):
+                blueprints.append(Blueprint(record, mesh, encoder, training=True))
+                for traced in () if saved else blueprints[0].trace_initial():
+                    ahead.compile(traced)
+
+        prepared = prepare(config, saved, encoder is not None, featurize, classes, design)
+        _require_same_run_everywhere(prepared)
+        (record, inputs, data, valid), (blueprint,) = prepared, blueprints
+        stack.enter_context(jax.set_mesh(mesh))
+        batch_size, advance = min(record.config.batch_size, len(data)), compiled_step(blueprint)
         # Tracing raises any error of shape before anything is written.
-        example = data.batch(np.arange(batch_size), round_up(batch_size, mesh.size), share)
-        advance.trace(blueprint.shapes, *to_devices(mesh, (example, np.zeros(len(share.parts), np.int32))))
+        example = batch_of(data, batch_size, share, 0, config.seed)
+        step = advance.trace(
+            blueprint.shapes, *to_devices(mesh, (example, np.zeros(len(share.parts), np.int32)))
+        )
+        ahead.wait()
         state = None
         if config.init_from and not saved:
             parent = load(config.init_from, mesh=mesh, encoder=encoder, featurize=featurize)
@@ -90,12 +102,16 @@ def train(
                 _say(f"{folder.path} has finished its {record.total_steps} steps")
                 return classifier(state)
         on_leader(claim)
+        ahead.compile(step)
         start, restored = checkpoints.restore_newest(folder, blueprint)
         state = restored or state or blueprint.initial()
         on_leader(lambda: folder.write(record))
         _say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(prepared, mesh.axis_sizes)}")
         stream = batches(data, batch_size, share, range(start, record.total_steps), config.seed)
         evaluate = None if valid is None else lambda state: classifier(state)._evaluate([valid])
+        if valid is not None:
+            ahead.compile(classifier(state)._trace_evaluation(valid))
+        ahead.wait()
         try:
             state = loop.run(folder, blueprint, advance, state, start, stream, evaluate)
         except DivergedError as error:

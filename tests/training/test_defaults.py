@@ -44,3 +44,19 @@ def test_init_scale_shrinks_the_class_rows(name):
         part = np.s_[:, 1:] if name == "distance" else ...
         factor = 1 if parameter == "log_scale" else 0.1
         np.testing.assert_allclose(shrunk[parameter][part], factor * value[part], rtol=1e-5)
+
+
+@pytest.mark.parametrize("dim", [8, 128])
+def test_the_steps_grow_smoothly_with_the_rows(dim):
+    config = hypdist.Config(train="rows", out="run", dim=dim)
+    steps = np.array([defaults.schedule(int(rows), config)[1] for rows in 10 * 1.1 ** np.arange(170)])
+    growth = steps[1:] / steps[:-1]
+    assert growth.min() >= 1 and growth.max() < 1.12 and steps[-1] > 1000 * steps[0]
+
+
+def test_a_batch_size_of_ones_own_keeps_the_epochs():
+    config = hypdist.Config(train="rows", out="run", dim=128)
+    batch, steps = defaults.schedule(51_200, config)
+    assert defaults.schedule(51_200, dataclasses.replace(config, batch_size=batch // 4))[1] == pytest.approx(
+        4 * steps, abs=2
+    )

@@ -1,0 +1,137 @@
+"""Weighted sums of a sharded embedding's rows, and the update of just those rows.
+
+Each device works on the entries whose rows it holds, so only batch × dim numbers cross the mesh. Its loops
+run for as long as it has entries, so padding costs next to nothing, and a row that many entries share is
+updated once.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec as P
+
+from hypdist.kernels.selection import Device
+from hypdist.optim.in_place import InPlace, RowUpdate, Tables
+from hypdist.sharding.layout import Layout, pad_rows, round_up, vary
+from hypdist.sharding.table import Embedding
+
+CHUNK, ROUND = 2**16, 2**20
+"""On a CPU, how many numbers are gathered at a time, and how many of the gradient are held at a time."""
+
+
+class Entries(NamedTuple):
+    """Each has shape (entries,)."""
+
+    ids: Array
+    """Of the embedding's rows, or −1 for padding."""
+    weights: Array
+    owners: Array
+    """Rows of the batch."""
+
+
+def sums(embedding: Embedding, entries: Entries, count: int) -> Array:
+    """Σ weight · embedding[id] for each of `count` owners. It cannot be differentiated: see `update`."""
+    layout = embedding.layout()
+
+    def on_device(table: Array, entries: Entries) -> Array:
+        ids, weights, owners = _own(layout, entries, len(table))
+        zeros = vary(jnp.zeros((count, table.shape[1]), table.dtype), layout.class_axes)
+        chunk = _rows_in(layout, CHUNK, table, len(ids))
+        return lax.psum(_scatter(zeros, owners, table, ids, weights, ids >= 0, chunk), layout.class_axes)
+
+    return layout.shard_map(on_device, (layout.class_spec(0), P()), P())(embedding.embedding[...], entries)
+
+
+def update(embedding: Embedding, in_place: InPlace, entries: Entries, d_sums: Array) -> Array:
+    """Steps the entries' rows, given the gradient of their `sums`. Returns its own gradient's square."""
+    layout = embedding.layout()
+
+    def on_device(tables: Tables, step: RowUpdate, entries: Entries, d_sums: Array) -> tuple[Tables, Array]:
+        table = tables[0]["embedding"]
+        ids, weights, owners = _own(layout, entries, len(table))
+        slots, rows, count = _distinct(ids, len(table))
+        most = min(len(ids), len(table))
+        chunk = _rows_in(layout, CHUNK, table, most)
+        size = round_up(_rows_in(layout, ROUND, table, most), chunk)
+        rows = pad_rows(rows, size, len(table))
+
+        def one_round(index: Array, carry: Any) -> Any:
+            first, zeros = (
+                index * size,
+                vary(jnp.zeros((size, table.shape[1]), table.dtype), layout.class_axes),
+            )
+            among = (first <= slots) & (slots < first + size)
+            gathered = _rows_in(layout, CHUNK, table, len(ids))
+            gradient = _scatter(zeros, slots - first, d_sums, owners, weights, among, gathered)
+
+            def one_chunk(index: Array, carry: Any) -> Any:
+                at = lax.dynamic_slice_in_dim(rows, first + index * chunk, chunk)
+                part = lax.dynamic_slice_in_dim(gradient, index * chunk, chunk)
+                new = step(
+                    jax.tree.map(lambda whole: whole.at[at].get(mode="clip"), carry[0]), {"embedding": part}
+                )
+                tables = jax.tree.map(lambda whole, rows: whole.at[at].set(rows, mode="drop"), carry[0], new)
+                return tables, carry[1] + jnp.sum(part * part)
+
+            return lax.fori_loop(0, -(-jnp.minimum(count - first, size) // chunk), one_chunk, carry)
+
+        carry = tables, vary(jnp.zeros((), table.dtype), layout.class_axes)
+        tables, square = lax.fori_loop(0, -(-count // size), one_round, carry)
+        return tables, lax.psum(square, layout.class_axes)
+
+    spec = layout.class_spec(0)
+    tables, square = layout.shard_map(on_device, (spec, P(), P(), P()), (spec, P()))(
+        in_place.tables, in_place.update, entries, d_sums
+    )
+    in_place.commit(tables)
+    return square
+
+
+def _rows_in(layout: Layout, numbers: int, table: Array, most: int) -> int:
+    """An accelerator takes all at once, as it would wait for its host at each turn of these loops."""
+    return min(most, max(1, numbers // table.shape[1])) if Device.of(layout.mesh).platform == "cpu" else most
+
+
+def _own(layout: Layout, entries: Entries, size: int) -> Entries:
+    """With positions in this device's shard for ids, and −1 for another device's."""
+    local = entries.ids - layout.first_class(size)
+    return entries._replace(ids=jnp.where((local >= 0) & (local < size), local, -1))
+
+
+def _distinct(ids: Array, size: int) -> tuple[Array, Array, Array]:
+    """Numbers the ids as they first appear, which unlike a sort takes linear time.
+
+    Gives each entry's number or −1, each number's id and then `size`, and how many there are.
+    """
+    index, at = jnp.arange(len(ids), dtype=jnp.int32), jnp.where(ids < 0, size, ids)
+    leaders = jnp.full(size + 1, len(ids), jnp.int32).at[at].min(index)[at]
+    rows, numbers, count = _compacted(at, (leaders == index) & (ids >= 0), size)
+    return jnp.where(ids < 0, -1, numbers[leaders]), rows, count
+
+
+def _compacted(values: Array, chosen: Array, fill: int) -> tuple[Array, Array, Array]:
+    """The chosen values and then `fill`, where each went, and their count."""
+    places = jnp.cumsum(chosen, dtype=jnp.int32) - 1
+    front = jnp.full_like(values, fill).at[jnp.where(chosen, places, len(values))].set(values, mode="drop")
+    return front, places, places[-1] + 1
+
+
+def _scatter(
+    total: Array, targets: Array, table: Array, sources: Array, weights: Array, chosen: Array, chunk: int
+) -> Array:
+    """total[targets] += weights · table[sources] for the chosen entries, a `chunk` of them at a time."""
+    size = len(chosen)
+    order, _, count = _compacted(jnp.arange(size, dtype=jnp.int32), chosen, size)
+    order = pad_rows(order, chunk, size)
+
+    def visit(index: Array, total: Array) -> Array:
+        at = lax.dynamic_slice_in_dim(order, index * chunk, chunk)
+        target, source, weight = (column.at[at].get(mode="clip") for column in (targets, sources, weights))
+        rows = weight[:, None] * table.at[source].get(mode="clip")
+        return total.at[jnp.where(at < size, target, len(total))].add(rows, mode="drop")
+
+    return lax.fori_loop(0, -(-count // chunk), visit, total)
