@@ -3,16 +3,19 @@
     python -m tools.benchmark [--plot docs/scaling.png]
 
 It needs only jax, flax and optax; hyperbolix joins in if it is installed, and --plot needs matplotlib.
+The last section, jobs, is tools.jobs with its defaults.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
+import importlib.util
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -22,19 +25,25 @@ if not __package__:  # Run as a script.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hypdist
+from hypdist.errors import UsageError
 from hypdist.heads.hyperplane import ClampedHead
 from hypdist.heads.registry import HEADS
+from hypdist.sharding.mesh import with_auto_axes
 from tools import accuracy
 from tools.contenders import Problem
 from tools.timing import Contender, Cost, print_costs, print_table, race
 
-SECTIONS = ("check", "heads", "tiles", "scaling", "top-k", "optimizer", "peers", "busemann", "traffic")
+SECTIONS = (
+    *("check", "heads", "small", "step", "tiles", "scaling", "top-k"),
+    *("optimizer", "peers", "busemann", "traffic", "jobs"),
+)
+DEFAULT = "hyperboloid-busemann"
 DENSE = "dense"
 SCALED = ("poincare", "hyperboloid", "fgg", "hyperboloid-busemann")
 PEERS = ("poincare", "poincare-busemann", "hyperboloid-busemann")
 
 TILES = {
-    ("cpu", "xla"): [(256, 512), (256, 1024), (256, 2048), (256, 4096), (256, 8192), (128, 4096)],
+    ("cpu", "xla"): [(256, 512), (256, 528), (256, 1040), (256, 2048), (256, 4112), (256, 8208)],
     ("gpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
     ("tpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
     ("gpu", "pallas"): [(32, 64), (64, 64), (128, 64), (64, 128), (128, 128)],
@@ -67,16 +76,57 @@ class Benchmark:
             for implementation in self.implementations
         }
 
+    def sharded(
+        self, problem: Problem, make: Callable[[Problem], dict[str, Contender]]
+    ) -> dict[str, Contender]:
+        """What `make` gives, with the classes split over all the devices."""
+        with jax.set_mesh(mesh := with_auto_axes(hypdist.make_mesh())):
+            made = make(dataclasses.replace(problem))
+        label = f", {mesh.size} devices" if mesh.size > 1 else ""
+        return {name + label: contender._replace(mesh=mesh) for name, contender in made.items()}
+
+    def unclamped(self, problem: Problem) -> dict[str, Contender]:
+        contenders = {DENSE: problem.dense()}
+        for name in HEADS:
+            contenders |= self.streamed(problem, name)
+        return contenders
+
     def heads(self) -> None:
         for problem in self.problems:
-            contenders = {DENSE: problem.dense(), "three bare products": problem.bare_products()}
+            contenders = self.unclamped(problem) | {"three bare products": problem.bare_products()}
             contenders |= problem.hyperbolix("poincare-pp")
-            for name in HEADS:
-                contenders |= self.streamed(problem, name)
             for name in HEADS:
                 if issubclass(HEADS[name], ClampedHead) and problem is self.problem:
                     contenders |= self.streamed(problem, name, clamp=True)
+            if jax.device_count() > 1:
+                contenders |= self.sharded(problem, self.unclamped)
             self.report(f"Loss and gradients: {problem}", contenders, DENSE, "hyperbolix poincare-pp")
+
+    def small(self) -> None:
+        problem = dataclasses.replace(self.problem, classes=max(1, self.problem.classes // 8))
+        contenders = {DENSE: problem.dense()} | self.sharded(problem, self.unclamped)
+        self.report(f"Loss and gradients: {problem}", contenders, DENSE)
+
+    @property
+    def large(self) -> Problem:
+        classes = self.problem.classes
+        return dataclasses.replace(self.problem, classes=max(classes, min(8 * classes, 2**20)))
+
+    def step(self) -> None:
+        def dense(problem: Problem) -> dict[str, Contender]:
+            return {DENSE: problem.whole_step(problem.dense(), optax.adam(1e-3))}
+
+        def steps(problem: Problem) -> dict[str, Contender]:
+            loss = problem.streamed(problem.head(DEFAULT))
+            return dense(problem) | {
+                "two stages": problem.whole_step(loss, hypdist.riemannian_adam(1e-3)),
+                "fused": problem.fused_step(DEFAULT),
+                "fused, binary loss": problem.fused_step(DEFAULT, "binary"),
+                "fused, poincare": problem.fused_step("poincare"),
+            }
+
+        contenders = dense(self.large) | self.sharded(self.large, steps)
+        self.report(f"A whole step with Adam, {DEFAULT} head: {self.large}", contenders, DENSE)
 
     def tiles(self) -> None:
         head = self.problem.head("hyperboloid")
@@ -129,18 +179,16 @@ class Benchmark:
         self.report(f"top_k with k = 10: {self.problem}", contenders, DENSE)
 
     def optimizer(self) -> None:
-        problem = dataclasses.replace(
-            self.problem, classes=max(self.problem.classes, min(8 * self.problem.classes, 2**20))
-        )
-        contenders = {"optax.adam": problem.update("hyperboloid", optax.adam(1e-3))}
-        contenders |= {
-            name: problem.update(name, hypdist.riemannian_adam(1e-3)) for name in ("hyperboloid", "poincare")
-        }
-        self.report(
-            f"Riemannian Adam's update: {problem.classes:,} classes, dim {problem.dim}",
-            contenders,
-            "optax.adam",
-        )
+        problem = self.large
+        tables = {"points of the ball": problem.ball, "poincare head": lambda: problem.head("poincare")}
+        for title, table in tables.items():
+            contenders = {
+                "optax.adam": problem.update(table, optax.adam(1e-3), False),
+                "riemannian_adam": problem.update(table, hypdist.riemannian_adam(1e-3), False),
+                "the same, gradient donated": problem.update(table, hypdist.riemannian_adam(1e-3), True),
+            }
+            size = f"{problem.classes:,} classes, dim {problem.dim}"
+            self.report(f"The update alone, {title}: {size}", contenders, "optax.adam")
 
     def peers(self) -> None:
         """hyperbolix builds a batch × classes × dim array for these heads, so the problem is small."""
@@ -170,11 +218,13 @@ def plot(curves: Mapping[str, Mapping[int, Cost]], title: str, path: Path) -> No
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with contextlib.suppress(UsageError):  # JAX has started.
+        hypdist.use_cpu_cores()
     started, on_cpu = time.monotonic(), jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if on_cpu else SECTIONS[:-1])
     parser.add_argument("--batch", type=int, default=256 if on_cpu else 4096)
     parser.add_argument("--classes", type=int, default=131_072 if on_cpu else 1_000_000)
     parser.add_argument("--dim", type=int, nargs="+", default=[64] if on_cpu else [64, 128])
@@ -207,6 +257,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"\nLeft out, for lack of time: {section}")
         elif section == "busemann":
             accuracy.busemann_error_by_radius(args.dim[0])
+        elif section == "jobs":
+            _run_jobs(args.plot and args.plot.with_name("jobs.png"))
         elif section == "traffic":
             _run_traffic(benchmark.deadline + 45 - time.monotonic())
         else:
@@ -218,6 +270,15 @@ def main(argv: Sequence[str] | None = None) -> int:
                     args.plot,
                 )
     return 1 if failed else 0
+
+
+def _run_jobs(plot: Path | None) -> None:
+    if missing := [name for name in ("grain", "simple_icd_10_cm") if not importlib.util.find_spec(name)]:
+        print(f"\nLeft out, for lack of {' and '.join(missing)}: jobs")
+    else:
+        from tools import jobs
+
+        jobs.main(["--plot", str(plot)] if plot else [])
 
 
 def _run_traffic(seconds: float) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib.util
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,9 @@ from jax import Array
 
 import hypdist
 from hypdist.choices import Precision
-from hypdist.heads import Head
+from hypdist.heads import DistanceHead, Head
 from hypdist.heads.registry import build_head
+from hypdist.manifolds import Poincare
 from tools.compiled import loss_and_gradients
 from tools.timing import Contender
 
@@ -106,12 +108,47 @@ class Problem:
         args = (head, hypdist.lift(head, self.activations))
         return Contender(lambda head, x: hypdist.top_k(head, x, k, precision=self.precision), args)
 
-    def update(self, name: str, tx: optax.GradientTransformation) -> Contender:
-        """One optimizer step on a head's table, in place."""
+    def update(self, head: Callable[[], Head], tx: optax.GradientTransformation, spend: bool) -> Contender:
+        """One optimizer step on a head's table, in place. With `spend`, it may overwrite the gradient."""
 
-        def step(head: Head, state: Any, grads: Head) -> tuple[Any, Any]:
+        def step(head: Head, state: Any, grads: Head) -> tuple[Any, ...]:
             updates, state = tx.update(grads, state, head)
-            return optax.apply_updates(head, updates), state
+            return (optax.apply_updates(head, updates), state, updates)[: 2 + spend]
 
+        weights = head()
+        return Contender(step, (weights, tx.init(weights), head()), carried=2 + spend)
+
+    def ball(self) -> Head:
+        """A table that is all points of the ball."""
+        return DistanceHead(Poincare(), self.dim, self.classes, rngs=nnx.Rngs(2))
+
+    def whole_step(self, loss: Contender, tx: optax.GradientTransformation) -> Contender:
+        """A loss's gradients, and then the update."""
+
+        def step(weights: Any, state: Any, *inputs: Array) -> tuple[Any, ...]:
+            value, (grads, d_x) = loss.function(weights, *inputs)
+            updates, state = tx.update(grads, state, weights)
+            return optax.apply_updates(weights, updates), state, value, d_x
+
+        return Contender(step, (loss.args[0], tx.init(loss.args[0]), *loss.args[1:]), carried=2)
+
+    def fused_step(self, name: str, loss: Literal["softmax", "binary"] = "softmax") -> Contender:
+        """The input is a parameter, so that its gradient is made as in `whole_step`."""
         head = self.head(name)
-        return Contender(step, (head, tx.init(head), self.head(name)), carried=2)
+        model: Any = nnx.Dict(head=head, x=nnx.Param(hypdist.lift(head, self.activations)))
+        graph, state = nnx.split((model, nnx.Optimizer(model, hypdist.riemannian_adam(1e-3), wrt=nnx.Param)))
+
+        def step(state: nnx.State, labels: Array) -> tuple[nnx.State, Array]:
+            model, optimizer = both = nnx.merge(graph, state)
+            losses = hypdist.fused_step(
+                model,
+                optimizer,
+                model.head,
+                lambda model: model.x[...],
+                labels,
+                loss=loss,
+                precision=self.precision,
+            )
+            return nnx.state(both), losses
+
+        return Contender(step, (state, self.labels), carried=1)

@@ -1,6 +1,6 @@
 """Times preparing a text file of two sizes, and reading batches from it. It prints Markdown.
 
-    taskset -c 0 python -m tools.pipeline [--rows 200000]
+    python -m tools.pipeline [--rows 100000]
 
 The memory is read from /proc, so it needs Linux.
 """
@@ -45,9 +45,7 @@ def measure(path: Path) -> list[str]:
             time.sleep(0.1)
 
     threading.Thread(target=watch, daemon=True).start()
-    config = Config(
-        train=path, out=path.parent / "run", cache=path.parent, ngrams=2, char_ngrams=0, max_features=200_000
-    )
+    config = Config(train=path, out=path.parent / "run", cache=path.parent, max_features=200_000)
     started = time.perf_counter()
     data = prepare(config, None, False, None, None).train
     seconds = time.perf_counter() - started
@@ -59,7 +57,7 @@ def measure(path: Path) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rows", type=int, default=200_000, help="in the smaller file")
+    parser.add_argument("--rows", type=int, default=100_000, help="in the smaller file")
     rows, table = parser.parse_args(argv).rows, []
     for count in (rows, 10 * rows):
         fresh = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -67,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             write_rows(path := Path(scratch) / "rows.txt", count)
             table.append([f"{count:,}", *fresh.submit(measure, path).result()])
     print_table(
-        f"Texts of {WORDS} words, as words and word pairs, in batches of {BATCH:,}",
+        f"Texts of {WORDS} words, with the default features, in batches of {BATCH:,}",
         ["rows", "preparing, s", "peak heap, MiB", "examples/s"],
         table,
     )

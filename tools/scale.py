@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import subprocess
 import sys
 import tempfile
 import time
@@ -33,6 +32,7 @@ from hypdist.training.run_folder import RunFolder
 from hypdist.training.state import Blueprint
 from hypdist.training.step import compiled_step
 from tools.timing import print_table
+from tools.usage import measured
 
 BATCH, DIM, NEGATIVES, FEATURES = 256, 32, 8192, 10_000
 
@@ -85,14 +85,7 @@ def peak(folder: Path, head: str, steps: int, devices: int) -> float:
     options = {"head": head, "dim": DIM, "batch-size": BATCH, "negatives": NEGATIVES, "steps": steps}
     options |= {"simulate": devices, "checkpoint-every": 25, "keep-checkpoints": 1}
     command += [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    process = subprocess.Popen(command, cwd=folder)
-    status, most = Path(f"/proc/{process.pid}/status"), 0
-    while process.poll() is None:
-        most = int((status.read_text().partition("VmHWM:")[2].split() or [str(most)])[0])
-        time.sleep(0.05)
-    if process.returncode:
-        raise SystemExit(process.returncode)
-    return most / 2**20
+    return measured(command, folder).mebibytes / 2**10
 
 
 def main(argv: Sequence[str] | None = None) -> None:

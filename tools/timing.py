@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Mesh
 
 from tools.compiled import temporary_bytes
 
@@ -18,6 +19,7 @@ class Contender(NamedTuple):
     args: tuple[Any, ...]
     carried: int = 0
     """How many leading arguments are donated, and replaced by the leading results."""
+    mesh: Mesh | None = None
 
 
 class Cost(NamedTuple):
@@ -41,12 +43,13 @@ def race(contenders: Mapping[str, Contender], rounds: int, deadline: float) -> d
             arguments[name] = (*results[:carried], *arguments[name][carried:])
         return seconds
 
-    for name, (function, args, carried) in contenders.items():
+    for name, (function, args, carried, mesh) in contenders.items():
         if time.monotonic() > deadline:
             print(f"Left out, for lack of time: {name}")
             continue
         try:
-            programs[name] = jax.jit(function, donate_argnums=range(carried)).lower(*args).compile()
+            with jax.set_mesh(mesh):
+                programs[name] = jax.jit(function, donate_argnums=range(carried)).lower(*args).compile()
             arguments[name] = args
             run(name)
         except jax.errors.JaxRuntimeError as error:

@@ -1,0 +1,31 @@
+import sys
+
+import pytest
+
+from tests.runs import write_rows
+from tools import jobs
+from tools.usage import measured
+
+
+def test_a_commands_memory_and_output_are_its_own(tmp_path):
+    program = "import os, time; held = b'x' * 2**28; time.sleep(0.5); print(os.environ['WORD'])"
+    usage = measured([sys.executable, "-c", program], tmp_path, {"WORD": "yes"})
+    assert 256 < usage.mebibytes < 300 and usage.output == "yes\n"
+    with pytest.raises(SystemExit, match="ZeroDivisionError"):
+        measured([sys.executable, "-c", "1 / 0"], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hypdist", *jobs.PEERS])
+def test_a_job_is_scored_on_other_rows_and_drawn(tmp_path, name):
+    data = jobs.Data(write_rows(tmp_path / "train.tsv"), write_rows(tmp_path / "valid.tsv", 19, seed=1))
+    with data.valid.open("a") as file:
+        file.write("000\tkey1\n")
+    if name == "hypdist":
+        result = data.hypdist(jobs.ROOT, "--dim 8 --steps 100")
+    else:
+        pytest.importorskip(name), pytest.importorskip("sklearn")
+        result = data.peer(name)
+    assert result.precision == pytest.approx(0.95)
+    jobs.plot({"$rows": {name: result}}, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
