@@ -185,8 +185,11 @@ class Benchmark:
             contenders = {
                 "optax.adam": problem.update(table, optax.adam(1e-3), False),
                 "riemannian_adam": problem.update(table, hypdist.riemannian_adam(1e-3), False),
-                "the same, gradient donated": problem.update(table, hypdist.riemannian_adam(1e-3), True),
             }
+            if table == problem.ball:  # With two tables of one shape, JAX would pair the buffers crosswise.
+                contenders["the same, gradient donated"] = problem.update(
+                    table, hypdist.riemannian_adam(1e-3), True
+                )
             size = f"{problem.classes:,} classes, dim {problem.dim}"
             self.report(f"The update alone, {title}: {size}", contenders, "optax.adam")
 
