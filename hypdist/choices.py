@@ -15,8 +15,12 @@ HeadName = Literal[
     "cosine",
 ]
 
-Precision = Literal["highest", "bfloat16"]
+Precision = Literal["highest", "bfloat16x3", "bfloat16"]
+
+TableType = Literal["float32", "bfloat16"]
 
 Optimizer = Literal["adam", "adagrad", "sgd"]
 
 Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "npz", "lines"]
+
+CardName = Literal["h100", "a100"]

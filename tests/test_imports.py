@@ -3,7 +3,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "hypdist"
 LAYERS = [
-    {"errors", "choices", "terminal", "cores"},
+    {"errors", "choices", "terminal", "cores", "folders"},
     {"manifolds", "sharding"},
     {"kernels"},
     {"heads"},

@@ -71,7 +71,7 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
     """Writes the task's files into NAME-data beside the run folder. `epochs` is the default at a wide dim."""
-    from hypdist.data.cache import default_folder
+    from hypdist.folders import default_cache
     from hypdist.training import defaults
     from hypdist.training.run_folder import RunFolder
 
@@ -84,7 +84,7 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
         kept = {key: value for key, value in fixed if getattr(saved.config, key) == value}
         settings |= {key: kept[key] for key in left_open if key in kept and key not in saved.chosen}
     train, held_out = split(task.rows, recipe.tune)
-    beside = recipe.out.parent if folder.local else recipe.cache or default_folder()
+    beside = recipe.out.parent if folder.local else recipe.cache or default_cache()
     data = beside / f"{name}{'-tuning' * recipe.tune}-data"
     return Config(
         train=write_table(data / "train.tsv", Row._fields, train),

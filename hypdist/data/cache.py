@@ -13,9 +13,9 @@ from typing import Any
 
 import filelock
 import numpy as np
-import platformdirs
 
 from hypdist.errors import UsageError
+from hypdist.folders import default_cache
 
 _VERSION = 1
 """Raise it when the same source would be prepared differently."""
@@ -23,10 +23,6 @@ _VERSION = 1
 Arrays = dict[str, np.ndarray]
 Append = Callable[..., None]
 """Takes arrays by name, and adds each to the end of its file."""
-
-
-def default_folder() -> Path:
-    return platformdirs.user_cache_path("hypdist")
 
 
 def digest(content: Any) -> str:
@@ -53,7 +49,7 @@ class Cache:
 
         Of the processes that share the folder, one builds and the others wait for it.
         """
-        root = self.folder or default_folder()
+        root = self.folder or default_cache()
         entry = root / digest([_VERSION, key])[:32]
         try:
             root.mkdir(parents=True, exist_ok=True)

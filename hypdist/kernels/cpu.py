@@ -22,6 +22,10 @@ class CpuFormula(Formula):
 
     # A sum would first write its weights out to the size of the tile; a product does not.
 
+    @property
+    def weighs_for_free(self) -> bool:
+        return True
+
     def sum_rows(self, weights: Array, tile: Array) -> Array:
         return weights @ tile
 

@@ -108,17 +108,17 @@ class Asinh(Link):
         if self.clamping_factor is None:
             return _asinh(a, log)
         limit, beta = unit.clamp_limit(self.clamping_factor, a.dtype), self.smoothing_factor
-        inside = ~(jnp.abs(a) > limit)
+        beyond = jnp.abs(a) > limit
         decay = jnp.exp(beta * (limit - jnp.abs(a)))
         fits = _clamped_polynomials(limit, beta, float(jnp.finfo(a.dtype).eps))
         if fits is None:
-            value, slope = _asinh(jnp.where(inside, a, _signed(limit - log(1 + decay) / beta, a)), log)
-            return value, jnp.where(inside, slope, slope * decay / (1 + decay))
+            value, slope = _asinh(jnp.where(beyond, _signed(limit - log(1 + decay) / beta, a), a), log)
+            return value, jnp.where(beyond, slope * decay / (1 + decay), slope)
         value, slope = _asinh(a, log)
         centred = decay - 0.5
         return (
-            jnp.where(inside, value, _signed(polynomials.evaluate(fits[0], centred), a)),
-            jnp.where(inside, slope, decay * polynomials.evaluate(fits[1], centred)),
+            jnp.where(beyond, _signed(polynomials.evaluate(fits[0], centred), a), value),
+            jnp.where(beyond, decay * polynomials.evaluate(fits[1], centred), slope),
         )
 
 

@@ -48,9 +48,7 @@ class Triton(Pallas):
 
         shape: Any = jax.ShapeDtypeStruct((shares, *queries.time.shape), queries.time.dtype)
         results = result_like(Summary(shape, shape, shape), queries.time)
-        parts = self._call(kernel, (row_tiles, shares), results)(queries, planes, ids)
-        peak = parts.peak.max(0)
-        return Summary(peak, jnp.sum(parts.mass * jnp.exp(parts.peak - peak), 0), parts.total.sum(0))
+        return self._call(kernel, (row_tiles, shares), results)(queries, planes, ids).merged()
 
     def launch_gradients(
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, cotangent: Summary

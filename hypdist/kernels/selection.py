@@ -1,120 +1,127 @@
-"""Chooses the back end and its tile for a device and a shape."""
+"""Chooses the back end for a device and a shape."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
-import jax
-from jax.sharding import AbstractMesh
+import jax.numpy as jnp
 
 from hypdist.errors import UsageError, require_choice
+from hypdist.kernels import products, tiles, trials, verdicts
 from hypdist.kernels.backend import Backend, Xla
 from hypdist.kernels.blocks import Shape
-from hypdist.sharding.layout import round_up
+from hypdist.kernels.job import Job
 
-Implementation = Literal["auto", "xla", "pallas", "pallas-gpu", "pallas-tpu"]
+Implementation = Literal["auto", "xla", "pallas", "pallas-gpu", "pallas-hopper", "pallas-tpu"]
 
-PALLAS_VERIFIED: frozenset[str] = frozenset()
-"""The `device_kind`s on which tools/benchmark.py has found the Pallas kernel right, and faster than XLA."""
+HOPPER_SINCE = (0, 11, 2)
 
-KEPT_BYTES = 24 * 2**20
-"""The most of its products that a device keeps for the backward pass. glibc maps a buffer of over 32 MiB
-afresh at every call, and its page faults cost more than the products do."""
+LEAST_LOGITS = 2**20
+"""With fewer, launching costs more than any kernel saves, so "auto" spares the trial."""
 
 
-class Device(NamedTuple):
-    platform: str  # "cpu", "gpu" or "tpu"
-    kind: str
-
-    @classmethod
-    def of(cls, mesh: AbstractMesh) -> Device:
-        """The mesh's kind of device, which need not be present; without a mesh, JAX's default one."""
-        device = mesh.abstract_device or jax.devices()[0]
-        return cls("gpu" if device.platform in ("cuda", "rocm") else device.platform, device.device_kind)
+class Unavailable(Exception):
+    """Why a job has no kernel."""
 
 
-def select(
-    implementation: Implementation,
-    device: Device,
-    work: Shape,
-    dim: int,
-    tile: tuple[int, int] | None,
-    itemsize: int = 4,
-) -> Backend:
-    """The back end for one device's `work`. A Pallas kernel is interpreted on any platform but its own."""
+def select(implementation: Implementation, job: Job, tile: tuple[int, int] | None) -> Backend:
+    """A kernel that is asked for by name is interpreted on any platform but its own."""
     require_choice("implementation", implementation, get_args(Implementation))
-    shape = None if tile is None else checked_tile(tile)
+    shape = None if tile is None else tiles.checked(tile)
     if implementation == "auto":
-        implementation = "pallas" if device.kind in PALLAS_VERIFIED else "xla"
-    if implementation == "pallas":
-        implementation = "pallas-tpu" if device.platform == "tpu" else "pallas-gpu"
-    if implementation == "pallas-tpu":
-        return _mosaic(device, work, dim, shape)
-    if implementation == "pallas-gpu":
+        # A tile of the user's own is for the XLA path, as its sizes would mean something else to a kernel.
+        chosen = shape is None and job.device.platform != "cpu" and verdict(job).kernel
+        implementation = "pallas" if chosen else "xla"
+    if implementation == "xla":
+        return xla(job, shape)
+    try:
+        return kernel(implementation, job, shape)
+    except Unavailable as reason:
+        if implementation == "pallas-hopper":
+            raise UsageError(str(reason)) from None
+        warnings.warn(f"{reason}; the loss runs on XLA", stacklevel=2)
+        return xla(job, None)
+
+
+def verdict(job: Job) -> verdicts.Verdict:
+    """Whether "auto" takes the kernel on an accelerator."""
+    if job.work.rows * job.work.classes < LEAST_LOGITS:
+        return verdicts.noted(verdicts.Verdict(False, "there are too few logits for a kernel to matter"))
+    job = trials.rounded(job)
+    try:
+        candidate = kernel("pallas", job, None)
+    except Unavailable as reason:
+        return verdicts.noted(verdicts.Verdict(False, str(reason)))
+    if job.device.present() is None:
+        return verdicts.noted(
+            verdicts.Verdict(False, f"there is no {job.device.kind} here to try a kernel on")
+        )
+    return verdicts.reached(job, lambda: trials.trial(job, candidate, xla(job, None)))
+
+
+def xla(job: Job, tile: Shape | None) -> Backend:
+    small = tile is None and job.work.rows * job.work.classes * job.dtype.itemsize <= tiles.KEPT_BYTES
+    return Xla(tiles.fitted(tile or tiles.for_xla(job.device, job.work), job.work), keeps_products=small)
+
+
+def kernel(implementation: Implementation, job: Job, tile: Shape | None) -> Backend:
+    if implementation == "pallas-tpu" or (implementation == "pallas" and job.device.platform == "tpu"):
+        return _mosaic(job, tile)
+    if implementation == "pallas-hopper":
+        return _hopper(job, tile)
+    if job.device.is_hopper:
         try:
-            return _triton(device, work, dim, shape)
-        except ImportError:
-            warnings.warn("this JAX has no Pallas Triton back end; the loss runs on XLA", stacklevel=2)
-            shape = None
-    small = shape is None and work.rows * work.classes * itemsize <= KEPT_BYTES
-    return Xla(fitted(shape or xla_tile(device, work), work), keeps_products=small)
+            return _hopper(job, None)  # A tile that was written for Triton means nothing here.
+        except Unavailable:
+            pass
+    return _triton(job, tile)
 
 
-def checked_tile(tile: tuple[int, int]) -> Shape:
-    if not (isinstance(tile, tuple) and len(tile) == 2 and all(isinstance(n, int) and n > 0 for n in tile)):
-        raise UsageError(f"tile must be two positive integers (rows, classes), not {tile!r}")
-    return Shape(*tile)
+def _hopper(job: Job, tile: Shape | None) -> Backend:
+    from jax import __version_info__
+
+    if __version_info__ < HOPPER_SINCE:
+        raise Unavailable(f"the Hopper kernel needs jax {'.'.join(map(str, HOPPER_SINCE))} or newer")
+    if job.dtype != jnp.float32:
+        raise Unavailable(f"the Hopper kernel computes in float32, not {job.dtype}")
+    if job.device.platform == "gpu" and not job.device.is_hopper:
+        raise Unavailable(f"the Hopper kernel does not run on a {job.device.kind}")
+    from hypdist.kernels.hopper import Hopper
+    from hypdist.kernels.hopper_pipeline import is_narrow
+
+    terms = products.TERMS[job.formula.precision]
+    narrow = is_narrow(job.dim, terms)
+    tile = tile or Shape(64, 64)
+    if tile not in ((64, 64), (64, 128)):
+        raise UsageError(f"the Hopper kernel's tile must be (64, 64) or (64, 128), not {tuple(tile)}")
+    # A wide block's gradient of X · W is written out, and takes 128 MiB at most.
+    rows = min(job.work.rows, 2**15 if narrow else 2**13)
+    block = tiles.for_pallas(tile, job, rows, None if narrow else 2**26 // terms // rows)
+    return Hopper(block, tile.classes, interpret=job.device.platform != "gpu")
 
 
-def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
-    """`block`, no larger than the work, with the rows spread evenly so that few are padding."""
-    row_blocks = -(-work.rows // block.rows)
-    return Shape(round_up(-(-work.rows // row_blocks), row_multiple), min(block.classes, work.classes))
+def _triton(job: Job, tile: Shape | None) -> Backend:
+    try:
+        from hypdist.kernels.pallas_gpu import Triton
+    except ImportError:
+        raise Unavailable("this JAX has no Pallas Triton back end") from None
 
-
-def xla_tile(device: Device, work: Shape) -> Shape:
-    """A CPU's tile stays in its cache. An accelerator's is large enough to hide the cost of launching."""
-    rows, logits, most = (512, 2**19, 2**13) if device.platform == "cpu" else (4096, 2**24, 2**17)
-    rows = min(rows, work.rows)
-    classes = min(round_up(logits // rows, 128), most)
-    if (blocks := -(-work.classes // classes)) <= 16:
-        classes = -(
-            -work.classes // blocks
-        )  # Even, since a last block that is not full costs as much as any.
-    # On a CPU an odd multiple of 16: with a stride of a power of two, a tile's rows share cache sets.
-    return Shape(rows, round_up(classes, 16) | 16 if device.platform == "cpu" else round_up(classes, 64))
-
-
-def ranking_tile(device: Device) -> tuple[int, int] | None:
-    """On a CPU, longer than the loss's tile, because each row of each tile pays for a selection."""
-    return (64, 8192) if device.platform == "cpu" else None
-
-
-def _pallas_block(tile: Shape, work: Shape, dim: int, max_rows: int) -> Shape:
-    """As many classes as have 16 MiB of planes."""
-    return fitted(
-        Shape(max(max_rows, tile.rows), round_up(2**22 // max(dim, 64), tile.classes)), work, tile.rows
-    )
-
-
-def _triton(device: Device, work: Shape, dim: int, tile: Shape | None) -> Backend:
-    from hypdist.kernels.pallas_gpu import Triton
-
-    # A program holds a tile's logits and a (classes, dim) sum in registers.
-    tile = tile or (Shape(64, 128) if dim <= 64 else Shape(64, 64) if dim <= 128 else Shape(16, 32))
-    if any(size < 16 or size & (size - 1) for size in tile):
+    if tile and any(size < 16 or size & (size - 1) for size in tile):
         raise UsageError(f"the GPU kernel's tile must be powers of two from 16, not {tuple(tile)}")
-    return Triton(_pallas_block(tile, work, dim, 2**15), tile, interpret=device.platform != "gpu")
+    interpret = job.device.platform != "gpu"
+    if not (interpret or tile or (job.formula.precision == "bfloat16" and job.dim <= 128)):
+        raise Unavailable("the Triton kernel spills registers, but for bfloat16 products up to dim 128")
+    # A program holds a tile's logits and a (classes, dim) sum in registers.
+    tile = tile or (Shape(32, 32) if job.dim <= 128 else Shape(16, 32))
+    return Triton(tiles.for_pallas(tile, job, 2**15), tile, interpret=interpret)
 
 
-def _mosaic(device: Device, work: Shape, dim: int, tile: Shape | None) -> Backend:
+def _mosaic(job: Job, tile: Shape | None) -> Backend:
     from hypdist.kernels.pallas_tpu import Mosaic
 
-    tile = tile or Shape(128 if work.rows <= 128 else 256, 512)
+    tile = tile or Shape(128 if job.work.rows <= 128 else 256, 512)
     if any(size % 128 for size in tile):
         raise UsageError(f"the TPU kernel's tile must be multiples of 128, not {tuple(tile)}")
-    # 2 MiB of VMEM for the block's row gradient.
-    return Mosaic(
-        _pallas_block(tile, work, dim, 2**19 // max(dim, 128)), tile, interpret=device.platform != "tpu"
-    )
+    block = tiles.for_pallas(tile, job, 2**19 // max(job.dim, 128))  # 2 MiB of VMEM for its row gradient.
+    return Mosaic(block, tile, interpret=job.device.platform != "tpu")

@@ -107,7 +107,9 @@ class Walk:
         def visit(sums: Any, products: Array | None) -> tuple[Any, None]:
             index, carry, d_batch, d_constants, summary = sums
             parameters, ids = sink.read(carry, index), table.ids(index, inputs.first)
-            planes, pull_back = jax.vjp(table.planes, vary(parameters, axes), inputs.constants)
+            # Narrow parameters get a gradient that is rounded once, after its sum over the mesh.
+            wide = {name: rows.astype(batch.time.dtype) for name, rows in parameters.items()}
+            planes, pull_back = jax.vjp(table.planes, vary(wide, axes), inputs.constants)
 
             def visit_rows(d_planes: Planes, tile: tuple[Queries, Summary, Array | None]) -> Any:
                 rows, d_summary, spatial = tile
@@ -124,6 +126,7 @@ class Walk:
             )
             d_block, d_shared = pull_back(table.add(d_planes, index, self._positions(inputs), cotangents[1]))
             d_block = lax.psum(d_block, sink.batch_axes) if sink.batch_axes else d_block
+            d_block = {name: rows.astype(parameters[name].dtype) for name, rows in d_block.items()}
             carry = sink.write(carry, index, parameters, d_block)
             summary = summary and summary.merge(found)
             return (index - 1, carry, _plus(d_batch, d_rows), _plus(d_constants, d_shared), summary), None

@@ -8,12 +8,14 @@ A row's first label is left out of every sum: the loss adds it apart, at full pr
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hypdist.choices import Precision
+from hypdist.kernels import products
 from hypdist.kernels.links import Link
 from hypdist.manifolds.unit import Points
 
@@ -55,6 +57,11 @@ class Summary(NamedTuple):
         mass = self.mass * jnp.exp(self.peak - peak) + other.mass * jnp.exp(other.peak - peak)
         return Summary(peak, mass, self.total + other.total)
 
+    def merged(self) -> Summary:
+        """Of summaries that are stacked along a first axis."""
+        peak = self.peak.max(0)
+        return Summary(peak, jnp.sum(self.mass * jnp.exp(self.peak - peak), 0), self.total.sum(0))
+
 
 class Gradients(NamedTuple):
     """A tile's share of the gradient."""
@@ -84,27 +91,37 @@ class Formula:
         """Marks an intermediate that is worth computing once and storing."""
         return tile
 
+    @property
+    def weighs_for_free(self) -> bool:
+        """Whether a weighted `sum_rows` costs no more than a plain one."""
+        return False
+
+    @property
+    def row_axis(self) -> int:
+        """Which of a tile's axes runs over the batch."""
+        return 0
+
+    def of_rows(self, vector: Array) -> Array:
+        """An entry for each row, spread over the tile."""
+        return vector[:, None]
+
+    def of_classes(self, vector: Array) -> Array:
+        return vector[None, :]
+
     def sum_rows(self, weights: Array, tile: Array) -> Array:
         """For each class, the weighted sum over the rows."""
-        return jnp.sum(weights[:, None] * tile, axis=0)
+        return jnp.sum(self.of_rows(weights) * tile, axis=self.row_axis)
 
     def sum_classes(self, weights: Array, tile: Array) -> Array:
         """For each row, the weighted sum over the classes."""
-        return jnp.sum(tile * weights[None, :], axis=1)
+        return jnp.sum(tile * self.of_classes(weights), axis=1)
 
     def queries(self, points: Points, labels: Array) -> Queries:
-        rounding = 2**-8 if self.precision == "bfloat16" else 2 * float(jnp.finfo(points.space.dtype).eps)
-        floor = lax.stop_gradient(self.link.floor(points, rounding))
-        return Queries(points.time[:, 0], points.space, floor[:, 0], labels)
+        floor = self.link.floor(points, products.rounding(self.precision, points.space.dtype))
+        return Queries(points.time[:, 0], points.space, lax.stop_gradient(floor[:, 0]), labels)
 
     def product(self, left: Array, right: Array, contract: tuple[int, int], dtype: Any) -> Array:
-        """A matrix product at this precision, accumulated in `dtype`."""
-        narrow = self.precision == "bfloat16"
-        if narrow:
-            left, right = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
-        axes = (((contract[0],), (contract[1],)), ((), ()))
-        precision = lax.Precision.DEFAULT if narrow else lax.Precision.HIGHEST
-        return lax.dot_general(left, right, axes, precision, preferred_element_type=dtype)
+        return products.product(left, right, contract, self.precision, dtype)
 
     def spatial(self, queries: Queries, planes: Planes) -> Array:
         """X_s · W_s, (batch, classes)."""
@@ -113,15 +130,16 @@ class Formula:
     def argument(self, queries: Queries, planes: Planes, spatial: Array | None = None) -> Array:
         """X · W. Time is a rank-one term, so the product keeps the width `dim`."""
         spatial = self.spatial(queries, planes) if spatial is None else spatial
-        return spatial + queries.time[:, None] * planes.time[None, :]
+        return spatial + self.of_rows(queries.time) * self.of_classes(planes.time)
 
     def logits(
         self, queries: Queries, planes: Planes, spatial: Array | None = None
     ) -> tuple[Array, Array, Array]:
         """The logits, and the link's value and slope; (batch, classes) each."""
-        value, slope = self.link(self.argument(queries, planes, spatial), queries.floor[:, None], self.log)
+        a = self.argument(queries, planes, spatial)
+        value, slope = self.link(a, self.of_rows(queries.floor), self.log)
         value = self.stored(value)
-        return planes.scale[None, :] * value + planes.offset[None, :], value, slope
+        return self.of_classes(planes.scale) * value + self.of_classes(planes.offset), value, slope
 
     def paired_logits(self, queries: Queries, planes: Planes) -> Array:
         """Each row's logits for its own planes (batch, count, …), rounded and floored as in a tile."""
@@ -138,47 +156,58 @@ class Formula:
         series = e * (1 + e * (e * (1 / 3 - e / 4) - 1 / 2))
         return jnp.where(z < 0, 0, z) + jnp.where(small, series, self.log(1 + e))
 
+    def _counted(self, queries: Queries, ids: Array) -> Array:
+        return (self.of_classes(ids) >= 0) & (self.of_classes(ids) != self.of_rows(queries.labels))
+
     def summarize(
         self, queries: Queries, planes: Planes, ids: Array, spatial: Array | None = None
     ) -> Summary:
         """`ids` holds each class's global id, or −1 for padding. `spatial` is computed unless it is given."""
         logits, _, _ = self.logits(queries, planes, spatial)
-        counted = _counted(queries, ids)
+        counted = self._counted(queries, ids)
         if self.binary:
             total = jnp.sum(jnp.where(counted, self._softplus(logits), 0), axis=1)
             return Summary.empty(total)._replace(total=total)
         masked = jnp.where(counted, logits, -jnp.inf)
         peak = jnp.maximum(jnp.max(masked, axis=1), NO_LOGIT)
-        mass = jnp.sum(self.exp(masked - peak[:, None]), axis=1)
+        mass = jnp.sum(self.exp(masked - self.of_rows(peak)), axis=1)
         total = jnp.sum(jnp.where(counted, masked, 0), axis=1) if self.smoothing else jnp.zeros_like(mass)
         return Summary(peak, mass, total)
 
-    def gradients(
+    def pull_back(
         self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
-    ) -> Gradients:
-        """Recomputes the tile and pulls back `cotangent`, whose `peak` is at least the forward pass's."""
+    ) -> tuple[Array, Callable[[], Planes]]:
+        """The gradient of X · W, and a function for the classes' gradients but that of `space`.
+
+        It recomputes the tile. The `peak` of `cotangent` is at least the forward pass's.
+        """
         logits, value, slope = self.logits(queries, planes, spatial)
         # A logit's gradient is its row's weight times its share.
         if self.binary:
             e = self.exp(-jnp.abs(logits))
             weights, shares = cotangent.total, jnp.where(logits < 0, e, 1) / (1 + e)
         else:
-            weights, shares = cotangent.mass, self.exp(logits - cotangent.peak[:, None])
+            weights, shares = cotangent.mass, self.exp(logits - self.of_rows(cotangent.peak))
+        if self.smoothing or not self.weighs_for_free:
+            weights, shares = jnp.ones_like(weights), self.of_rows(weights) * shares
         if self.smoothing:
-            weights, shares = jnp.ones_like(weights), weights[:, None] * shares + cotangent.total[:, None]
-        shares = self.stored(jnp.where(_counted(queries, ids), shares, 0))
-        d_a = shares * slope * planes.scale[None, :] * weights[:, None]
+            shares += self.of_rows(cotangent.total)
+        shares = self.stored(jnp.where(self._counted(queries, ids), shares, 0))
+        d_a = shares * slope * self.of_classes(planes.scale) * self.of_rows(weights)
+
+        def of_planes() -> Planes:
+            pairs = (queries.time, d_a), (weights, shares * value), (weights, shares)
+            d_time, d_scale, d_offset = (self.sum_rows(*pair) for pair in pairs)
+            return Planes(d_time, None, d_scale, d_offset)  # type: ignore[arg-type]
+
+        return d_a, of_planes
+
+    def gradients(
+        self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
+    ) -> Gradients:
+        d_a, of_planes = self.pull_back(queries, planes, ids, cotangent, spatial)
         return Gradients(
             self.sum_classes(planes.time, d_a),
             self.product(d_a, planes.space, (1, 0), d_a.dtype),
-            Planes(
-                self.sum_rows(queries.time, d_a),
-                self.product(d_a, queries.space, (0, 0), d_a.dtype),
-                self.sum_rows(weights, shares * value),
-                self.sum_rows(weights, shares),
-            ),
+            of_planes()._replace(space=self.product(d_a, queries.space, (0, 0), d_a.dtype)),
         )
-
-
-def _counted(queries: Queries, ids: Array) -> Array:
-    return (ids[None, :] >= 0) & (ids[None, :] != queries.labels[:, None])

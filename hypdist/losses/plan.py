@@ -18,7 +18,8 @@ from hypdist.heads.base import Head, planes_in
 from hypdist.kernels.backend import Backend, Xla
 from hypdist.kernels.blocks import Rows, Shape, Table
 from hypdist.kernels.cpu import CpuFormula
-from hypdist.kernels.selection import Device, Implementation, select
+from hypdist.kernels.job import Device, Job
+from hypdist.kernels.selection import Implementation, select
 from hypdist.kernels.stream import Walk
 from hypdist.kernels.tile import Formula, Planes
 from hypdist.sharding.layout import Axes, Layout, vary, varying_axes
@@ -75,11 +76,13 @@ class Plan:
         device = Device.of(layout.mesh)
         rows = max(1, -(-math.prod(x.shape[:-1]) // layout.batch_shards))
         work = Shape(rows, head.padded_classes // layout.class_shards)
-        backend = select(
-            implementation, device, work, head.dim, tile, jnp.dtype(head.compute_dtype(x)).itemsize
-        )
-        formula = CpuFormula if device.platform == "cpu" and isinstance(backend, Xla) else Formula
-        return cls(layout, backend, formula(head.link, precision, smoothing, binary), sampled)
+        formula = Formula(head.link, precision, smoothing, binary)
+        shared = jax.process_count() > 1 and layout.mesh.size > jax.local_device_count()
+        job = Job(device, work, head.dim, formula, jnp.dtype(head.compute_dtype(x)), shared)
+        backend = select(implementation, job, tile)
+        if device.platform == "cpu" and isinstance(backend, Xla):
+            formula = CpuFormula(head.link, precision, smoothing, binary)
+        return cls(layout, backend, formula, sampled)
 
     def _class_dims(self, head: Head) -> dict[str, int]:
         return head.class_dims | ({LOG_WEIGHT: 0} if self.sampled else {})

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
+from hypdist.kernels import tiles
 from hypdist.kernels.blocks import Rows
+from hypdist.kernels.job import Device
 from hypdist.kernels.ranking import Ranking, best_of, shard_top_k
-from hypdist.kernels.selection import Device, ranking_tile
 from hypdist.losses.plan import Constants, Plan, as_constants
 from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import Axes, pad_rows, spec_of
@@ -43,7 +44,7 @@ def top_k(
     if not 1 <= k <= head.num_classes:
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
     if tile is None:
-        tile = ranking_tile(Device.of(head.layout().mesh))
+        tile = tiles.for_ranking(Device.of(head.layout().mesh))
     plan = Plan.make(head, x, batch_axes=batch_axes, precision=precision, implementation="xla", tile=tile)
     return _top_k(head, x, as_constants(c, 1), plan, k)
 

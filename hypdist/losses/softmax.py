@@ -52,9 +52,10 @@ def cross_entropy(
         logit_scale: a factor on all logits, which may be learned.
         batch_axes: the mesh axes that split the batch. Defaults to all that do not split the classes.
         precision: of the batch × classes products. "highest" is the compute type's on every device;
-            "bfloat16" rounds their operands. Sums and the target's logit keep the compute type.
+            "bfloat16x3" keeps 16 bits of their operands, on tensor cores; "bfloat16" keeps 8. Sums and the
+            target's logit keep the compute type.
         implementation: "xla"; "pallas" for the fused kernel, which is interpreted where there is no
-            GPU or TPU; or "auto", for the kernel on devices where it is known to be right and faster.
+            GPU or TPU; or "auto", for the kernel if a trial on this device finds it right and faster.
         tile: the (rows, classes) that a device scores at a time. Defaults by platform and shape.
 
     Returns:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from hypdist.data.cache import default_folder
+from hypdist.folders import default_cache
 
 _MOST_BYTES = 2**30
 
@@ -21,7 +21,7 @@ def keep_programs(cache: Path | None) -> None:
     """
     if jax.config.values["jax_compilation_cache_dir"] is not None or not hasattr(os, "getuid"):
         return
-    folder = (cache or default_folder()) / f"programs-{os.getuid()}"
+    folder = (cache or default_cache()) / f"programs-{os.getuid()}"
     with contextlib.suppress(OSError):  # The command then merely compiles again.
         folder.mkdir(0o700, parents=True, exist_ok=True)
         status = folder.lstat()

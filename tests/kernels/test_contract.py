@@ -10,11 +10,13 @@ import pytest
 import hypdist
 from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
 
-TILES = {"xla": (16, 16), "pallas-gpu": (16, 16), "pallas-tpu": (128, 128)}
+TILES = {"xla": (16, 16), "pallas-gpu": (16, 16), "pallas-tpu": (128, 128), "pallas-hopper": (64, 64)}
 
 
-@pytest.fixture(params=TILES)
+@pytest.fixture(params=[*[*TILES][:-1], pytest.param("pallas-hopper", marks=pytest.mark.slow)])
 def backend(request):
+    if request.param == "pallas-hopper":
+        request.getfixturevalue("hopper")
     return {"implementation": request.param, "tile": TILES[request.param]}
 
 
@@ -25,15 +27,18 @@ def ragged(backend):
 
 
 @functools.cache
-def case_in_float64(name):
-    case = Case(name, dtype=jnp.float64, tangent=False, distance=5, **ragged({"tile": (128, 128)}))
+def shared_case(name, dtype):
+    distance = 5 if dtype == jnp.float64 else 3
+    case = Case(name, dtype=dtype, tangent=False, distance=distance, **ragged({"tile": (128, 128)}))
     return case, case.dense(0.1)
 
 
 @pytest.mark.parametrize("name", each("poincare", "fgg", "hyperboloid-busemann"))
-def test_losses_and_gradients_equal_the_definition(x64, backend, name):
-    case, expected = case_in_float64(name)
-    assert_close(case.streamed(label_smoothing=0.1, **backend), expected, 1e-9)
+def test_losses_and_gradients_equal_the_definition(backend, name):
+    wide = backend["implementation"] != "pallas-hopper"  # wgmma has no float64.
+    with jax.enable_x64(wide):
+        case, expected = shared_case(name, jnp.float64 if wide else jnp.float32)
+        assert_close(case.streamed(label_smoothing=0.1, **backend), expected, 1e-9 if wide else 1e-4)
 
 
 @pytest.mark.parametrize("name, clamp", [("poincare", 0.2), ("hyperboloid-busemann", None)])
@@ -55,6 +60,12 @@ def test_bfloat16_products(backend, name):
     assert found["losses"].dtype == jnp.float32
     assert_close(found, expected, 2e-2)
     assert np.abs(found["losses"] - expected["losses"]).max() > 1e-5
+
+
+@pytest.mark.slow
+def test_split_products_are_far_closer_to_float32(backend):
+    case = Case("poincare-busemann", dim=24, **ragged(backend))
+    assert_close(case.streamed(precision="bfloat16x3", **backend), case.dense(), 1e-4)
 
 
 @pytest.mark.parametrize("batch, classes, dim", [(1, 1, 2), (3, 2, 130)])

@@ -12,14 +12,14 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import hypdist
 from hypdist.kernels import selection
-from hypdist.kernels.backend import Xla
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.pallas_gpu import Triton
-from hypdist.kernels.pallas_tpu import Mosaic
+from hypdist.kernels.job import Device, Job
+from hypdist.kernels.links import Logarithm
+from hypdist.kernels.tile import Formula
 from hypdist.losses import plan
 from tests.cases import ALL, Case, assert_close, new_head, on_mesh
 
-H100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+A100 = AbstractDevice("NVIDIA A100-SXM4-80GB", None, "cuda")
 TPU = AbstractDevice("TPU v5 lite", 1, "tpu")
 WORK = Shape(4096, 1_000_000)
 
@@ -37,11 +37,14 @@ def lowered(device, name, dim, **options):
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-@pytest.mark.parametrize("device, call", [(H100, "triton"), (TPU, "tpu_custom_call")], ids=["cuda", "tpu"])
+@pytest.mark.parametrize("device, call", [(A100, "triton"), (TPU, "tpu_custom_call")], ids=["cuda", "tpu"])
 @pytest.mark.parametrize(
     "name, dim, options",
     [(name, 64, {"precision": "bfloat16"}) for name in ALL]
-    + [("pv", 17, {"label_smoothing": 0.1}), ("poincare-busemann", 512, {})],
+    + [
+        ("pv", 17, {"label_smoothing": 0.1, "tile": (128, 128)}),
+        ("poincare-busemann", 512, {"precision": "bfloat16x3", "tile": (128, 128)}),
+    ],
 )
 @pytest.mark.slow
 def test_both_passes_lower(device, call, name, dim, options):
@@ -49,21 +52,38 @@ def test_both_passes_lower(device, call, name, dim, options):
     assert sum("custom_call" in line and call in line for line in text.splitlines()) == 2
 
 
-@pytest.mark.parametrize("device", [H100, TPU])
+@pytest.mark.parametrize("device", [A100, TPU])
 def test_auto_takes_no_kernel_that_has_not_run(device):
-    assert "triton" not in (text := lowered(device, "pv", 64)) and "tpu_custom_call" not in text
+    text = lowered(device, "pv", 64, precision="bfloat16")
+    assert "triton" not in text and "tpu_custom_call" not in text
 
 
-def test_auto_takes_the_kernel_on_a_verified_device(monkeypatch):
-    monkeypatch.setattr(selection, "PALLAS_VERIFIED", {"A", "B"})
-    for platform, kind, expected in [("gpu", "A", Triton), ("tpu", "B", Mosaic), ("gpu", "C", Xla)]:
-        assert type(selection.select("auto", selection.Device(platform, kind), WORK, 64, None)) is expected
+def chosen(implementation, kind, dim=64, precision="bfloat16", dtype="float32"):
+    device = Device("tpu" if "TPU" in kind else "gpu", kind)
+    job = Job(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype))
+    return type(selection.select(implementation, job, None)).__name__
+
+
+def test_each_card_gets_its_kernel():
+    hopper = "Hopper" if jax.__version_info__ >= (0, 11, 2) else "Triton"
+    for kind in ("NVIDIA H100 PCIe", "NVIDIA H200", "NVIDIA GH200 480GB"):
+        assert chosen("pallas", kind) == chosen("pallas-gpu", kind) == hopper
+    assert chosen("pallas", "NVIDIA A100") == chosen("pallas-gpu", "NVIDIA B200") == "Triton"
+    assert chosen("pallas", "TPU v4") == "Mosaic"
+    with pytest.raises(ValueError, match="the Hopper kernel"):
+        chosen("pallas-hopper", "NVIDIA A100")
+
+
+@pytest.mark.parametrize("options", [{"dim": 129}, {"precision": "highest"}])
+def test_triton_is_kept_from_shapes_that_spill(options):
+    with pytest.warns(UserWarning, match="spills registers.*runs on XLA"):
+        assert chosen("pallas", "NVIDIA A100", **options) == "Xla"
 
 
 def test_a_jax_without_triton_falls_back_to_xla(monkeypatch):
     monkeypatch.setitem(sys.modules, "hypdist.kernels.pallas_gpu", None)
     with pytest.warns(UserWarning, match="no Pallas Triton"):
-        assert type(selection.select("pallas", selection.Device("gpu", "A"), WORK, 64, None)) is Xla
+        assert chosen("pallas", "NVIDIA A100") == "Xla"
 
 
 def adjust_backend(monkeypatch, **changes):

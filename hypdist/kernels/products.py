@@ -1,0 +1,54 @@
+"""Matrix products at each precision. Tensor cores take a float32 as a sum of bfloat16 terms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hypdist.choices import Precision
+
+TERMS: dict[Precision, int] = {"bfloat16": 1, "bfloat16x3": 2, "highest": 3}
+"""How many bfloat16 terms stand for an operand. Three hold all of a float32."""
+
+
+def rounding(precision: Precision, dtype: Any) -> float:
+    """A product's error, relative to the lengths of its operands."""
+    return {"bfloat16": 2**-8, "bfloat16x3": 2**-15}.get(precision, 2 * float(jnp.finfo(dtype).eps))
+
+
+def split(x: Array, count: int) -> list[Array]:
+    """bfloat16 terms that add up to x, the largest first."""
+    if count == 1:
+        return [x.astype(jnp.bfloat16)]
+    # Rounded by its bits, as XLA may drop a conversion there and back, and no kernel has reduce_precision.
+    x = x.astype(jnp.float32)
+    lead = lax.bitcast_convert_type((lax.bitcast_convert_type(x, jnp.int32) + 2**15) & -(2**16), jnp.float32)
+    return [lead.astype(jnp.bfloat16), *split(x - lead, count - 1)]
+
+
+def pairs(count: int) -> list[tuple[int, int]]:
+    """Which terms of two operands are worth multiplying, the smallest products first."""
+    return [(i, order - i) for order in reversed(range(count)) for i in range(order + 1)]
+
+
+def _dot(left: Array, right: Array, contract: tuple[int, int], precision: lax.Precision, dtype: Any) -> Array:
+    axes = (((contract[0],), (contract[1],)), ((), ()))
+    return lax.dot_general(left, right, axes, precision, preferred_element_type=dtype)
+
+
+def product_of_terms(
+    left: Sequence[Array], right: Sequence[Array], contract: tuple[int, int], dtype: Any
+) -> Array:
+    parts = (_dot(left[i], right[j], contract, lax.Precision.DEFAULT, dtype) for i, j in pairs(len(left)))
+    return functools.reduce(jnp.add, parts)
+
+
+def product(left: Array, right: Array, contract: tuple[int, int], precision: Precision, dtype: Any) -> Array:
+    """Contracts one axis of each, and accumulates in `dtype`."""
+    if precision == "highest":
+        return _dot(left, right, contract, lax.Precision.HIGHEST, dtype)
+    return product_of_terms(split(left, TERMS[precision]), split(right, TERMS[precision]), contract, dtype)
