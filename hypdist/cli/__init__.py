@@ -7,6 +7,7 @@ from typing import Any
 
 import tyro
 
+from hypdist.cli.doctor import Doctor
 from hypdist.cli.evaluate import Evaluate
 from hypdist.cli.export import Export
 from hypdist.cli.plan import Plan
@@ -22,6 +23,7 @@ VERBS: dict[str, Any] = {
     "export": Export,
     "plan": Plan,
     "plot": Plot,
+    "doctor": Doctor,
 }
 
 

@@ -7,6 +7,7 @@ import json
 import math
 from typing import Any
 
+from hypdist.choices import CardName
 from hypdist.cli.arguments import Flag
 from hypdist.errors import UsageError, require_positive
 from hypdist.training.config import Architecture, mesh_shape
@@ -30,8 +31,10 @@ class Plan(Architecture):
     """DATAxMODEL."""
     devices: int | None = None
     """Compare all meshes of this many devices, instead."""
+    device: CardName | None = None
+    """Compile for this 80 GB card, which need not be here. It takes JAX's CUDA plugin."""
     memory: float | None = None
-    """GiB on each device, to suggest a mesh that fits."""
+    """GiB on each device, to suggest a mesh that fits. Default: that of --device."""
     json: Flag = False
     """Print one JSON object, in bytes."""
 
@@ -48,40 +51,53 @@ class Plan(Architecture):
             else [(n, count // n) for n in range(1, count + 1) if count % n == 0]
         )
 
+        from hypdist.sharding import cards
         from hypdist.sharding.mesh import devices_or_stand_ins, make_mesh
         from hypdist.training import planning
 
-        devices = devices_or_stand_ins(count)
-        record = planning.abstract_run(self, self.classes, self.features)
+        devices = (self.device and cards.absent_devices(self.device, count)) or devices_or_stand_ins(count)
+        platform = "gpu" if self.device else devices[0].platform
+        record = planning.abstract_run(self, self.classes, self.features, platform)
         costs = [planning.cost(record, make_mesh(*shape, devices=devices)) for shape in shapes]
-        best = planning.suggest(costs, (self.memory or math.inf) * 2**30)
+        memory = self.memory or (self.device and cards.CARDS[self.device].memory_gib)
+        best = planning.suggest(costs, (memory or math.inf) * 2**30)
         meshes = [
             {"mesh": cost.mesh} | {f"{name}_bytes": getattr(cost, name) for name in _COLUMNS}
             for cost in costs
         ]
         answer = (meshes[0] if len(meshes) == 1 else {}) | {
             "platform": devices[0].platform,
-            "estimate": devices[0].platform == "cpu",
+            "device": devices[0].device_kind,
+            "estimate": devices[0].platform == "cpu"
+            or bool(self.device and devices[0].device_kind != cards.CARDS[self.device].kind),
             "meshes": meshes,
             "suggested": best and best.mesh,
         }
-        print(json.dumps(answer) if self.json else self._text(answer))
+        print(json.dumps(answer) if self.json else self._text(answer, memory))
 
-    def _text(self, answer: dict[str, Any]) -> str:
+    def _text(self, answer: dict[str, Any], memory: float | None) -> str:
         from rich.filesize import decimal
 
         lines = [f"{'each device':12}" + "".join(f"{name.replace('_', ' '):>17}" for name in _COLUMNS)]
         for mesh in answer["meshes"]:
             sizes = (decimal(mesh[f"{name}_bytes"]) for name in _COLUMNS)
             lines.append(f"{mesh['mesh']:12}" + "".join(f"{size:>17}" for size in sizes))
-        if answer["estimate"]:
+        if answer["estimate"] and self.device:
+            lines.append(
+                f"These are estimates, compiled for {answer['device']}. For the {self.device}'s own "
+                "compiler, install JAX's CUDA plugin: hypdist's extra cuda12 or cuda13."
+            )
+        elif answer["estimate"]:
             lines.append(
                 "Compiled for CPUs. On GPUs or TPUs these are estimates, the temporaries most of all."
             )
+        else:
+            lines.append(f"Compiled for {answer['device']}.")
         if not answer["suggested"]:
             lines.append(
-                f"None fits in {self.memory:g} GiB; try --negatives, --optimizer adagrad or more devices."
+                f"None fits in {memory:g} GiB; try --table-dtype bfloat16, --negatives, "
+                "--optimizer adagrad or more devices."
             )
-        elif self.memory or len(answer["meshes"]) > 1:
+        elif memory or len(answer["meshes"]) > 1:
             lines.append(f"Suggested: --mesh {answer['suggested']}, which sends the least of those that fit.")
         return "\n".join(lines)

@@ -65,6 +65,7 @@ def riemannian_adam(
     use_expmap: bool = True,
     *,
     weight_decay: float = 0.0,
+    stochastic_rounding: bool = False,
 ) -> optax.GradientTransformation:
     """Adam that keeps each `ManifoldParam` on its manifold, and equals `optax.adamw` on other leaves.
 
@@ -82,13 +83,20 @@ def riemannian_adam(
         beta1, beta2, eps: as in Adam.
         use_expmap: False steps with the retraction instead.
         weight_decay: decoupled decay toward the origin, of every leaf but a learned curvature.
+        stochastic_rounding: for bfloat16 leaves, keep the moments in bfloat16 too, and round weights and
+            moments up or down at random, so that steps too small for the type still count on average.
     """
     require_fraction(beta1=beta1, beta2=beta2)
-    return riemannian(Adam(beta1, beta2, eps), learning_rate, weight_decay, use_expmap)
+    return riemannian(Adam(beta1, beta2, eps), learning_rate, weight_decay, use_expmap, stochastic_rounding)
 
 
 def riemannian_adagrad(
-    learning_rate: Any, eps: float = 1e-8, use_expmap: bool = True, *, weight_decay: float = 0.0
+    learning_rate: Any,
+    eps: float = 1e-8,
+    use_expmap: bool = True,
+    *,
+    weight_decay: float = 0.0,
+    stochastic_rounding: bool = False,
 ) -> optax.GradientTransformation:
     """Adagrad whose whole state is one number a row, where Adam's is two a parameter.
 
@@ -96,11 +104,16 @@ def riemannian_adagrad(
     other row. A row is a head's class, or else an entry of the first axis. The rest is as in
     `riemannian_adam`.
     """
-    return riemannian(RowAdagrad(eps), learning_rate, weight_decay, use_expmap)
+    return riemannian(RowAdagrad(eps), learning_rate, weight_decay, use_expmap, stochastic_rounding)
 
 
 def riemannian_sgd(
-    learning_rate: Any, momentum: float = 0.0, use_expmap: bool = True, *, weight_decay: float = 0.0
+    learning_rate: Any,
+    momentum: float = 0.0,
+    use_expmap: bool = True,
+    *,
+    weight_decay: float = 0.0,
+    stochastic_rounding: bool = False,
 ) -> optax.GradientTransformation:
     """SGD that keeps each `ManifoldParam` on its manifold, and equals `optax.sgd` on other leaves.
 
@@ -108,4 +121,4 @@ def riemannian_sgd(
     `riemannian_adam`.
     """
     require_fraction(momentum=momentum)
-    return riemannian(Sgd(momentum), learning_rate, weight_decay, use_expmap)
+    return riemannian(Sgd(momentum), learning_rate, weight_decay, use_expmap, stochastic_rounding)

@@ -14,6 +14,7 @@ from jax import Array
 from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.poincare import Poincare
 from hypdist.optim.blockwise import update_in_blocks
+from hypdist.optim.rounding import rounded
 from hypdist.optim.span import in_their_span
 
 Moments = tuple[Any, Any]
@@ -49,6 +50,7 @@ class Step:
     pooled: tuple[int, ...]
     weight_decay: float
     use_expmap: bool
+    stochastic: bool = False
 
     def __call__(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
         def step(x: Array, grad: Array, moments: Moments) -> tuple[Array, Moments]:
@@ -59,9 +61,16 @@ class Step:
                 if isinstance(self.manifold, Poincare) and x.shape[-1] > 3:
                     curved = functools.partial(in_their_span, curved, self.manifold.dtype)
                 update, new = curved(x, grad, moments)
-            return update.astype(grad.dtype), jax.tree.map(
-                lambda value, old: value.astype(old.dtype), new, moments
+            if self.stochastic and x.dtype == jnp.bfloat16:
+                # The update stays wide, so that adding it gives just the value that was drawn.
+                update = rounded(x + update, x, scalars.step, 0).astype(update.dtype) - x
+            else:
+                update = update.astype(grad.dtype)
+            mu, nu = (
+                None if old is None else rounded(value, old, scalars.step, stream)
+                for stream, (value, old) in enumerate(zip(new, moments, strict=True), 1)
             )
+            return update, (mu, nu)
 
         if self.manifold is None:  # XLA fuses this into single passes over the table.
             return step(x, grad, moments)
@@ -70,9 +79,12 @@ class Step:
     def _flat(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
         grad = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))
         square = jnp.mean(grad * grad, self.pooled, keepdims=True) if self.pooled else grad * grad
+        moments = jax.tree.map(
+            lambda moment: moment.astype(jnp.promote_types(moment.dtype, grad.dtype)), moments
+        )
         direction, moments = self.rule.direction(grad, square, moments, scalars.step)
         if self.weight_decay:
-            direction += self.weight_decay * x
+            direction += self.weight_decay * x.astype(grad.dtype)
         return -scalars.rate.astype(grad.dtype) * direction, moments
 
     def _curved(

@@ -27,11 +27,11 @@ class RiemannianState(NamedTuple):
 
 
 def riemannian(
-    rule: Rule, learning_rate: Any, weight_decay: float, use_expmap: bool
+    rule: Rule, learning_rate: Any, weight_decay: float, use_expmap: bool, stochastic_rounding: bool
 ) -> optax.GradientTransformation:
     if weight_decay < 0:
         raise UsageError(f"weight_decay must not be negative, not {weight_decay}")
-    method = Riemannian(rule, learning_rate, weight_decay, use_expmap)
+    method = Riemannian(rule, learning_rate, weight_decay, use_expmap, stochastic_rounding)
     return optax.GradientTransformation(method.init, method)
 
 
@@ -43,18 +43,25 @@ class Riemannian:
     learning_rate: Any
     weight_decay: float
     use_expmap: bool
+    stochastic: bool
 
     def init(self, params: Any) -> RiemannianState:
         leaves = describe(params)
         values = jax.tree.leaves(params)
         keeps_mu, keeps_nu = self.rule.kept()
         squares = (
-            _zero_squares(x, leaf.pooled_axes(jnp.ndim(x), self.rule.by_row))
+            self._zeros(x, leaf.pooled_axes(jnp.ndim(x), self.rule.by_row))
             for leaf, x in zip(leaves, values, strict=True)
         )
-        mu = _like(params, map(_zeros_like, values)) if keeps_mu else None
+        mu = _like(params, map(self._zeros, values)) if keeps_mu else None
         nu = _like(params, squares) if keeps_nu else None
         return RiemannianState(jnp.zeros((), jnp.int32), mu, nu, leaves)
+
+    def _zeros(self, x: Array, pooled: tuple[int, ...] = ()) -> Array:
+        # Rounded to the nearest bfloat16, an average with a decay of 0.999 would never move.
+        narrow = self.stochastic and not pooled and jnp.result_type(x) == jnp.bfloat16
+        dtype = jnp.bfloat16 if narrow else jnp.promote_types(jnp.result_type(x), jnp.float32)
+        return jnp.zeros_like(jnp.max(x, pooled, keepdims=True) if pooled else x, dtype)
 
     def clock(self, steps_taken: Array) -> tuple[Array, Array]:
         """The number of the next step, from 1, and its rate."""
@@ -64,7 +71,12 @@ class Riemannian:
     def step(self, leaf: Leaf, ndim: int) -> Step:
         decay = 0.0 if leaf.is_curvature else self.weight_decay
         return Step(
-            self.rule, leaf.manifold, leaf.pooled_axes(ndim, self.rule.by_row), decay, self.use_expmap
+            self.rule,
+            leaf.manifold,
+            leaf.pooled_axes(ndim, self.rule.by_row),
+            decay,
+            self.use_expmap,
+            self.stochastic,
         )
 
     def __call__(self, grads: Any, state: RiemannianState, params: Any = None) -> tuple[Any, RiemannianState]:
@@ -91,15 +103,6 @@ class Riemannian:
 
         mu, nu = (None if old is None else _like(old, new) for old, new in ((state.mu, mus), (state.nu, nus)))
         return _like(grads, updates), RiemannianState(count, mu, nu, leaves)
-
-
-def _zeros_like(x: Array) -> Array:
-    # In bfloat16 an average with a decay of 0.999 would never move.
-    return jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
-
-
-def _zero_squares(x: Array, pooled: tuple[int, ...]) -> Array:
-    return _zeros_like(jnp.max(x, pooled, keepdims=True) if pooled else x)
 
 
 def _like(tree: Any, leaves: Iterable[Any]) -> Any:

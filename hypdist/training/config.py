@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import tyro
 
-from hypdist.choices import Format, HeadName, Optimizer, Precision
+from hypdist.choices import Format, HeadName, Optimizer, Precision, TableType
 from hypdist.data.rows import Reading
 from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
 
@@ -38,6 +38,7 @@ class _AutoStr(Auto, str): ...
 
 
 _ADAPTS = tyro.conf.arg(help_behavior_hint="(default: suited to the data and the head)")
+_BY_DEVICE = tyro.conf.arg(help_behavior_hint="(default: highest on a CPU, else suited to the head)")
 
 
 def mesh_shape(text: str) -> tuple[int, int]:
@@ -99,10 +100,12 @@ class Architecture:
     """Score the batch's labels and this many sampled classes, and update only their rows. Default: all."""
     optimizer: Optimizer = "adam"
     """adagrad keeps one number a row, where adam keeps two a weight."""
-    precision: Precision = "highest"
+    table_dtype: TableType = "float32"
+    """bfloat16 halves the class rows and their moments, and rounds them stochastically."""
+    precision: Annotated[Precision, _BY_DEVICE] = _AutoStr("highest")  # type: ignore[assignment]  # noqa: RUF009
     """Of the batch x classes products in training."""
     implementation: Implementation = "auto"
-    """The loss's back end."""
+    """The loss's back end. auto takes the fused kernel if a trial here finds it right and faster."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -185,6 +188,8 @@ class Settings(Placement, Architecture):
             raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
         if self.opening_words < 0:
             raise UsageError(f"opening_words must be 0 or more, not {self.opening_words}")
+        if self.table_dtype != "float32" and self.head == "distance":
+            raise UsageError("the distance head's rows are points, which stay float32; leave out table_dtype")
         self.profiled_steps()
         binary = self.loss == "binary"
         for clash, names in (
@@ -210,6 +215,7 @@ class Settings(Placement, Architecture):
 _CHOICES = {
     "head": HeadName,
     "precision": Precision,
+    "table_dtype": TableType,
     "implementation": Implementation,
     "optimizer": Optimizer,
     "loss": Loss,

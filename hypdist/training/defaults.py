@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from hypdist.choices import Precision
 from hypdist.data.batches import batches_per_epoch
 from hypdist.data.columns import SMALL
 from hypdist.data.corpus import Corpus
@@ -28,6 +29,8 @@ class Tuning(NamedTuple):
     logit_scale: tuple[float, float]
     rate_factor: tuple[float, float]
     init_scale: float
+    precision: Precision = "bfloat16"
+    """On an accelerator."""
 
 
 _HYPERPLANE = Tuning((3, 20), (2.5, 0.5), 1)
@@ -41,7 +44,9 @@ TUNINGS = {
     "fgg": Tuning((30, 30), (2.5, 1), 0.2),
     "poincare-busemann": _BUSEMANN,
     "hyperboloid-busemann": _BUSEMANN,
-    "distance": Tuning((8, 8), (1.5, 3), 1),
+    "distance": Tuning(
+        (8, 8), (1.5, 3), 1, "bfloat16x3"
+    ),  # Near classes differ by a small part of a product.
     "linear": Tuning((3, 0.75), (3, 1.5), 0.1),
     "cosine": Tuning((1.5, 0.75), (1, 1), 0.1),
 }
@@ -53,7 +58,12 @@ def left_open(config: Settings) -> list[str]:
 
 
 def resolve(
-    config: Config, corpus: Corpus | None, rows: int, saved: Record | None, parent: Record | None
+    config: Config,
+    corpus: Corpus | None,
+    rows: int,
+    saved: Record | None,
+    parent: Record | None,
+    platform: str = "cpu",
 ) -> Config:
     """Each open setting as the run that resumes chose it, else as its parent had it, else for the data.
 
@@ -63,12 +73,17 @@ def resolve(
     if parent is not None:
         values |= {name: getattr(parent.config, name) for name in INHERITED}
     if saved is not None:
-        values |= {name: getattr(saved.config, name) for name in saved.chosen}
-    config = filled(config, values)
+        values |= {name: getattr(saved.config, name) for name in (*saved.chosen, "precision")}
+    config = on_platform(filled(config, values), platform)
     if corpus is not None:
         config = filled(config, {"dim": 128})
         config = filled(config, suited(corpus, rows, config))
     return filled(config, values_of(Config, config) | {"epochs": 10})
+
+
+def on_platform(config: Given, platform: str) -> Given:
+    """With the fastest products that keep the head's accuracy. On a CPU those are float32's."""
+    return filled(config, {"precision": "highest" if platform == "cpu" else TUNINGS[config.head].precision})
 
 
 def filled(config: Given, values: dict[str, Any]) -> Given:

@@ -144,7 +144,9 @@ def _rank_batch(
     if probabilities and model.logit_bias is not None:
         scores = jax.nn.sigmoid(model.logit_scale * scores + model.logit_bias)
     elif probabilities:  # The best class's loss is minus its log-probability, which fixes the others'.
-        loss = cross_entropy(model.head, x, ids[:, 0], model.c(), logit_scale=model.logit_scale)
+        loss = cross_entropy(
+            model.head, x, ids[:, 0], model.c(), logit_scale=model.logit_scale, implementation="xla"
+        )
         scores = jnp.exp(model.logit_scale * (scores - scores[:, :1]) - loss[:, None])
     return jax.lax.with_sharding_constraint((scores, ids), P())
 

@@ -38,6 +38,8 @@ class Model(nnx.Module):
             clamping_factor=config.clamping_factor,
             init_scale=config.init_scale,
         )
+        if config.table_dtype != "float32":  # A class's few scalars, and any point, stay as they are.
+            self.head.kernel.set_value(self.head.kernel[...].astype(config.table_dtype))
         if encoder is None:
             encoder = BagEncoder(
                 record.num_features, config.dim, config.feature_dropout, record.sparse_embedding, rngs=rngs

@@ -19,6 +19,7 @@ from hypdist.data.features import Packed
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.traffic import collective_bytes
+from hypdist.training import defaults
 from hypdist.training.config import Architecture, Config, values_of
 from hypdist.training.record import Record
 from hypdist.training.state import Blueprint
@@ -43,16 +44,17 @@ class Cost:
         return self.parameters + self.optimizer_state + self.temporaries
 
 
-def abstract_run(architecture: Architecture, classes: int, features: int) -> Record:
+def abstract_run(architecture: Architecture, classes: int, features: int, platform: str = "cpu") -> Record:
     config = Config(train=Path(), out=Path(), **values_of(Architecture, architecture))
     config.check()
+    config = defaults.on_platform(config, platform)
     terms: Any = range(features)
     return Record(
         config, Classes(range(classes)), Columns(terms, [], None, None), False, "", total_steps=1000
     )
 
 
-def cost(record: Record, mesh: Mesh) -> Cost:
+def compile_step(record: Record, mesh: Mesh) -> tuple[Any, Blueprint]:
     mesh = with_auto_axes(mesh)
     rows = round_up(record.config.batch_size, mesh.size)
 
@@ -63,7 +65,14 @@ def cost(record: Record, mesh: Mesh) -> Cost:
     batch = Batch(Packed(split(entries), split(entries, jnp.float32), split((rows,))), split((rows, 1)))
     with jax.set_mesh(mesh):
         blueprint = Blueprint(record, mesh, None, training=True)
-        compiled = compiled_step(blueprint).lower(blueprint.shapes, batch, split((mesh.size,))).compile()
+        return compiled_step(blueprint).lower(
+            blueprint.shapes, batch, split((mesh.size,))
+        ).compile(), blueprint
+
+
+def cost(record: Record, mesh: Mesh) -> Cost:
+    compiled, blueprint = compile_step(record, mesh)
+    with jax.set_mesh(blueprint.mesh):
         arrays = blueprint.array_shapes()
 
     def held(owner: str) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import psutil
 
 from hypdist.data import elements, featurizers
@@ -62,7 +63,9 @@ def prepare(
 
     chosen = defaults.left_open(config)
     names = {name: elements.SOURCE for name in ("train", "valid") if not is_path(getattr(config, name) or "")}
-    resolved = defaults.resolve(config, None if own_encoder else corpus, rows, saved, parent)
+    resolved = defaults.resolve(
+        config, None if own_encoder else corpus, rows, saved, parent, jax.default_backend()
+    )
     resolved = dataclasses.replace(resolved, **names)  # type: ignore[arg-type]
     resolved.check()
     _require_room(len(classes), resolved)
@@ -110,7 +113,12 @@ def prepare(
 
 def _require_room(classes: int, config: Config) -> None:
     """A wrong count in a header should end in a message, and not in the system's out-of-memory killer."""
-    needed = 4 * classes * config.dim * (3 if config.optimizer == "adam" else 1)
+    needed = (
+        jnp.dtype(config.table_dtype).itemsize
+        * classes
+        * config.dim
+        * (3 if config.optimizer == "adam" else 1)
+    )
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     room = limit * jax.device_count() if limit else psutil.virtual_memory().total * jax.process_count()
     if needed > room:

@@ -41,6 +41,9 @@ class Record:
     padded_bags: bool = False
     """For runs begun in format 1, whose dropout and dense updates must go on as they were."""
 
+    backend: dict[str, str] | None = None
+    """What "auto" chose: its `implementation`, for a `device` kind and a version of `jax`."""
+
     @property
     def packed(self) -> bool:
         return not (self.own_encoder or self.padded_bags)

@@ -118,6 +118,7 @@ class RunFolder:
             edges and Hierarchy.of(edges),
             header.get("own_featurize", features is None),
             header["padded_bags"],
+            header.get("backend"),
         )
 
     def write(self, record: Record) -> None:
@@ -134,9 +135,10 @@ class RunFolder:
                     "own_featurize",
                     "padded_bags",
                     "data_digest",
+                    "backend",
                 )
             },
-            "versions": {"hypdist": __version__} | _versions(),
+            "versions": {"hypdist": __version__} | versions(),
         }
         files: dict[str, Any] = {
             "config": header,
@@ -176,7 +178,7 @@ def replace(path: epath.Path | Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

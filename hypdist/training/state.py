@@ -74,7 +74,9 @@ class Blueprint:
             return nnx.Dict(model=model)
         model.train()
         schedule = optax.linear_schedule(config.learning_rate, 0.0, self.record.total_steps)
-        rule = getattr(optim, f"riemannian_{config.optimizer}")(schedule, weight_decay=config.weight_decay)
+        rule = getattr(optim, f"riemannian_{config.optimizer}")(
+            schedule, weight_decay=config.weight_decay, stochastic_rounding=config.table_dtype != "float32"
+        )
         return nnx.Dict(model=model, optimizer=nnx.Optimizer(model, rule, wrt=nnx.Param))
 
     @functools.cached_property

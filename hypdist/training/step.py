@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ from hypdist.optim import touched_rows
 from hypdist.optim.in_place import InPlace
 from hypdist.sharding.table import ShardedTable
 from hypdist.training import bags
-from hypdist.training.config import Config
+from hypdist.training.config import Config, Implementation
 from hypdist.training.model import Model
 from hypdist.training.state import Blueprint
 
@@ -41,13 +42,14 @@ class Report(NamedTuple):
     signal: Array
 
 
-def compiled_step(blueprint: Blueprint) -> Any:
+def compiled_step(blueprint: Blueprint, implementation: Implementation | None = None) -> Any:
     """Maps (state, batch, signals) to (state, `Report`), and donates the state.
 
     `signals` has each device's number of a signal that its process caught, or 0. Passing through the step,
     it reaches all processes at the same point without a collective of its own.
     """
     record, config = blueprint.record, blueprint.record.config
+    config = dataclasses.replace(config, implementation=implementation or config.implementation)
 
     def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
         both = nnx.merge(blueprint.graph, state)

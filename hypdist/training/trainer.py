@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -16,6 +17,7 @@ from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.processes import Share, from_each, is_leader, on_leader, to_devices
 from hypdist.terminal import console
 from hypdist.training import checkpoints, loop
+from hypdist.training.backends import traced_step
 from hypdist.training.config import Config
 from hypdist.training.inference import Classifier, load
 from hypdist.training.inputs import Featurize
@@ -25,7 +27,6 @@ from hypdist.training.programs import Ahead
 from hypdist.training.record import Record
 from hypdist.training.run_folder import RunFolder
 from hypdist.training.state import Blueprint
-from hypdist.training.step import compiled_step
 from hypdist.training.transfer import transfer
 
 
@@ -73,12 +74,11 @@ def train(
         _require_same_run_everywhere(prepared)
         (record, inputs, data, valid), (blueprint,) = prepared, blueprints
         stack.enter_context(jax.set_mesh(mesh))
-        batch_size, advance = min(record.config.batch_size, len(data)), compiled_step(blueprint)
+        batch_size = min(record.config.batch_size, len(data))
+        example = batch_of(data, batch_size, share, 0, config.seed), np.zeros(len(share.parts), np.int32)
         # Tracing raises any error of shape before anything is written.
-        example = batch_of(data, batch_size, share, 0, config.seed)
-        step = advance.trace(
-            blueprint.shapes, *to_devices(mesh, (example, np.zeros(len(share.parts), np.int32)))
-        )
+        advance, step, backend, reason = traced_step(blueprint, to_devices(mesh, example), saved)
+        record = dataclasses.replace(record, backend=backend)
         ahead.wait()
         state = None
         if config.init_from and not saved:
@@ -107,6 +107,8 @@ def train(
         state = restored or state or blueprint.initial()
         on_leader(lambda: folder.write(record))
         _say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(prepared, mesh.axis_sizes)}")
+        if reason:
+            _say(reason)
         stream = batches(data, batch_size, share, range(start, record.total_steps), config.seed)
         evaluate = None if valid is None else lambda state: classifier(state)._evaluate([valid])
         if valid is not None:

@@ -67,4 +67,4 @@ def _copy_rows(old: ShardedTable, new: ShardedTable, sources: np.ndarray, size: 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _move(source: Layout, target: Layout, dim: int, old: Array, new: Array, ids: Any) -> Array:
-    return put_rows(target, new, dim, ids[1], take_rows(source, old, dim, ids[0]))
+    return put_rows(target, new, dim, ids[1], take_rows(source, old, dim, ids[0]).astype(new.dtype))

@@ -1,0 +1,68 @@
+"""GPUs that are not there, to compile for. It needs JAX's CUDA plugin, but neither a card nor a driver."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.experimental import topologies
+
+from hypdist.choices import CardName
+
+
+class Card(NamedTuple):
+    kind: str
+    capability: int
+    multiprocessors: int
+    lanes: int
+    """float32 units in a multiprocessor."""
+    shared_kib: int
+    cache_mib: int
+    bytes_a_second: int
+    gigahertz: float
+    memory_gib: float
+
+    def description(self) -> str:
+        """XLA's GpuTargetConfigProto. A program's shared memory is the multiprocessor's, less 1 KiB."""
+        facts = {
+            "threads_per_warp": 32,
+            "threads_per_block_limit": 1024,
+            "threads_per_core_limit": 2048,
+            "registers_per_core_limit": 2**16,
+            "registers_per_block_limit": 2**16,
+            "block_dim_limit_x": 2**31 - 1,
+            "block_dim_limit_y": 2**16 - 1,
+            "block_dim_limit_z": 2**16 - 1,
+            "shared_memory_per_block": 48 * 2**10,
+            "shared_memory_per_block_optin": (self.shared_kib - 1) * 2**10,
+            "shared_memory_per_core": self.shared_kib * 2**10,
+            "core_count": self.multiprocessors,
+            "fpus_per_core": self.lanes,
+            "l2_cache_size": self.cache_mib * 2**20,
+            "memory_bandwidth": self.bytes_a_second,
+            "clock_rate_ghz": self.gigahertz,
+            "device_memory_size": int(self.memory_gib * 2**30),
+            "cuda_compute_capability": f"{{ major: {self.capability} minor: 0 }}",
+        }
+        return (
+            f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in facts.items())} }} "
+            f'platform_name: "CUDA" device_description_str: "{self.kind}" '
+            "dnn_version_info { major: 9 minor: 7 } runtime_version { major: 12 minor: 9 }"
+        )
+
+
+CARDS: dict[CardName, Card] = {
+    "h100": Card("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50, 3_352 * 10**9, 1.98, 79),
+    "a100": Card("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40, 2_039 * 10**9, 1.41, 79),
+}
+
+
+def absent_devices(name: CardName, count: int) -> Sequence[Any] | None:
+    """That many such cards, or None without the plugin."""
+    try:
+        described = topologies.get_topology_desc(
+            platform="cuda", target_config=CARDS[name].description(), topology=f"1x1x{count}"
+        )
+    except (RuntimeError, NotImplementedError):
+        return None
+    return described.devices
