@@ -20,13 +20,13 @@ from tools import reference
 from tools.compiled import loss_and_gradients
 from tools.timing import print_table
 
-TOLERANCE: dict[Precision, float] = {"highest": 1e-4, "bfloat16": 3e-2}
+TOLERANCE: dict[Precision, float] = {"highest": 1e-4, "bfloat16x3": 1e-3, "bfloat16": 3e-2}
 
 CLAMP = 0.1
 """Low enough that the check reaches the clamp."""
 
 NARROW = ("fgg", "hyperboloid-busemann", "linear")
-"""The heads checked in bfloat16: one for each link, but for the clamp, whose kink rounding would cross."""
+"""The heads checked below float32: one for each link, but for the clamp, whose kink rounding may cross."""
 
 
 def _in_float64(function: Callable[..., Any], head: Head, x: Array) -> Any:
@@ -71,7 +71,7 @@ def check_back_ends(implementations: dict[str, str], dim: int) -> set[str]:
         labels = np.where(at_the_clamp(name, head, x), -1, drawn)
         expected = _expected(name, head, x, labels)
         for precision, tolerance in TOLERANCE.items():
-            if precision == "bfloat16" and name not in NARROW:
+            if precision != "highest" and name not in NARROW:
                 continue
             cells = []
             for implementation in implementations:
@@ -95,24 +95,29 @@ def _relative_error(found: Any, expected: np.ndarray) -> float:
     return float(np.abs(np.asarray(found) - expected).max() / np.abs(expected).max())
 
 
-def busemann_error_by_radius(dim: int) -> None:
+def link_error_by_radius(dim: int) -> None:
     """Prints the error of a rival class's link, by the point's radius and its angle to the class."""
-    angles, radii, rng = (1.0, 0.3, 0.1, 0.01), (1, 2, 4, 6, 8, 12), np.random.default_rng(0)
-    head = build_head("poincare-busemann", dim, 1, rngs=nnx.Rngs(0))
-    ideal = head.get_weights()["kernel"][0].astype(np.float64)
-    ideal /= np.linalg.norm(ideal)
-    head.set_weights({"kernel": ideal[None], "log_scale": np.zeros(1), "bias": np.zeros(1)})
-    aside = rng.normal(size=(1000, dim))
-    aside -= np.outer(aside @ ideal, ideal)
+    angles, radii, rng = (1.0, 0.3, 0.1, 0.01), (1, 2, 4, 8), np.random.default_rng(0)
+    axis, aside = rng.normal(size=dim), rng.normal(size=(1000, dim))
+    axis /= np.linalg.norm(axis)
+    aside -= np.outer(aside @ axis, axis)
     aside /= np.linalg.norm(aside, axis=1, keepdims=True)
 
-    def error(radius: float, angle: float, precision: Precision) -> str:
-        x = hypdist.lift(head, radius * (np.cos(angle) * ideal + np.sin(angle) * aside), max_norm=None)
-        exact = -np.log(np.exp(-radius) + np.sinh(radius) * (1 - np.cos(angle)))
-        return f"{np.abs(np.asarray(hypdist.top_k(head, x, 1, precision=precision)[0]) - exact).max():.1g}"
+    def errors(name: str, radius: float, angle: float) -> str:
+        head = build_head(name, dim, 1, rngs=nnx.Rngs(0))
+        if name == "distance":  # The class is as far out as the point.
+            head.set_weights({"prototypes": np.append(np.cosh(radius), np.sinh(radius) * axis)[None]})
+            exact = -2 * np.arcsinh(np.sinh(radius) * np.sin(angle / 2))
+        else:
+            head.set_weights({"kernel": axis[None], "log_scale": np.zeros(1), "bias": np.zeros(1)})
+            exact = -np.log(np.exp(-radius) + np.sinh(radius) * (1 - np.cos(angle)))
+        x = hypdist.lift(head, radius * (np.cos(angle) * axis + np.sin(angle) * aside), max_norm=None)
+        found = (hypdist.top_k(head, x, 1, precision=precision)[0] for precision in TOLERANCE)
+        return ", ".join(f"{np.abs(np.asarray(logits) - exact).max():.0e}" for logits in found)
 
-    rows = (
-        [str(r), *(f"{error(r, a, 'bfloat16')} ({error(r, a, 'highest')})" for a in angles)] for r in radii
-    )
-    title = f"Busemann link of a rival class: largest error in 1,000 points at dim {dim}, bfloat16 (float32)"
-    print_table(title, ["ρ", *(f"{angle} rad apart" for angle in angles)], rows)
+    for name in ("poincare-busemann", "distance"):
+        print_table(
+            f"A rival's link, {name}: largest error in 1,000 points at dim {dim}; {', '.join(TOLERANCE)}",
+            ["ρ", *(f"{angle} rad apart" for angle in angles)],
+            ([str(radius), *(errors(name, radius, angle) for angle in angles)] for radius in radii),
+        )

@@ -3,7 +3,7 @@
     python -m tools.benchmark [--plot docs/scaling.png]
 
 It needs only jax, flax and optax; hyperbolix joins in if it is installed, and --plot needs matplotlib.
-The last section, jobs, is tools.jobs with its defaults.
+The last two sections, compiled and jobs, are tools.cards and tools.jobs with their defaults.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ import argparse
 import contextlib
 import dataclasses
 import importlib.util
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 import jax
 import optax
@@ -25,9 +27,13 @@ if not __package__:  # Run as a script.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import hypdist
+from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.hyperplane import ClampedHead
 from hypdist.heads.registry import HEADS
+from hypdist.kernels.job import Device
+from hypdist.kernels.selection import HOPPER_SINCE
+from hypdist.sharding.cards import absent_devices
 from hypdist.sharding.mesh import with_auto_axes
 from tools import accuracy
 from tools.contenders import Problem
@@ -35,7 +41,7 @@ from tools.timing import Contender, Cost, print_costs, print_table, race
 
 SECTIONS = (
     *("check", "heads", "small", "step", "tiles", "scaling", "top-k"),
-    *("optimizer", "peers", "busemann", "traffic", "jobs"),
+    *("optimizer", "peers", "busemann", "traffic", "compiled", "jobs"),
 )
 DEFAULT = "hyperboloid-busemann"
 DENSE = "dense"
@@ -46,7 +52,8 @@ TILES = {
     ("cpu", "xla"): [(256, 512), (256, 528), (256, 1040), (256, 2048), (256, 4112), (256, 8208)],
     ("gpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
     ("tpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
-    ("gpu", "pallas"): [(32, 64), (64, 64), (128, 64), (64, 128), (128, 128)],
+    ("gpu", "pallas"): [(16, 32), (32, 32), (32, 64), (64, 64)],
+    ("gpu", "pallas-hopper"): [(64, 64), (64, 128)],
     ("tpu", "pallas"): [(128, 512), (256, 256), (256, 512), (512, 512), (256, 1024)],
 }
 
@@ -131,10 +138,14 @@ class Benchmark:
     def tiles(self) -> None:
         head = self.problem.head("hyperboloid")
         contenders = {"default": self.problem.streamed(head)}
-        for implementation in self.implementations:
-            for tile in TILES[jax.default_backend(), implementation]:
-                label = f"{implementation} {tile[0]} × {tile[1]}"
-                contenders[label] = self.problem.streamed(head, implementation=implementation, tile=tile)
+        hopper = (
+            Device.of(jax.sharding.get_abstract_mesh()).is_hopper and jax.__version_info__ >= HOPPER_SINCE
+        )
+        for name in self.implementations:
+            kind = "pallas-hopper" if hopper and name == "pallas" else name
+            for tile in TILES[jax.default_backend(), kind]:
+                label = f"{kind} {tile[0]} × {tile[1]}"
+                contenders[label] = self.problem.streamed(head, implementation=kind, tile=tile)
         self.report(f"Tiles of rows × classes, hyperboloid head: {self.problem}", contenders, "default")
 
     def scaling(self) -> dict[str, dict[int, Cost]]:
@@ -227,12 +238,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if on_cpu else SECTIONS[:-1])
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if on_cpu else SECTIONS[:-2])
     parser.add_argument("--batch", type=int, default=256 if on_cpu else 4096)
     parser.add_argument("--classes", type=int, default=131_072 if on_cpu else 1_000_000)
     parser.add_argument("--dim", type=int, nargs="+", default=[64] if on_cpu else [64, 128])
     parser.add_argument(
-        "--precision", choices=("highest", "bfloat16"), default="highest" if on_cpu else "bfloat16"
+        "--precision", choices=get_args(Precision), default="highest" if on_cpu else "bfloat16"
     )
     parser.add_argument("--rounds", type=int, default=11, help="timed calls of each contender")
     parser.add_argument(
@@ -259,11 +270,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if time.monotonic() > benchmark.deadline:
             print(f"\nLeft out, for lack of time: {section}")
         elif section == "busemann":
-            accuracy.busemann_error_by_radius(args.dim[0])
+            accuracy.link_error_by_radius(args.dim[0])
         elif section == "jobs":
             _run_jobs(args.plot and args.plot.with_name("jobs.png"))
         elif section == "traffic":
-            _run_traffic(benchmark.deadline + 45 - time.monotonic())
+            _run_apart("traffic", benchmark.deadline + 45 - time.monotonic())
+        elif section == "compiled" and absent_devices("h100", 1) is None:
+            print("\nLeft out, for lack of JAX's CUDA plugin: compiled")
+        elif section == "compiled":
+            _run_apart("cards", benchmark.deadline + 45 - time.monotonic())
         else:
             curves = getattr(benchmark, section.replace("-", "_"))()
             if curves and args.plot:
@@ -284,16 +299,18 @@ def _run_jobs(plot: Path | None) -> None:
         jobs.main(["--plot", str(plot)] if plot else [])
 
 
-def _run_traffic(seconds: float) -> None:
+def _run_apart(tool: str, seconds: float) -> None:
+    """A tool that needs no device, and a process of its own."""
     try:
         subprocess.run(
-            [sys.executable, "-m", "tools.traffic"],
+            [sys.executable, "-m", f"tools.{tool}"],
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
             cwd=Path(__file__).parents[1],
             check=True,
             timeout=seconds,
         )
     except subprocess.TimeoutExpired:
-        print("\nLeft out, for lack of time: the rest of traffic")
+        print(f"\nLeft out, for lack of time: the rest of {tool}")
 
 
 if __name__ == "__main__":

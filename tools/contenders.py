@@ -18,6 +18,7 @@ import hypdist
 from hypdist.choices import Precision
 from hypdist.heads import DistanceHead, Head
 from hypdist.heads.registry import build_head
+from hypdist.kernels import products
 from hypdist.manifolds import Poincare
 from tools.compiled import loss_and_gradients
 from tools.timing import Contender
@@ -34,8 +35,8 @@ class Problem:
     precision: Precision
 
     def __str__(self) -> str:
-        products = "bfloat16 products" if self.precision == "bfloat16" else "float32"
-        return f"batch {self.batch:,}, {self.classes:,} classes, dim {self.dim}, {products}"
+        kind = "float32" if self.precision == "highest" else f"{self.precision} products"
+        return f"batch {self.batch:,}, {self.classes:,} classes, dim {self.dim}, {kind}"
 
     @functools.cached_property
     def activations(self) -> Array:
@@ -51,33 +52,36 @@ class Problem:
         )
 
     def _product(self, left: Array, right: Array) -> Array:
-        if self.precision == "bfloat16":
+        if (
+            self.precision == "bfloat16"
+        ):  # The logits are bfloat16 too, as is usual, which halves their bytes.
             return left.astype(jnp.bfloat16) @ right.astype(jnp.bfloat16)
-        return jnp.matmul(left, right, precision="highest")
+        return products.product(left, right, (1, 0), self.precision, jnp.float32)
 
     def _dense_logits(self, table: dict[str, Array], x: Array) -> Array:
         return self._product(x, table["kernel"].T).astype(jnp.float32) + table["bias"]
 
-    def dense(self) -> Contender:
-        """x @ W.T + b, with optax's cross-entropy."""
+    def dense_loss(self) -> Callable[..., Any]:
+        """x @ W.T + b, with optax's cross-entropy, and its gradients."""
 
         def loss(table: dict[str, Array], x: Array, labels: Array) -> Array:
             return optax.softmax_cross_entropy_with_integer_labels(
                 self._dense_logits(table, x), labels
             ).mean()
 
-        return Contender(
-            jax.value_and_grad(loss, (0, 1)), (self.head("linear").table(), self.activations, self.labels)
-        )
+        return jax.value_and_grad(loss, (0, 1))
+
+    def dense(self) -> Contender:
+        return Contender(self.dense_loss(), (self.head("linear").table(), self.activations, self.labels))
 
     def bare_products(self) -> Contender:
         """The three matrix products of a dense head's forward and backward pass, with nothing between."""
 
-        def products(w: Array, x: Array) -> tuple[Array, Array]:
+        def three(w: Array, x: Array) -> tuple[Array, Array]:
             logits = self._product(x, w.T)
             return self._product(logits, w), self._product(logits.T, x)
 
-        return Contender(products, (self.head("linear").kernel[...], self.activations))
+        return Contender(three, (self.head("linear").kernel[...], self.activations))
 
     def streamed(self, head: Head, **options: Any) -> Contender:
         function = loss_and_gradients(precision=self.precision, **options)

@@ -27,7 +27,7 @@ def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
         "optax.adam",
         "fused, 8 devices",
         "dense, 8 devices",
-        "12",
+        "8",
     ):
         assert f"| {row} |" in printed
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
