@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hypdist import heads, manifolds, nn_layers, optim, testing
+    from hypdist.config.settings import Config
     from hypdist.fused import fused_step
     from hypdist.heads import lift
+    from hypdist.inference.classifier import load
     from hypdist.losses import binary_cross_entropy, cross_entropy, sample_classes, top_k
     from hypdist.optim import (
         LearnableCurvature,
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
         touched_rows,
     )
     from hypdist.sharding import Embedding, make_mesh, use_cpu_cores
-    from hypdist.training import Config, load, train
+    from hypdist.trainer import train
 
 __version__ = "0.2.0"
 
@@ -55,6 +57,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"hypdist.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'hypdist' has no attribute {name!r}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"hypdist.{_HOMES[name]}"), name)
     parts = (importlib.import_module(f"hypdist.{part}") for part in _PARTS)
     return globals().setdefault(name, next(getattr(part, name) for part in parts if name in part.__all__))
 
@@ -63,4 +67,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-_PARTS = ("sharding", "heads", "losses", "optim", "fused", "training")
+_PARTS = ("sharding", "heads", "losses", "optim", "fused")
+_HOMES = {"Config": "config.settings", "load": "inference.classifier", "train": "trainer"}

@@ -1,19 +1,6 @@
-"""The names that options take. They are apart from what they name so that `--help` need not import JAX."""
+"""The names that options take, and other small types. They are apart so that `--help` need not import JAX."""
 
-from typing import Literal
-
-HeadName = Literal[
-    "poincare",
-    "poincare-pp",
-    "hyperboloid",
-    "pv",
-    "fgg",
-    "poincare-busemann",
-    "hyperboloid-busemann",
-    "distance",
-    "linear",
-    "cosine",
-]
+from typing import Any, Literal
 
 Precision = Literal["highest", "bfloat16x3", "bfloat16"]
 
@@ -24,3 +11,8 @@ Optimizer = Literal["adam", "adagrad", "sgd"]
 Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "npz", "lines"]
 
 CardName = Literal["h100", "a100"]
+
+RowKind = Literal["text", "sparse", "dense"]
+
+Json = Any
+"""What `json.loads` gives."""

@@ -13,10 +13,10 @@ import dataclasses
 import json
 from typing import Literal
 
-import tyro
-
+from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import RecipeSettings, Row, Task, package_folder, run
 from hypdist.cli.reporting import one_line_errors
+from hypdist.config.defaults import preset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,12 +25,12 @@ class Recipe(RecipeSettings):
 
     cities: Literal[15000, 5000, 1000, 500] = 15000
     """The least population of a city."""
-    dim: int = 128
-    init_scale: float = 1.0
-    ngrams: int = 1
-    char_ngrams: int = 4
-    negatives: int | None = 2048
-    max_features: int = 500_000
+    dim: int = preset(128)
+    init_scale: float = preset(1.0)
+    ngrams: int = preset(1)
+    char_ngrams: int = preset(4)
+    negatives: int | None = preset(2048)
+    max_features: int = preset(500_000)
     checkpoint_every: int = 4000
 
 
@@ -59,4 +59,4 @@ def main(recipe: Recipe) -> None:
 
 if __name__ == "__main__":
     with one_line_errors():
-        main(tyro.cli(Recipe))
+        main(parse(Recipe))

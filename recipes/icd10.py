@@ -13,11 +13,10 @@ import dataclasses
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
-import tyro
-
+from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import RecipeSettings, Row, Task, package_folder, run
 from hypdist.cli.reporting import one_line_errors
-from hypdist.training.config import AutoInt
+from hypdist.config.defaults import is_default, preset
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,12 +26,13 @@ class Recipe(RecipeSettings):
     By default it takes 6 epochs, or 18 below dim 32, samples classes, and drops no features.
     """
 
-    dim: int = 128
-    ngrams: int = 2
-    char_ngrams: int = 0
-    label_smoothing: float = 0.0
-    batch_size: int = 512
-    negatives: int | None = AutoInt(1024)
+    dim: int = preset(128)
+    ngrams: int = preset(2)
+    char_ngrams: int = preset(0)
+    label_smoothing: float = preset(0.0)
+    feature_dropout: float = preset(0.0)
+    batch_size: int = preset(512)
+    negatives: int | None = preset(1024)
     """How many classes to sample. None scores all, as do the options that cannot go with sampling."""
 
 
@@ -55,24 +55,20 @@ def task() -> Task:
     return Task(rows, edges + [(row.id, row.label) for row in rows], {row.id: row.text for row in rows})
 
 
-def settled(recipe: Recipe) -> Recipe:
-    """With the dropout and the sampling that its run began with, as releases differ in both."""
-    from hypdist.training.defaults import filled
-    from hypdist.training.run_folder import RunFolder
+def with_possible_sampling(recipe: Recipe) -> Recipe:
+    """Its own default gives way to options that need every class's logit."""
+    from hypdist.model.kinds import HEADS
 
-    saved = RunFolder(recipe.out).saved()
-    if saved:
-        return filled(
-            recipe, {name: getattr(saved.config, name) for name in ("feature_dropout", "negatives")}
-        )
-    all_classes = recipe.loss == "binary" or recipe.label_smoothing or recipe.moves_points
-    return filled(recipe, {"feature_dropout": 0.0, "negatives": None if all_classes else recipe.negatives})
+    moves_points = HEADS.spec(vars(recipe)).moves_points
+    if is_default(recipe.negatives) and (recipe.loss != "softmax" or recipe.label_smoothing or moves_points):
+        return dataclasses.replace(recipe, negatives=None)
+    return recipe
 
 
 def main(recipe: Recipe) -> None:
-    run(settled(recipe), "icd10", task, epochs=6)
+    run(with_possible_sampling(recipe), "icd10", task, epochs=6)
 
 
 if __name__ == "__main__":
     with one_line_errors():
-        main(tyro.cli(Recipe))
+        main(parse(Recipe))

@@ -35,6 +35,7 @@ if not __package__:  # Run as a script.
 import hypdist
 from hypdist.cli.recipe import package_folder
 from hypdist.cli.reporting import one_line_errors, write_result
+from hypdist.config.settings import Placement
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.ragged import Ragged
 from hypdist.errors import UsageError, require_positive
@@ -44,7 +45,6 @@ from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.processes import on_leader
 from hypdist.sharding.rows import positions
 from hypdist.terminal import progress
-from hypdist.training.config import Placement
 from recipes import nesting, reconstruction, wordnet
 
 MAMMAL = "01861778"

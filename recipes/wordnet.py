@@ -12,15 +12,13 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
-import tyro
-
+from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import RecipeSettings, Row, Task, run
 from hypdist.cli.reporting import one_line_errors
+from hypdist.config.defaults import preset
 from hypdist.errors import UsageError
 
 DEBIAN_FOLDER = Path("/usr/share/wordnet")
-
-_CHANGED = ("dim", "negatives", "char_ngrams", "opening_words", "max_features")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,11 +27,11 @@ class Recipe(RecipeSettings):
 
     wordnet: Path = DEBIAN_FOLDER
     """WordNet 3.0's dict folder."""
-    dim: int = 256
-    negatives: int | None = 1024
-    char_ngrams: int = 0
-    opening_words: int = 8
-    max_features: int = 120_000
+    dim: int = preset(256)
+    negatives: int | None = preset(1024)
+    char_ngrams: int = preset(0)
+    opening_words: int = preset(8)
+    max_features: int = preset(120_000)
 
 
 class Synset(NamedTuple):
@@ -73,25 +71,19 @@ def task(folder: Path) -> Task:
     )
 
 
-def settled(recipe: Recipe) -> Recipe:
-    """With the defaults that its run began with, or else with what tools.compare's search found."""
-    from hypdist.training.defaults import filled
-    from hypdist.training.run_folder import RunFolder
-
-    saved = RunFolder(recipe.out).saved()
-    if saved and not saved.config.opening_words:  # From a release whose recipe had the trainer's features.
-        unset = [name for name in _CHANGED if getattr(recipe, name) == getattr(Recipe, name)]
-        recipe = dataclasses.replace(recipe, **{name: getattr(saved.config, name) for name in unset})
-    if recipe.head.endswith("busemann") and recipe.dim == Recipe.dim:
-        found = {"logit_scale": 3 * 2**1.5, "learning_rate": 0.005}
-        return filled(recipe, {name: found[name] for name in found if not saved or name not in saved.chosen})
-    return recipe
+def with_searched_defaults(recipe: Recipe) -> Recipe:
+    """What tools.compare's search found, for the heads and the dim that it found them for."""
+    found = {"logit_scale": 3 * 2**1.5, "learning_rate": 0.005}
+    if not (recipe.head.endswith("busemann") and recipe.dim == Recipe.dim):
+        return recipe
+    presets = {name: preset(value) for name, value in found.items() if name in recipe.left_open}
+    return dataclasses.replace(recipe, **presets)  # type: ignore[arg-type]
 
 
 def main(recipe: Recipe) -> None:
-    run(settled(recipe), "wordnet", lambda: task(recipe.wordnet), epochs=6)
+    run(with_searched_defaults(recipe), "wordnet", lambda: task(recipe.wordnet), epochs=6)
 
 
 if __name__ == "__main__":
     with one_line_errors():
-        main(tyro.cli(Recipe))
+        main(parse(Recipe))

@@ -14,12 +14,13 @@ from jax.sharding import AxisType
 import hypdist
 from hypdist.heads.hyperbolic import HyperbolicHead
 from hypdist.heads.hyperplane import ClampedHead
-from hypdist.heads.registry import HEADS, model_of
+from hypdist.manifolds import Hyperboloid
+from hypdist.model.kinds import HEADS
 from tools import reference
 
 ALL = list(HEADS)
 HYPERBOLIC = [name for name in ALL if name not in ("linear", "cosine")]
-CLAMPED = [name for name in ALL if issubclass(HEADS[name], ClampedHead)]
+CLAMPED = [name for name in ALL if issubclass(HEADS[name].module, ClampedHead)]
 
 
 def each(*quick):
@@ -35,7 +36,7 @@ def on_mesh(shape, names=("data", "model"), kind=AxisType.Explicit):
 
 
 def new_head(name, dim, classes, *, dtype=jnp.float32, c=1.0, tangent=True, clamp=None, **options):
-    cls = HEADS[name]
+    cls = HEADS[name].module
     options = {"rngs": nnx.Rngs(0), "param_dtype": dtype} | options
     if name in CLAMPED:
         options["clamping_factor"] = clamp
@@ -43,7 +44,7 @@ def new_head(name, dim, classes, *, dtype=jnp.float32, c=1.0, tangent=True, clam
         options.setdefault("curvature", c)
     if issubclass(cls, HyperbolicHead):
         space = "tangent" if tangent else "manifold"
-        model = model_of(name)
+        model = Hyperboloid if name == "distance" else cls.model
         return cls(model(dtype), dim + model.time_entries, classes, input_space=space, **options)
     return cls(dim + (name == "fgg"), classes, **options)
 

@@ -8,11 +8,9 @@ from hypdist.testing import simulate_devices
 
 simulate_devices(8)
 
-# The suite's time goes into compiling small programs.
+# The suite's time goes into compiling small programs. The tests that ask for `optimized` run as users do.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the commands that tests start.
-# A command that a test calls in this process would turn the cache on for all later tests.
-jax.config.update("jax_enable_compilation_cache", False)
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -20,7 +18,24 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
+    """New for each run of the suite. All its workers and commands share their compiled programs."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    root = tmp_path_factory.getbasetemp()
+    programs = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "programs"
+    for name, value in {
+        "jax_compilation_cache_dir": str(programs),
+        "jax_persistent_cache_min_compile_time_secs": 0.02,
+    }.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="module")
+def optimized():
+    jax.clear_caches()  # JAX's caches in memory do not tell the two kinds of program apart.
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

@@ -4,13 +4,19 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "hypdist"
 LAYERS = [
     {"errors", "choices", "terminal", "cores", "folders"},
+    {"parts"},
     {"manifolds", "sharding"},
     {"kernels"},
     {"heads"},
-    {"data", "losses", "optim", "nn_layers", "testing"},
-    {"fused"},
+    {"losses", "optim", "nn_layers", "testing"},
+    {"fused", "data"},
+    {"encoders"},
+    {"model"},
+    {"runs"},
+    {"inference"},
     {"training"},
-    {"plots"},
+    {"config", "diagnosis", "plots"},
+    {"trainer"},
     {"cli"},
     {"__init__", "__main__"},
 ]
@@ -29,11 +35,17 @@ def imported(path):
                     yield (*parts, "__init__")[1]
 
 
+EDGES = {
+    (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), target)
+    for path in PACKAGE.rglob("*.py")
+    for target in imported(path)
+}
+
+
 def test_imports_point_one_way():
-    edges = {
-        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), target)
-        for path in PACKAGE.rglob("*.py")
-        for target in imported(path)
-    }
-    assert ("cli", "training") in edges
-    assert {(a, b) for a, b in edges if a != b and LEVELS[a] <= LEVELS[b]} == set()
+    assert ("cli", "training") in EDGES
+    assert {(a, b) for a, b in EDGES if a != b and LEVELS[a] <= LEVELS[b]} == set()
+
+
+def test_only_the_ways_in_see_the_flat_config():
+    assert {a for a, b in EDGES if b == "config"} == {"config", "trainer", "cli", "__init__"}

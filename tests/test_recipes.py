@@ -4,15 +4,16 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
-import tyro
 
+from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import Row, Task, configure, split
+from hypdist.config.defaults import preset
+from hypdist.config.jobs import job_of
 from hypdist.data import formats
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
-from hypdist.training.preparation import prepare
-from hypdist.training.run_folder import RunFolder
 from recipes import geonames, icd10, nesting, reconstruction, taxonomy, wordnet
+from tests.small_run import pretend_saved
 
 
 def cities():
@@ -46,27 +47,18 @@ def test_a_recipe_runs_sharded_and_shows_predictions(tmp_path, capsys):
     assert written == [row.text.strip() for row in split(icd10.task().rows, tune=False)[0]]
 
 
-def test_a_run_keeps_the_values_that_its_recipe_once_fixed(tmp_path):
-    task = Task([Row(str(i), f"class{i % 3}", f"word{i % 3}") for i in range(30)], [("class0", "top")], {})
+TASK = Task([Row(str(i), f"class{i % 3}", f"word{i % 3}") for i in range(30)], [("class0", "top")], {})
+
+
+def test_a_recipes_defaults_come_before_the_datas_and_after_a_resumed_runs(tmp_path):
     recipe = icd10.Recipe(out=tmp_path / "run", head="fgg", dim=8)
-
-    def record(recipe):
-        return prepare(configure(icd10.settled(recipe), "made-up", task, 6), folder.saved()).record
-
-    folder = RunFolder(recipe.out)
-    new, old = (
-        record(recipe),
-        record(
-            dataclasses.replace(
-                recipe, negatives=None, logit_scale=3.0, learning_rate=0.02, epochs=6, feature_dropout=0.1
-            )
-        ),
-    )
-    assert (new.config.logit_scale, new.config.epochs, new.config.feature_dropout) == (30, 18, 0)
-    assert new.config.negatives == 1024
-    folder.write(old)
-    (folder.checkpoints / "6").mkdir(parents=True)
-    assert record(recipe).config == old.config
+    began = pretend_saved(configure(recipe, "made-up", TASK, 6)).spec
+    expected = {"logit_scale": 30, "steps": 18, "feature_dropout": 0, "negatives": 1024, "char_ngrams": 0}
+    assert began.settings().items() >= expected.items()
+    later = dataclasses.replace(recipe, negatives=preset(7), feature_dropout=preset(0.5))
+    assert job_of(configure(later, "made-up", TASK, 1)).record.spec == began
+    with pytest.raises(ValueError, match="negatives 1024, not 7"):
+        job_of(configure(dataclasses.replace(recipe, negatives=7), "made-up", TASK, 6))
 
 
 @pytest.mark.parametrize(
@@ -74,30 +66,21 @@ def test_a_run_keeps_the_values_that_its_recipe_once_fixed(tmp_path):
     ["--negatives None", "--loss binary", "--label-smoothing 0.1", "--head poincare --learn-curvature"],
 )
 def test_the_icd10_recipe_scores_all_classes_where_asked_or_needed(tmp_path, flags):
-    recipe = icd10.settled(tyro.cli(icd10.Recipe, args=["--out", str(tmp_path), *flags.split()]))
-    recipe.check()
-    assert recipe.negatives is None
-    assert icd10.settled(tyro.cli(icd10.Recipe, args=["--out", str(tmp_path)])).negatives == 1024
+    def negatives(*args):
+        recipe = icd10.with_possible_sampling(parse(icd10.Recipe, ["--out", str(tmp_path / "run"), *args]))
+        return job_of(configure(recipe, "made-up", TASK, 6)).record.spec.model.loss.sampled_classes
+
+    assert (negatives(*flags.split()), negatives()) == (0, 1024)
 
 
-@pytest.mark.parametrize("began", [{}, {"dim": 128, "negatives": 2048, "char_ngrams": 4, "opening_words": 0}])
-def test_a_wordnet_run_resumes_with_the_defaults_that_it_began_with(tmp_path, began):
-    task = Task([Row(str(i), f"class{i % 3}", f"word{i % 3}") for i in range(30)], [("class0", "top")], {})
-    folder = RunFolder(tmp_path / "run")
-
-    def record(**options):
-        recipe = wordnet.settled(wordnet.Recipe(out=tmp_path / "run", **options))
-        return prepare(configure(recipe, "made-up", task, 6), folder.saved()).record
-
-    first = record(**began)
-    assert (first.config.learning_rate == 0.005) == (not began)
-    (folder.checkpoints / "1").mkdir(parents=True)
-    folder.write(first)
-    for _ in range(2):
-        folder.write(again := record())
-        assert again.config == first.config
-    with pytest.raises(ValueError, match="not 64"):
-        record(dim=64)
+@pytest.mark.parametrize(
+    "options, found", [({}, True), ({"dim": 128}, False), ({"learning_rate": 0.02}, False)]
+)
+def test_wordnets_searched_rate_holds_only_where_it_was_found(tmp_path, options, found):
+    recipe = wordnet.with_searched_defaults(wordnet.Recipe(out=tmp_path / "run", **options))
+    assert (
+        job_of(configure(recipe, "made-up", TASK, 6)).record.spec.schedule.learning_rate == 0.005
+    ) == found
 
 
 def test_wordnets_lines(tmp_path):

@@ -14,8 +14,8 @@ from jax import Array
 import hypdist
 from hypdist.choices import Precision
 from hypdist.heads import Head
-from hypdist.heads.registry import HEADS, build_head
 from hypdist.manifolds.unit import clamp_limit
+from hypdist.model.kinds import HEADS, build_head
 from tools import reference
 from tools.compiled import loss_and_gradients
 from tools.timing import print_table

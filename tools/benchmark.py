@@ -30,9 +30,9 @@ import hypdist
 from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.hyperplane import ClampedHead
-from hypdist.heads.registry import HEADS
 from hypdist.kernels.job import Device
 from hypdist.kernels.selection import HOPPER_SINCE
+from hypdist.model.kinds import HEADS
 from hypdist.sharding.cards import absent_devices
 from hypdist.sharding.mesh import with_auto_axes
 from tools import accuracy
@@ -103,7 +103,7 @@ class Benchmark:
             contenders = self.unclamped(problem) | {"three bare products": problem.bare_products()}
             contenders |= problem.hyperbolix("poincare-pp")
             for name in HEADS:
-                if issubclass(HEADS[name], ClampedHead) and problem is self.problem:
+                if issubclass(HEADS[name].module, ClampedHead) and problem is self.problem:
                     contenders |= self.streamed(problem, name, clamp=True)
             if jax.device_count() > 1:
                 contenders |= self.sharded(problem, self.unclamped)

@@ -25,7 +25,7 @@ from flax import nnx
 
 import hypdist
 from hypdist.choices import CardName, Precision
-from hypdist.heads.registry import build_head
+from hypdist.model.kinds import build_head
 from hypdist.sharding.cards import CARDS, absent_devices
 from hypdist.sharding.mesh import with_auto_axes
 from tools.compiled import loss_and_gradients, temporary_bytes

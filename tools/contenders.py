@@ -17,9 +17,9 @@ from jax import Array
 import hypdist
 from hypdist.choices import Precision
 from hypdist.heads import DistanceHead, Head
-from hypdist.heads.registry import build_head
 from hypdist.kernels import products
 from hypdist.manifolds import Poincare
+from hypdist.model.kinds import build_head
 from tools.compiled import loss_and_gradients
 from tools.timing import Contender
 

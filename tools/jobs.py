@@ -32,13 +32,19 @@ QUICK = "--char-ngrams 0 --feature-dropout 0 --negatives 256"
 """For the curve of accuracy against time. They were chosen on ICD-10-CM's tuning rows."""
 EPOCHS = (2, 3, 4, 6)
 
-PREPARE = """import sys, time, jax
-from hypdist.training.preparation import Cache, Config, Reading, prepare, read_corpus
+PREPARE = """import sys, time, jax, hypdist
+from pathlib import Path
+from hypdist.data import cache, corpus, rows
+try:
+    from hypdist.config.jobs import job_of
+    prepare = lambda config: job_of(config).training_data()
+except ImportError:  # In a --before of format 2.
+    from hypdist.training.preparation import prepare
 jax.devices()
 started = time.perf_counter()
-read_corpus(Cache(), sys.argv[1], Reading(), "train")
+corpus.from_files(cache.Cache(), Path(sys.argv[1]), rows.Reading())
 read = time.perf_counter()
-prepare(Config(train=sys.argv[1], out="run"))
+prepare(hypdist.Config(train=sys.argv[1], out="run"))
 print(read - started, time.perf_counter() - read)
 """
 

@@ -23,7 +23,8 @@ from typing import Any
 import numpy as np
 
 import hypdist
-from hypdist.training.run_folder import RunFolder
+from hypdist.runs.folder import RunFolder
+from hypdist.sharding.table import tables_in
 from tools import launch
 
 STEPS = 60
@@ -77,7 +78,7 @@ class Trial:
 
     def weights(self, name: str) -> np.ndarray:
         model = hypdist.load(self.folder / name).model
-        arrays = [*model.head.get_weights().values(), *model.encoder.get_weights().values()]
+        arrays = [array for table in tables_in(model).values() for array in table.get_weights().values()]
         return np.concatenate([array.ravel() for array in arrays])
 
 

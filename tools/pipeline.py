@@ -18,10 +18,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hypdist.config.jobs import job_of
+from hypdist.config.settings import Config
 from hypdist.data.batches import batches
 from hypdist.sharding.processes import Share
-from hypdist.training.config import Config
-from hypdist.training.preparation import prepare
 from tools.timing import print_table
 
 WORDS, BATCH, STEPS = 12, 1024, 1000
@@ -37,21 +37,21 @@ def write_rows(path: Path, count: int) -> None:
 
 
 def measure(path: Path) -> list[str]:
-    heap = [0]
+    heap, done = [0], threading.Event()
 
     def watch() -> None:  # Mapped files are left out: the system takes their pages back as it needs them.
-        while True:
+        while not done.wait(0.1):
             heap[0] = max(heap[0], int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]))
-            time.sleep(0.1)
 
     threading.Thread(target=watch, daemon=True).start()
     config = Config(train=path, out=path.parent / "run", cache=path.parent, max_features=200_000)
     started = time.perf_counter()
-    data = prepare(config, None, False, None, None).train
+    data = job_of(config).training_data()
     seconds = time.perf_counter() - started
     stream = batches(data, BATCH, Share(), range(STEPS), seed=0)
     started = time.perf_counter()
     examples = sum(int(np.sum(batch.labels[:, 0] >= 0)) for batch in stream)
+    done.set()
     return [f"{seconds:.1f}", f"{heap[0] / 1024:,.0f}", f"{examples / (time.perf_counter() - started):,.0f}"]
 
 

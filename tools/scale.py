@@ -20,16 +20,18 @@ import jax
 import numpy as np
 
 import hypdist
+from hypdist.config.jobs import job_of
+from hypdist.config.resolution import planned
+from hypdist.config.settings import Architecture
 from hypdist.data.batches import Batch, batches
 from hypdist.data.features import Packed
+from hypdist.diagnosis.planning import FEATURES_A_ROW, abstract_run, cost
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.record import Record
+from hypdist.runs.spec import RunSpec
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.processes import Share
-from hypdist.training.config import Architecture
-from hypdist.training.planning import FEATURES_A_ROW, abstract_run, cost
-from hypdist.training.preparation import prepare
-from hypdist.training.record import Record
-from hypdist.training.run_folder import RunFolder
-from hypdist.training.state import Blueprint
+from hypdist.training.state import training_blueprint
 from hypdist.training.step import compiled_step
 from tools.timing import print_table
 from tools.usage import measured
@@ -37,15 +39,18 @@ from tools.usage import measured
 BATCH, DIM, NEGATIVES, FEATURES = 256, 32, 8192, 10_000
 
 
-def architecture(head: str) -> Architecture:
-    return Architecture(head=head, dim=DIM, batch_size=BATCH, negatives=NEGATIVES)  # type: ignore[arg-type]
+def spec(head: str) -> RunSpec:
+    return planned(Architecture(head=head, dim=DIM, batch_size=BATCH, negatives=NEGATIVES))
 
 
 def step_times(runs: Sequence[tuple[Record, Iterator[Batch]]], rounds: int) -> list[float]:
     """Median seconds. The runs take turns, and each step has a new batch, so no row is in cache."""
     with jax.set_mesh(mesh := with_auto_axes(hypdist.make_mesh(1, 1))):
-        blueprints = [Blueprint(record, mesh, None, training=True) for record, _ in runs]
-        steps, states = list(map(compiled_step, blueprints)), [one.initial() for one in blueprints]
+        blueprints = [training_blueprint(record, mesh) for record, _ in runs]
+        steps, states = (
+            [compiled_step(one, seed=0) for one in blueprints],
+            [one.initial() for one in blueprints],
+        )
         times = np.zeros((rounds, len(runs)))
         for turn, index in np.ndindex(times.shape):
             inputs = next(runs[index][1]), np.zeros(1, np.int32)
@@ -63,14 +68,17 @@ def made_up_run(head: str, classes: int) -> tuple[Record, Iterator[Batch]]:
             bags = Packed(ids, np.ones(len(ids), np.float32), np.full(BATCH, FEATURES_A_ROW, np.int32))
             yield Batch(bags, rng.integers(classes, size=(BATCH, 1), dtype=np.int32))
 
-    return abstract_run(architecture(head), classes, FEATURES), stream()
+    return abstract_run(spec(head), classes, FEATURES), stream()
 
 
 def against_the_full_softmax(run: Path, rounds: int) -> None:
-    config, runs = RunFolder(run).read().config, []
+    runs = []
+    config = hypdist.Config.from_file(RunFolder(run).repeat, out=run / "unused")
     for negatives in (None, config.negatives):
-        record, _, data, _ = prepare(dataclasses.replace(config, negatives=negatives))
-        runs.append((record, batches(data, config.batch_size, Share(), range(rounds), seed=0)))
+        job = job_of(dataclasses.replace(config, negatives=negatives))
+        runs.append(
+            (job.record, batches(job.training_data(), config.batch_size, Share(), range(rounds), seed=0))
+        )
     full, sampled = step_times(runs, rounds)
     print_table(
         f"A whole step of {run.name}, ms",
@@ -100,8 +108,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     head, rng = args.heads[0], np.random.default_rng(0)
-    planned = cost(abstract_run(architecture(head), args.classes, FEATURES), hypdist.make_mesh(1, 1))
-    held = (planned.parameters + planned.optimizer_state) / 2**30
+    planned_cost = cost(abstract_run(spec(head), args.classes, FEATURES), hypdist.make_mesh(1, 1))
+    held = (planned_cost.parameters + planned_cost.optimizer_state) / 2**30
     with tempfile.TemporaryDirectory() as scratch:
         with (Path(scratch) / "rows.txt").open("w") as file:
             print(25_000, FEATURES, args.classes, file=file)

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 
 import hypdist
-from hypdist.heads.registry import HEADS, build_head
+from hypdist.model.kinds import HEADS, build_head
 from hypdist.sharding.traffic import collective_bytes
 from tools.compiled import compile_abstract, train_step
 from tools.timing import print_table

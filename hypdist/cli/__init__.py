@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import tyro
 
 from hypdist.cli.doctor import Doctor
 from hypdist.cli.evaluate import Evaluate
 from hypdist.cli.export import Export
+from hypdist.cli.parsing import parse
 from hypdist.cli.plan import Plan
 from hypdist.cli.plot import Plot
 from hypdist.cli.predict import Predict
 from hypdist.cli.reporting import one_line_errors
 from hypdist.cli.train import Train
 
-VERBS: dict[str, Any] = {
+
+class Verb(Protocol):
+    def run(self) -> None: ...
+
+
+VERBS: dict[str, Callable[..., Verb]] = {
     "train": Train,
     "eval": Evaluate,
     "predict": Predict,
@@ -28,6 +35,13 @@ VERBS: dict[str, Any] = {
 
 
 def main(args: Sequence[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else list(args)
     with one_line_errors():
-        description = "Train and use classifiers with sharded hyperbolic heads."
-        tyro.extras.subcommand_cli_from_dict(VERBS, prog="hypdist", description=description, args=args).run()
+        if args[:1] == ["train"]:
+            verb: Verb = parse(Train, args[1:], prog="hypdist train")
+        else:
+            description = "Train and use classifiers with sharded hyperbolic heads."
+            verb = tyro.extras.subcommand_cli_from_dict(
+                VERBS, prog="hypdist", description=description, args=args
+            )
+        verb.run()

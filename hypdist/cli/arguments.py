@@ -5,18 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, cast
 
 import tyro
 
 from hypdist.cli.reporting import reserve_standard_output
 from hypdist.cli.startup import start
+from hypdist.config.settings import Placement, values_of
 from hypdist.data.rows import Reading, numbered
-from hypdist.training.config import Placement, values_of
 
 if TYPE_CHECKING:
     from hypdist.data.batches import Dataset
-    from hypdist.training.inference import Classifier
+    from hypdist.inference.ranker import Ranker
 
 Run = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
 File = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FILE")]
@@ -30,15 +30,19 @@ class Trained(Placement):
     checkpoint: str = "latest"
     """latest, best, or a step."""
 
-    def load(self, *, head_only: bool = False) -> Classifier:
-        from hypdist.training import inference
+    def load(self, *, head_only: bool = False) -> Ranker:
+        from hypdist.encoders.own import OwnCode
+        from hypdist.inference.loading import Checkpoint, open_head, open_run
 
         if self.coordinator or self.cluster:
             reserve_standard_output()
         start(self, getattr(self, "cache", None))
-        checkpoint: Any = int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
-        load = inference.load_head if head_only else inference.load
-        return load(self.run_dir, mesh=self.make_mesh(), checkpoint=checkpoint)
+        checkpoint = cast(
+            Checkpoint, int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
+        )
+        if head_only:
+            return open_head(self.run_dir, self.make_mesh(), checkpoint)
+        return open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,13 +50,13 @@ class WithHierarchy(Trained):
     hierarchy: Path | None = None
     """A table of the labels' child and parent. Default: the run's."""
 
-    def load(self, *, head_only: bool = False) -> Classifier:
+    def load(self, *, head_only: bool = False) -> Ranker:
         from hypdist.data.hierarchy import Hierarchy
 
         hierarchy = self.hierarchy and Hierarchy.read(self.hierarchy)
-        classifier = super().load(head_only=head_only)
-        record = dataclasses.replace(classifier._record, hierarchy=hierarchy or classifier._record.hierarchy)
-        return dataclasses.replace(classifier, _record=record)
+        ranker = super().load(head_only=head_only)
+        record = dataclasses.replace(ranker.record, hierarchy=hierarchy or ranker.record.hierarchy)
+        return dataclasses.replace(ranker, record=record)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,14 +66,14 @@ class Scoring(Reading, Trained):
     cache: Path | None = None
     """Where compiled programs are kept, and where several processes keep the prepared file."""
 
-    def datasets(self, classifier: Classifier, *, labelled: bool) -> Iterator[Dataset]:
+    def datasets(self, ranker: Ranker, *, labelled: bool) -> Iterator[Dataset]:
         """The file, read with the run's column options where none are given."""
         from hypdist.data.cache import Cache
 
-        trained = Reading(**values_of(Reading, classifier._record.config) | {"format": None})
+        trained = dataclasses.replace(ranker.record.origin.reading, format=None)
         options = values_of(
             Reading, Reading() if not labelled and numbered(trained.wanted(False)) else trained
         )
         options |= {name: value for name, value in values_of(Reading, self).items() if value is not None}
-        inputs = dataclasses.replace(classifier._inputs, cache=Cache(self.cache))
+        inputs = dataclasses.replace(ranker.inputs, cache=Cache(self.cache))
         return inputs.of_file(self.file, Reading(**options), labelled)

@@ -10,7 +10,7 @@ from pathlib import Path
 from hypdist.cli.arguments import Flag
 from hypdist.cli.reporting import reserve_standard_output, write_result
 from hypdist.cli.startup import start
-from hypdist.training.config import Placement
+from hypdist.config.settings import Architecture, Placement
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,14 +27,17 @@ class Doctor(Placement):
     def run(self) -> None:
         from absl import logging
 
-        from hypdist.training.checkup import examine
+        from hypdist.config.resolution import planned
+        from hypdist.diagnosis.checkup import examine
 
         logging.set_verbosity(logging.FATAL)  # Orbax logs tracebacks for faults that are reported anyway.
         if self.coordinator or self.cluster:
             reserve_standard_output()
         start(self, self.cache)
         checks = []
-        for check in examine(self, self.out, self.cache):
+        for check in examine(
+            self.make_mesh, bool(self.simulate), planned(Architecture(dim=8)), self.out, self.cache
+        ):
             checks.append(check)
             if not self.json:
                 remedy = "" if check.ok else f"\n{'':21}Remedy: {check.remedy}"

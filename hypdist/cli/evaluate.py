@@ -17,7 +17,7 @@ class Evaluate(Scoring, WithHierarchy):
     """Print one JSON object."""
 
     def run(self) -> None:
-        classifier = self.load()
-        metrics = classifier._evaluate(self.datasets(classifier, labelled=True))
+        ranker = self.load()
+        metrics = ranker.evaluate(self.datasets(ranker, labelled=True))
         table = "\n".join(f"{name:15} {round(value, 4)}" for name, value in metrics.items())
         write_result(json.dumps(metrics) if self.json else table)

@@ -19,4 +19,6 @@ class Export(Trained):
     """A new or empty folder."""
 
     def run(self) -> None:
-        self.load().export(self.out)
+        from hypdist.inference.classifier import Classifier
+
+        Classifier(self.load()).export(self.out)

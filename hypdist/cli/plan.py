@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from typing import Any
 
-from hypdist.choices import CardName
+from hypdist.choices import CardName, Json
 from hypdist.cli.arguments import Flag
+from hypdist.config.settings import Architecture, mesh_shape
 from hypdist.errors import UsageError, require_positive
-from hypdist.training.config import Architecture, mesh_shape
 
 _COLUMNS = ("parameters", "optimizer_state", "temporaries", "total", "communicated")
 
@@ -51,14 +50,17 @@ class Plan(Architecture):
             else [(n, count // n) for n in range(1, count + 1) if count % n == 0]
         )
 
+        from hypdist.config.resolution import planned
+        from hypdist.diagnosis import planning
         from hypdist.sharding import cards
         from hypdist.sharding.mesh import devices_or_stand_ins, make_mesh
-        from hypdist.training import planning
 
         devices = (self.device and cards.absent_devices(self.device, count)) or devices_or_stand_ins(count)
         platform = "gpu" if self.device else devices[0].platform
-        record = planning.abstract_run(self, self.classes, self.features, platform)
-        costs = [planning.cost(record, make_mesh(*shape, devices=devices)) for shape in shapes]
+        record = planning.abstract_run(planned(self, platform), self.classes, self.features)
+        costs = [
+            planning.cost(record, make_mesh(*shape, devices=devices), self.implementation) for shape in shapes
+        ]
         memory = self.memory or (self.device and cards.CARDS[self.device].memory_gib)
         best = planning.suggest(costs, (memory or math.inf) * 2**30)
         meshes = [
@@ -75,7 +77,7 @@ class Plan(Architecture):
         }
         print(json.dumps(answer) if self.json else self._text(answer, memory))
 
-    def _text(self, answer: dict[str, Any], memory: float | None) -> str:
+    def _text(self, answer: dict[str, Json], memory: float | None) -> str:
         from rich.filesize import decimal
 
         lines = [f"{'each device':12}" + "".join(f"{name.replace('_', ' '):>17}" for name in _COLUMNS)]

@@ -19,7 +19,7 @@ class Predict(Scoring):
 
     def run(self) -> None:
         require_positive(top_k=self.top_k)
-        classifier = self.load()
-        for dataset in self.datasets(classifier, labelled=False):
-            predictions = classifier._predict([dataset], self.top_k)
+        ranker = self.load()
+        for dataset in self.datasets(ranker, labelled=False):
+            predictions = ranker.predict([dataset], self.top_k)
             write_result("\n".join(json.dumps(one._asdict(), ensure_ascii=False) for one in predictions))

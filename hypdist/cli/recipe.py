@@ -13,15 +13,17 @@ from typing import NamedTuple
 
 import filelock
 
+from hypdist.cli.parsing import FromFile
 from hypdist.cli.reporting import write_result
 from hypdist.cli.startup import start
+from hypdist.config.defaults import preset
+from hypdist.config.settings import Config, Settings, values_of
 from hypdist.errors import UsageError
 from hypdist.terminal import console
-from hypdist.training.config import Config, Settings, values_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RecipeSettings(Settings):
+class RecipeSettings(FromFile):
     tune: bool = False
     """Evaluate on another tenth, kept out of training, and leave the held-out rows unseen."""
 
@@ -55,7 +57,7 @@ def split(rows: list[Row], tune: bool) -> tuple[list[Row], list[Row]]:
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Path:
     """Of the processes that share the folder, the first writes the file, and the rest leave it as it is."""
-    from hypdist.training.run_folder import replace
+    from hypdist.runs.folder import replace
 
     csv.writer(text := io.StringIO(), "excel-tab", lineterminator="\n").writerows([header, *rows])
     content = text.getvalue().encode()
@@ -71,18 +73,13 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]
 
 def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
     """Writes the task's files into NAME-data beside the run folder. `epochs` is the default at a wide dim."""
+    from hypdist.config.schedule import epoch_factor
     from hypdist.folders import default_cache
-    from hypdist.training import defaults
-    from hypdist.training.run_folder import RunFolder
+    from hypdist.runs.folder import RunFolder
 
     folder, settings = RunFolder(recipe.out), values_of(Settings, recipe)
-    left_open, saved = defaults.left_open(recipe), folder.saved()
-    if "epochs" in left_open:
-        settings["epochs"] = epochs * defaults.epoch_factor(recipe.dim)
-    if saved:  # A run from a release whose recipes fixed these for every head and dim keeps them.
-        fixed = {"logit_scale": 3.0, "learning_rate": 0.02, "epochs": epochs}.items()
-        kept = {key: value for key, value in fixed if getattr(saved.config, key) == value}
-        settings |= {key: kept[key] for key in left_open if key in kept and key not in saved.chosen}
+    if recipe.epochs is None and recipe.steps is None:
+        settings["epochs"] = preset(epochs * epoch_factor(recipe.dim))
     train, held_out = split(task.rows, recipe.tune)
     beside = recipe.out.parent if folder.local else recipe.cache or default_cache()
     data = beside / f"{name}{'-tuning' * recipe.tune}-data"
@@ -96,8 +93,8 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
 
 def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
     """Trains as `configure` says, and shows the score and some predictions, and draws the run."""
-    from hypdist.training.run_folder import RunFolder
-    from hypdist.training.trainer import train
+    from hypdist.runs.folder import RunFolder
+    from hypdist.trainer import train
 
     recipe.check()  # Bad options are reported before any file is written.
     start(recipe, recipe.cache)
@@ -106,10 +103,9 @@ def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs
     classifier = train(configure(recipe, name, task, epochs))
 
     _, held_out = split(task.rows, recipe.tune)
-    logged = [line for line in RunFolder(recipe.out).logged() if "valid/r@1" in line]
-    scores = (
-        f"top-1 {logged[-1]['valid/r@1']:.1%}, top-5 {logged[-1]['valid/r@5']:.1%}" if logged else "no score"
-    )
+    folder = RunFolder(recipe.out)
+    found = folder.validation(folder.latest_step())
+    scores = f"top-1 {found['r@1']:.1%}, top-5 {found['r@5']:.1%}" if found else "no score"
     write_result(f"{scores} on {len(held_out):,} unseen rows")
     shown = held_out[:: len(held_out) // 4]
     for row, prediction in zip(shown, classifier.predict([row.text for row in shown], 3), strict=True):
@@ -121,6 +117,8 @@ def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs
         from hypdist.plots.saving import save_pictures
 
         try:
-            write_result(f"\npictures: {', '.join(map(str, save_pictures(recipe.out, lambda: classifier)))}")
+            write_result(
+                f"\npictures: {', '.join(map(str, save_pictures(recipe.out, lambda: classifier._ranker)))}"
+            )
         except UsageError as error:  # A finished run may be read-only.
             console().print(f"warning: {error}")

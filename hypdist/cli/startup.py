@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
+from hypdist.config.settings import Placement
 from hypdist.errors import UsageError
-from hypdist.training.config import Placement
 
 
 def start(placement: Placement, cache: Path | None) -> None:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
-from hypdist import training
 from hypdist.cli.arguments import File
+from hypdist.cli.parsing import FromFile
 from hypdist.cli.startup import start
-from hypdist.training.config import Config
+from hypdist.config.settings import Config
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Train(Config):
+class Train(FromFile, Config):
     """Train a classifier. Repeating the command resumes it."""
 
     train: File
@@ -20,6 +20,8 @@ class Train(Config):
     def run(self) -> None:
         from absl import logging
 
+        from hypdist.trainer import train
+
         logging.set_verbosity(logging.FATAL)  # Orbax logs tracebacks for faults that are reported anyway.
         start(self, self.cache)
-        training.train(self)
+        train(self)

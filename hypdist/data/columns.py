@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,9 +13,7 @@ from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 from hypdist.errors import UsageError
-
-SMALL = 20_000
-"""With fewer rows, a model fits the noise in its many weak features unless they are played down."""
+from hypdist.parts import SMALL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Columns:
     tells of a label; rows are then sparse, with length 1.
     """
 
-    terms: list[int]
+    terms: Sequence[int]
     scale: list[float]
     mean: list[float] | None
     width: int | None

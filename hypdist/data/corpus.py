@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from hypdist.choices import RowKind
 from hypdist.data import files, formats
 from hypdist.data.cache import Append, Cache, Offsets, file_stamps
 from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Kind, Label, Reading, Row, kind_of
+from hypdist.data.rows import Label, Reading, Row, kind_of
 from hypdist.errors import UsageError
 from hypdist.terminal import progress
 
@@ -41,7 +42,7 @@ class Names:
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     source: str
-    kind: Kind
+    kind: RowKind
     names: Sequence[Label]
     """What each number in `labels` stands for. A range, where a header gave the label count."""
     labels: Ragged

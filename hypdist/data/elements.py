@@ -24,6 +24,9 @@ from hypdist.sharding.processes import Share
 
 SOURCE = "the data set"
 
+GrainDataset = Any
+"""A `MapDataset` or an `IterDataset`, or any other collection of examples."""
+
 
 def as_labels(value: Any) -> list[Label]:
     """One label, several, or None."""

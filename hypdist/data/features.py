@@ -15,6 +15,9 @@ from hypdist.data.ragged import Ragged
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import Share
 
+EncoderInput = Any
+"""A pytree of arrays, each with a row for each example."""
+
 
 class Features(Protocol):
     def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Any:

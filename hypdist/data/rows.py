@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from hypdist.choices import Format
+from hypdist.choices import Format, RowKind
 from hypdist.errors import UsageError
 
 MAX_LINE = 2**24
@@ -20,8 +20,6 @@ MAX_ID = 2_000_000_000
 
 Label = str | int
 """Two labels are the same if they are written the same: 7 and "7", but not "007"."""
-
-Kind = Literal["text", "sparse", "dense"]
 
 
 class Sparse(NamedTuple):
@@ -37,7 +35,7 @@ class Row(NamedTuple):
     """The label count in the file's header, if it has one."""
 
 
-def kind_of(content: Any) -> Kind:
+def kind_of(content: Any) -> RowKind:
     return "text" if isinstance(content, str) else "sparse" if isinstance(content, Sparse) else "dense"
 
 

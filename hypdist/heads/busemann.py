@@ -10,44 +10,30 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
+from hypdist.heads.hyperbolic import HyperbolicHead
+from hypdist.heads.spec import HyperbolicSpec, Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Logarithm
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, Poincare
-from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.vectors import norm
+from hypdist.parts import Statistics, Values
 from hypdist.sharding.draws import Draw
-from hypdist.sharding.layout import Axes
-from hypdist.sharding.mesh import MODEL
 
 
 class BusemannHead(HyperbolicHead):
     """logit = bias − exp(log_scale) · B(x), where B is the Busemann function of the ideal point ẑ.
 
     z is a row of `kernel` (classes, dim); `log_scale` and `bias` are (classes,). The arguments are those
-    of `HyperplaneHead`, without the clamp.
+    of `ClampedHead`, without the clamp.
     """
 
     class_dims: ClassVar[dict[str, int]] = {"kernel": 0, "log_scale": 0, "bias": 0}
     link = Logarithm()
 
-    def __init__(
-        self,
-        manifold_module: Hyperbolic,
-        in_dim: int,
-        out_dim: int,
-        *,
-        rngs: nnx.Rngs,
-        input_space: InputSpace = "manifold",
-        param_dtype: DTypeLike = jnp.float32,
-        class_axis: Axes = MODEL,
-    ) -> None:
-        super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
-        self.kernel = self.class_param(
-            "kernel", Draw("normal", self.dim**-0.5), (self.dim,), rngs, param_dtype
-        )
-        self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, param_dtype)
+    def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
+        self.kernel = self.class_param("kernel", Draw("normal", self.dim**-0.5), (self.dim,), rngs, dtype)
+        self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, dtype)
         self.log_scale = self.bias.replace(_log_length(self.kernel[...]))
 
     def planes(self, rows: Rows, c: Array) -> Planes:
@@ -74,3 +60,16 @@ class HypRegressionHyperboloidBusemann(BusemannHead):
     """The Busemann head on the hyperboloid (Chen et al. 2026)."""
 
     model = Hyperboloid
+
+
+class PoincareBusemannSpec(HyperbolicSpec):
+    module: ClassVar[type[BusemannHead]] = HypRegressionPoincareBusemann
+    tuning = Tuning((2, 3), (0.75, 1), 0.1)
+
+    def defaults(self, data: Statistics) -> Values:
+        # The rules for small data were chosen with the rows as they are drawn.
+        return super().defaults(data) | ({"init_scale": 1.0} if data.small else {})
+
+
+class HyperboloidBusemannSpec(PoincareBusemannSpec):
+    module = HypRegressionHyperboloidBusemann

@@ -12,13 +12,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
-from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
+from hypdist.heads.base import Head
+from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared
+from hypdist.heads.spec import HyperbolicSpec, Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Acosh
 from hypdist.kernels.tile import Planes
+from hypdist.manifolds import Hyperboloid
 from hypdist.manifolds.base import Hyperbolic
-from hypdist.manifolds.parameters import Curvature, ManifoldParam, follow
+from hypdist.manifolds.parameters import Curvature, LearnableCurvature, follow
 from hypdist.manifolds.unit import Points
+from hypdist.parts import Statistics
 from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
@@ -28,7 +32,7 @@ class DistanceHead(HyperbolicHead):
     """logit = −dist(x, p), for a row p of `prototypes` (classes, in_dim), on any of the three manifolds.
 
     `prototypes` is a `ManifoldParam`, whose spatial coordinates are drawn N(0, `init_scale`²). `curvature`
-    is as in `HypRegressionPoincare`, and the other arguments as in `HyperplaneHead`.
+    is as in `HypRegressionPoincare`, and the other arguments as in `ClampedHead`.
     """
 
     class_dims: ClassVar[dict[str, int]] = {"prototypes": 0}
@@ -47,14 +51,15 @@ class DistanceHead(HyperbolicHead):
         param_dtype: DTypeLike = jnp.float32,
         class_axis: Axes = MODEL,
     ) -> None:
-        super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
         require_positive(init_scale=init_scale)
-        self.curvature = follow(curvature)
-        point = functools.partial(ManifoldParam, manifold=manifold_module, curvature=self.curvature)
-        draw, dtype = Draw("normal", init_scale), jnp.promote_types(param_dtype, jnp.float32)
-        self.prototypes = self.class_param("prototypes", draw, (in_dim,), rngs, dtype, point)
+        self.curvature, self.init_scale = follow(curvature), init_scale
+        shared = Shared(rngs=rngs, input_space=input_space, param_dtype=param_dtype, class_axis=class_axis)
+        super().__init__(manifold_module, in_dim, out_dim, **shared)
+
+    def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
+        self.prototypes = self.point_param("prototypes", Draw("normal", self.init_scale), rngs, dtype)
         self.prototypes.set_value(
-            _projected(manifold_module, self.prototypes[...], self.resolve_curvature(None))
+            _projected(self.manifold, self.prototypes[...], self.resolve_curvature(None))
         )
 
     def points(self, x: Array, c: Array) -> Points:
@@ -71,3 +76,21 @@ class DistanceHead(HyperbolicHead):
 def _projected(manifold: Hyperbolic, drawn: Array, c: Array) -> Array:
     """On the manifold, but for the padding's rows of zeros."""
     return jnp.where(drawn.any(axis=1, keepdims=True), manifold.proj(drawn, c), 0).astype(drawn.dtype)
+
+
+class DistanceSpec(HyperbolicSpec):
+    module = DistanceHead
+    tuning = Tuning((8, 8), (1.5, 3), 1, "bfloat16x3")  # Near classes differ by a small part of a product.
+    has_points = True
+
+    def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
+        return DistanceHead(
+            *(Hyperboloid(), self.dim + 1, classes),
+            rngs=rngs,
+            input_space="tangent",
+            curvature=curvature,
+            init_scale=0.01 * self.init_scale,
+        )
+
+    def unused(self, data: Statistics) -> dict[str, str]:
+        return {"table_dtype": "the distance head's rows are points, which stay float32"}

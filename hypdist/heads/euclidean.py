@@ -11,11 +11,13 @@ from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
+from hypdist.heads.spec import HeadSpec, Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Identity
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import norm
+from hypdist.parts import Statistics
 from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
@@ -25,17 +27,6 @@ class EuclideanHead(Head):
     """A head for plain vectors, computed in their type, float32 at least. It has no time coordinate."""
 
     link = Identity()
-
-    def points(self, x: Array, c: Array) -> Points:
-        zeros = jnp.zeros_like(x[:, :1], c.dtype)
-        return Points(zeros, x.astype(c.dtype), zeros)
-
-    def from_activations(self, v: Array, c: Array) -> Array:
-        return v
-
-
-class LinearHead(EuclideanHead):
-    """logit = x · z + bias, with `kernel` (classes, in_dim) and `bias` (classes,)."""
 
     def __init__(
         self,
@@ -48,7 +39,19 @@ class LinearHead(EuclideanHead):
     ) -> None:
         super().__init__(in_dim, out_dim, class_axis=class_axis)
         self.kernel = self.class_param("kernel", Draw("normal", in_dim**-0.5), (in_dim,), rngs, param_dtype)
-        self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, param_dtype)
+        if "bias" in self.class_dims:
+            self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, param_dtype)
+
+    def points(self, x: Array, c: Array) -> Points:
+        zeros = jnp.zeros_like(x[:, :1], c.dtype)
+        return Points(zeros, x.astype(c.dtype), zeros)
+
+    def from_activations(self, v: Array, c: Array) -> Array:
+        return v
+
+
+class LinearHead(EuclideanHead):
+    """logit = x · z + bias, with `kernel` (classes, in_dim) and `bias` (classes,)."""
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         offset = rows["bias"]
@@ -71,9 +74,8 @@ class CosineHead(EuclideanHead):
         class_axis: Axes = MODEL,
     ) -> None:
         require_positive(scale=scale)
-        super().__init__(in_dim, out_dim, class_axis=class_axis)
+        super().__init__(in_dim, out_dim, rngs=rngs, param_dtype=param_dtype, class_axis=class_axis)
         self.scale = scale
-        self.kernel = self.class_param("kernel", Draw("normal", in_dim**-0.5), (in_dim,), rngs, param_dtype)
 
     def points(self, x: Array, c: Array) -> Points:
         x = x.astype(c.dtype)
@@ -83,3 +85,16 @@ class CosineHead(EuclideanHead):
         z = rows["kernel"]
         zeros = jnp.zeros_like(z[:, 0])
         return Planes(zeros, (1 / norm(z)) * z, zeros + self.scale, zeros)
+
+
+class LinearSpec(HeadSpec):
+    module = LinearHead
+    tuning = Tuning((3, 0.75), (3, 1.5), 0.1)
+
+
+class CosineSpec(HeadSpec):
+    module = CosineHead
+    tuning = Tuning((1.5, 0.75), (1, 1), 0.1)
+
+    def unused(self, data: Statistics) -> dict[str, str]:
+        return dict.fromkeys(("input_scale", "max_norm"), "the cosine head ignores its input's length")

@@ -12,10 +12,12 @@ from jax.typing import DTypeLike
 from hypdist.errors import require_choice, require_positive
 from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import tangent_at_origin
+from hypdist.heads.spec import HyperbolicSpec, Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, unit
+from hypdist.manifolds.parameters import LearnableCurvature
 from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
@@ -70,3 +72,12 @@ class FGGLorentzMLR(Head):
         length = jnp.sqrt(square + self.eps)
         time, stretch = unit.hyperplane(-s * rows["bias"] * (square / (square + self.eps)) / length)
         return Planes(length * time, (stretch * z).T, jnp.ones_like(time) / s, jnp.zeros_like(time))
+
+
+class FGGSpec(HyperbolicSpec):
+    module = FGGLorentzMLR
+    tuning = Tuning((30, 30), (2.5, 1), 0.2)
+
+    def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
+        # Its hyperplane lies at bias / |z|, so a short row would start far from every input.
+        return FGGLorentzMLR(self.dim + 1, classes, rngs=rngs, init_bias=0.5 * self.init_scale)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from hypdist.heads.hyperbolic import InputSpace
-from hypdist.heads.hyperplane import ClampedHead
+from hypdist.heads.base import Head
+from hypdist.heads.hyperbolic import InputSpace, Shared
+from hypdist.heads.hyperplane import ClampedHead, ClampedSpec
+from hypdist.heads.spec import Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Poincare, poincare
-from hypdist.manifolds.parameters import Curvature, ManifoldParam, follow
+from hypdist.manifolds.parameters import Curvature, LearnableCurvature, follow
 from hypdist.manifolds.vectors import dot, norm, shrinkage
 from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
@@ -28,7 +28,7 @@ class HypRegressionPoincare(ClampedHead):
     in float32 at least: train it with `riemannian_adam` or `riemannian_sgd`.
 
     `curvature` is the c of the ball that holds `bias`, and so the c of every call: a number, a
-    `LearnableCurvature`, or a lambda that returns the value of one. `HyperplaneHead` has the other arguments.
+    `LearnableCurvature`, or a lambda that returns the value of one. `ClampedHead` has the other arguments.
     """
 
     model = Poincare
@@ -47,13 +47,14 @@ class HypRegressionPoincare(ClampedHead):
         param_dtype: DTypeLike = jnp.float32,
         class_axis: Axes = MODEL,
     ) -> None:
-        super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
-        self._set_clamp(clamping_factor, smoothing_factor)
         self.curvature = follow(curvature)
-        self.kernel = self.class_param("kernel", Draw("normal", 1.0), (self.dim,), rngs, param_dtype)
-        on_ball = functools.partial(ManifoldParam, manifold=manifold_module, curvature=self.curvature)
-        dtype = jnp.promote_types(param_dtype, jnp.float32)
-        self.bias = self.class_param("bias", Draw("normal", 0.01), (self.dim,), rngs, dtype, on_ball)
+        shared = Shared(rngs=rngs, input_space=input_space, param_dtype=param_dtype, class_axis=class_axis)
+        clamp = {"clamping_factor": clamping_factor, "smoothing_factor": smoothing_factor}
+        super().__init__(manifold_module, in_dim, out_dim, **shared, **clamp)  # type: ignore[arg-type]
+
+    def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
+        self.kernel = self.class_param("kernel", Draw("normal", 1.0), (self.dim,), rngs, dtype)
+        self.bias = self.point_param("bias", Draw("normal", 0.01), rngs, dtype)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         # With q = √c · proj(p), kept as a factor on p so that no second (classes, dim) array is made.
@@ -63,3 +64,12 @@ class HypRegressionPoincare(ClampedHead):
         g = 2 * to_q * dot(p, z) / (length * poincare.margin((to_q * p_length) ** 2, 1))
         scale = 2 / s * length[:, 0]
         return Planes(-g[:, 0], (1 / length) * z + (g * to_q) * p, scale, jnp.zeros_like(scale))
+
+
+class GaneaSpec(ClampedSpec):
+    module = HypRegressionPoincare
+    tuning = Tuning((3, 10), (2.5, 0.5), 0.02)
+    has_points = True
+
+    def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
+        return self._instance(classes, rngs=rngs, clamping_factor=self.clamping_factor, curvature=curvature)

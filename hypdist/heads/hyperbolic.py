@@ -1,24 +1,37 @@
-"""The input side of the heads that take a manifold."""
+"""What the heads that take a manifold share."""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypedDict
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head
 from hypdist.manifolds.base import Hyperbolic
-from hypdist.manifolds.parameters import Curvature, LearnableCurvature
+from hypdist.manifolds.parameters import Curvature, LearnableCurvature, ManifoldParam
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import as_curvature
+from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
+from hypdist.sharding.mesh import MODEL
 
 InputSpace = Literal["manifold", "tangent"]
+
+
+class Shared(TypedDict):
+    """The keyword arguments of `HyperbolicHead`."""
+
+    rngs: nnx.Rngs
+    input_space: InputSpace
+    param_dtype: DTypeLike
+    class_axis: Axes
 
 
 def tangent_at_origin(manifold: Hyperbolic, v: Array) -> Array:
@@ -39,8 +52,11 @@ class HyperbolicHead(Head):
         manifold_module: Hyperbolic,
         in_dim: int,
         out_dim: int,
-        input_space: InputSpace,
-        class_axis: Axes,
+        *,
+        rngs: nnx.Rngs,
+        input_space: InputSpace = "manifold",
+        param_dtype: DTypeLike = jnp.float32,
+        class_axis: Axes = MODEL,
     ) -> None:
         if not isinstance(manifold_module, self.model):
             wanted = (
@@ -53,6 +69,17 @@ class HyperbolicHead(Head):
         super().__init__(in_dim, out_dim, time_entries=manifold_module.time_entries, class_axis=class_axis)
         self.manifold = manifold_module
         self.input_space = input_space
+        self.create_parameters(rngs, param_dtype)
+
+    def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
+        raise NotImplementedError
+
+    def point_param(self, name: str, draw: Draw, rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.Param:
+        """`class_param` for a point of each class, which is stored in float32 at least."""
+        point = functools.partial(ManifoldParam, manifold=self.manifold, curvature=self.curvature)
+        return self.class_param(
+            name, draw, (self.in_dim,), rngs, jnp.promote_types(dtype, jnp.float32), point
+        )
 
     def compute_dtype(self, x: Array) -> DTypeLike:
         return self.manifold.dtype

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
-from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
+from hypdist.heads.base import Head
+from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared
+from hypdist.heads.spec import HyperbolicSpec, Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, Poincare, ProperVelocity, unit
 from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.parameters import LearnableCurvature
 from hypdist.manifolds.vectors import norm
 from hypdist.sharding.draws import Draw
 from hypdist.sharding.layout import Axes
@@ -21,19 +26,7 @@ from hypdist.sharding.mesh import MODEL
 
 
 class ClampedHead(HyperbolicHead):
-    """A head with the link asinh ∘ clamp."""
-
-    def _set_clamp(self, clamping_factor: float | None, smoothing_factor: float) -> None:
-        require_positive(clamping_factor=clamping_factor, smoothing_factor=smoothing_factor)
-        self.clamping_factor = clamping_factor
-        self.smoothing_factor = smoothing_factor
-        self.link = Asinh(clamping_factor, smoothing_factor)
-
-
-class HyperplaneHead(ClampedHead):
-    """logit = |z| · signed distance to the hyperplane orthogonal to z at expmap_0(r ẑ), both in the metric.
-
-    z is a row of `kernel` (classes, dim) and r the entry of `bias` (classes, 1).
+    """A head with the link asinh ∘ clamp.
 
     Args:
         manifold_module: the model of the input. Its `dtype` is the compute type.
@@ -60,11 +53,23 @@ class HyperplaneHead(ClampedHead):
         param_dtype: DTypeLike = jnp.float32,
         class_axis: Axes = MODEL,
     ) -> None:
-        super().__init__(manifold_module, in_dim, out_dim, input_space, class_axis)
-        self._set_clamp(clamping_factor, smoothing_factor)
+        require_positive(clamping_factor=clamping_factor, smoothing_factor=smoothing_factor)
+        self.clamping_factor, self.smoothing_factor = clamping_factor, smoothing_factor
+        self.link = Asinh(clamping_factor, smoothing_factor)
+        shared = Shared(rngs=rngs, input_space=input_space, param_dtype=param_dtype, class_axis=class_axis)
+        super().__init__(manifold_module, in_dim, out_dim, **shared)
+
+
+class HyperplaneHead(ClampedHead):
+    """logit = |z| · signed distance to the hyperplane orthogonal to z at expmap_0(r ẑ), both in the metric.
+
+    z is a row of `kernel` (classes, dim) and r the entry of `bias` (classes, 1).
+    """
+
+    def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
         kernel, bias = self._draws()
-        self.kernel = self.class_param("kernel", kernel, (self.dim,), rngs, param_dtype)
-        self.bias = self.class_param("bias", bias, (1,), rngs, param_dtype)
+        self.kernel = self.class_param("kernel", kernel, (self.dim,), rngs, dtype)
+        self.bias = self.class_param("bias", bias, (1,), rngs, dtype)
 
     def _draws(self) -> tuple[Draw, Draw]:
         return Draw("normal", (2 * self.dim * self.num_classes) ** -0.5), Draw("normal", 0.01)
@@ -78,21 +83,44 @@ class HyperplaneHead(ClampedHead):
 
 
 class HypRegressionPoincarePP(HyperplaneHead):
-    """The HNN++ head on the Poincaré ball (Shimizu et al. 2020). `HyperplaneHead` has the arguments."""
+    """The HNN++ head on the Poincaré ball (Shimizu et al. 2020). `ClampedHead` has the arguments."""
 
     model = Poincare
 
 
 class HypRegressionHyperboloid(HyperplaneHead):
-    """The Lorentz head on the hyperboloid (Bdeir et al. 2023). `HyperplaneHead` has the arguments."""
+    """The Lorentz head on the hyperboloid (Bdeir et al. 2023). `ClampedHead` has the arguments."""
 
     model = Hyperboloid
 
 
 class HypRegressionPV(HyperplaneHead):
-    """The proper velocity head (Chen et al. 2026). `HyperplaneHead` has the arguments."""
+    """The proper velocity head (Chen et al. 2026). `ClampedHead` has the arguments."""
 
     model = ProperVelocity
 
     def _draws(self) -> tuple[Draw, Draw]:
         return Draw("normal", 0.01), Draw("uniform", 0.001)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClampedSpec(HyperbolicSpec):
+    clamping_factor: float | None = None
+
+    tuning = Tuning((3, 20), (2.5, 0.5))
+
+    def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
+        return self._instance(classes, rngs=rngs, clamping_factor=self.clamping_factor)
+
+
+class PoincarePPSpec(ClampedSpec):
+    module = HypRegressionPoincarePP
+    tuning = Tuning((1.5, 10), (2.5, 0.5))  # Its logit has a factor 2 of its own.
+
+
+class HyperboloidSpec(ClampedSpec):
+    module = HypRegressionHyperboloid
+
+
+class PVSpec(ClampedSpec):
+    module = HypRegressionPV

@@ -21,14 +21,14 @@ Curvature = float | Callable[[], Any]
 _calls: contextvars.ContextVar[list[tuple[LearnableCurvature, Array]]] = contextvars.ContextVar("calls")
 
 
-class Tie:
+class LearnedTag:
     """Metadata that a learned curvature shares with its points, and that survives nnx transforms.
 
-    Ties are matched with `is`. All compare equal, so two models built alike have one tree structure.
+    Tags are matched with `is`. All compare equal, so two models built alike have one tree structure.
     """
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tie)
+        return isinstance(other, LearnedTag)
 
     def __hash__(self) -> int:
         return 0
@@ -41,7 +41,7 @@ class LearnableCurvature(nnx.Module):
     """A trained curvature: calling it gives c = exp(raw), which is always positive."""
 
     def __init__(self, init_c: float = 1.0, *, param_dtype: DTypeLike = jnp.float32) -> None:
-        self.raw = nnx.Param(jnp.log(as_curvature(init_c, param_dtype)), tie=Tie())
+        self.raw = nnx.Param(jnp.log(as_curvature(init_c, param_dtype)), learned_tag=LearnedTag())
 
     def __call__(self) -> Array:
         c = jnp.exp(self.raw[...])
@@ -69,12 +69,12 @@ def follow(curvature: Curvature) -> Curvature:
     return next((module for module, c in calls if c is value), curvature)
 
 
-def curvature_tag(curvature: Curvature | Tie) -> Curvature | Tie:
+def curvature_tag(curvature: Curvature | LearnedTag) -> Curvature | LearnedTag:
     """A curvature in the static form that a `ManifoldParam` keeps."""
-    if isinstance(curvature, Tie):
+    if isinstance(curvature, LearnedTag):
         return curvature
     followed = follow(curvature)
-    return followed.raw.get_metadata("tie") if isinstance(followed, LearnableCurvature) else followed
+    return followed.raw.get_metadata("learned_tag") if isinstance(followed, LearnableCurvature) else followed
 
 
 class ManifoldParam(nnx.Param):

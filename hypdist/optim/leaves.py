@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 
 from hypdist.errors import UsageError
 from hypdist.manifolds.base import Hyperbolic
-from hypdist.manifolds.parameters import ManifoldParam, Tie, curvature_tag
+from hypdist.manifolds.parameters import LearnedTag, ManifoldParam, curvature_tag
 from hypdist.sharding.layout import Axes
 
 
@@ -40,14 +40,16 @@ def describe(params: Any) -> tuple[Leaf, ...]:
     nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
     entries = [(path, node, value) for path, node in nodes for value in jax.tree.leaves(node)]
     notes = [node.get_metadata() if isinstance(node, nnx.Variable) else {} for _, node, _ in entries]
-    ties = [note.get("tie") for note in notes]
+    tags = [note.get("learned_tag") for note in notes]
 
     def leaf(index: int) -> Leaf:
         path, node, value = entries[index]
         spec = _spec(node, value)
         if not (isinstance(node, ManifoldParam) and isinstance(node.manifold, Hyperbolic)):
             return Leaf(
-                spec, is_curvature=isinstance(ties[index], Tie), row_axis=notes[index].get("row_axis", 0)
+                spec,
+                is_curvature=isinstance(tags[index], LearnedTag),
+                row_axis=notes[index].get("row_axis", 0),
             )
         manifold = dataclasses.replace(
             node.manifold, dtype=jnp.promote_types(node.manifold.dtype, value.dtype)
@@ -58,16 +60,16 @@ def describe(params: Any) -> tuple[Leaf, ...]:
                 f"cannot follow the curvature callable of {name}, which would go stale under jit; pass a "
                 "number, a LearnableCurvature, or a lambda that returns the value of one unchanged"
             )
-        if not isinstance(tag, Tie):
+        if not isinstance(tag, LearnedTag):
             return Leaf(spec, manifold=manifold, c=tag)
-        tied = [other for other, tie in enumerate(ties) if tie is tag]
-        if not tied:
+        owners = [other for other, found in enumerate(tags) if found is tag]
+        if not owners:
             raise UsageError(
                 f"the LearnableCurvature of {name} is not among this optimizer's parameters; train both "
                 "with the same Riemannian optimizer, or pass a number as the curvature"
             )
-        # Clones of one model share their tie, and each goes with the curvature nearest to it in the tree.
-        nearest = max(tied, key=lambda other: _shared_length(path, entries[other][0]))
+        # Clones of one model share their tag, and each goes with the curvature nearest to it in the tree.
+        nearest = max(owners, key=lambda other: _shared_length(path, entries[other][0]))
         return Leaf(spec, manifold=manifold, curvature_leaf=nearest)
 
     return tuple(map(leaf, range(len(entries))))

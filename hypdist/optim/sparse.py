@@ -15,7 +15,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hypdist.errors import UsageError
-from hypdist.manifolds.parameters import Tie
+from hypdist.manifolds.parameters import LearnedTag
 from hypdist.optim.transform import RiemannianState
 from hypdist.sharding.layout import Layout
 from hypdist.sharding.rows import distinct, put_rows, take_rows
@@ -82,7 +82,7 @@ def _row_arrays(
         parameter = getattr(table, name)
         if id(parameter) not in paths:
             raise UsageError(f"this {type(table).__name__} is not part of the model given to touched_rows")
-        if isinstance(parameter.get_metadata().get("curvature"), Tie):
+        if isinstance(parameter.get_metadata().get("curvature"), LearnedTag):
             raise UsageError(
                 f"a learned curvature moves every point of {type(table).__name__}.{name}, so its rows cannot "
                 "be updated sparsely; fix the curvature, or update all rows"

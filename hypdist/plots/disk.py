@@ -15,8 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Circle
 
 from hypdist.data.rows import Label
+from hypdist.inference.ranker import Ranker
 from hypdist.plots.places import on_disk, places
-from hypdist.training.inference import Classifier
 
 MOST_CLASSES, MOST_NAMES, LONGEST_NAME = 20_000, 24, 28
 
@@ -26,13 +26,13 @@ _COLOURS = [*map(matplotlib.colors.to_hex, (*_UNGREY, *_SHADES[::4])), "black"]
 _REST = "silver"
 
 
-def draw(classifier: Classifier) -> Figure:
-    record = classifier._record
+def draw(ranker: Ranker) -> Figure:
+    record = ranker.record
     total = len(record.classes)
     ids = np.sort(np.random.default_rng(0).choice(total, min(total, MOST_CLASSES), replace=False))
     labels = [record.classes.labels[i] for i in ids.tolist()]
-    with jax.set_mesh(classifier._mesh):
-        found = places(classifier.model.head, ids, classifier.model.c())
+    with jax.set_mesh(ranker.mesh):
+        found = places(ranker.model.head, ids, ranker.model.c())
     tops = record.hierarchy.tops(labels) if record.hierarchy else []
     points, lost = on_disk(found, tops)
 
@@ -57,7 +57,7 @@ def draw(classifier: Classifier) -> Figure:
     count = (
         f"{total:,} classes" if total == len(ids) else f"{len(ids):,} of {total:,} classes, drawn at random"
     )
-    figure.suptitle(f"{count}: {record.config.head} head, dim {record.config.dim}")
+    figure.suptitle(f"{count}: {record.spec.model.names['head']} head, dim {record.spec.model.head.dim}")
     caption = f"{found.meaning} {lost} The rings lie at radius 1, 2 and 3."
     figure.supxlabel(textwrap.fill(caption, 105), fontsize=9, color="0.3")
     return figure

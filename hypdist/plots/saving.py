@@ -14,11 +14,11 @@ from etils import epath
 from matplotlib.figure import Figure
 
 from hypdist.errors import UsageError
+from hypdist.inference.ranker import Ranker
 from hypdist.plots import curves, disk
+from hypdist.runs.folder import RunFolder, replace
 from hypdist.sharding.processes import on_leader
 from hypdist.terminal import console
-from hypdist.training.inference import Classifier
-from hypdist.training.run_folder import RunFolder, replace
 
 _PLAIN_TEXT: Any = {
     "text.parse_math": False,
@@ -39,7 +39,7 @@ def rendered(draw: Callable[[], Figure], kind: str) -> bytes:
 
 
 def save_pictures(
-    run_dir: Path, classifier: Callable[[], Classifier], out: Path | None = None, kind: str = "png"
+    run_dir: Path, ranker: Callable[[], Ranker], out: Path | None = None, kind: str = "png"
 ) -> Iterator[epath.Path]:
     """Draws what there is to draw of a run, by default into its own folder, and gives each file's path."""
     folder = RunFolder(run_dir)
@@ -50,7 +50,7 @@ def save_pictures(
     if lines and not folder.latest_step():
         console().print(f"{folder.path} has no checkpoint yet, so its classes are not drawn")
     else:
-        pictures["classes"] = functools.partial(disk.draw, classifier())
+        pictures["classes"] = functools.partial(disk.draw, ranker())
     target = folder.path / "plots" if out is None else RunFolder(out).path
     for name, draw in pictures.items():
         on_leader(functools.partial(_write, path := target / f"{name}.{kind}", rendered(draw, kind)))

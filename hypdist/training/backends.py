@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax import Array
 
+from hypdist.data.batches import Batch
 from hypdist.kernels import verdicts
-from hypdist.training.record import Record
-from hypdist.training.state import Blueprint
+from hypdist.kernels.selection import Implementation
+from hypdist.model.blueprint import Blueprint
+from hypdist.training.job import Job
 from hypdist.training.step import compiled_step
 
 
 class Chosen(NamedTuple):
-    advance: Any
+    advance: jax.stages.Wrapped
     """From `compiled_step`."""
     traced: jax.stages.Traced
     backend: dict[str, str] | None
@@ -22,15 +25,15 @@ class Chosen(NamedTuple):
     """For the log, where there was a choice."""
 
 
-def traced_step(blueprint: Blueprint, example: tuple[Any, ...], saved: Record | None) -> Chosen:
+def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, Array]) -> Chosen:
     """A verdict holds for one kind of device and one version of JAX. On others the run gets a new one."""
-    config, earlier = blueprint.record.config, saved and saved.backend
+    earlier = job.saved and job.saved.backend
     here = {"device": blueprint.mesh.devices.flat[0].device_kind, "jax": jax.__version__}
-    kept: Any = None
-    if config.implementation == "auto" and earlier and here.items() <= earlier.items():
-        kept = earlier["implementation"]
-    advance = compiled_step(blueprint, kept)
-    with verdicts.listening(config.cache) as heard:
+    kept: Implementation | None = None
+    if job.implementation == "auto" and earlier and here.items() <= earlier.items():
+        kept = "xla" if earlier["implementation"] == "xla" else "pallas"
+    advance = compiled_step(blueprint, job.record.spec.data.seed, kept or job.implementation)
+    with verdicts.listening(job.books.cache) as heard:
         traced = advance.trace(blueprint.shapes, *example)
     if not heard:
         reason = (

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,29 +12,31 @@ from flax import nnx
 
 from hypdist.data.batches import Batch
 from hypdist.errors import DivergedError
+from hypdist.model.blueprint import Blueprint
+from hypdist.runs.checkpoints import Saver
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.logs import Logs
+from hypdist.runs.record import Bookkeeping
 from hypdist.sharding.processes import Share, is_leader, on_leader, to_devices
 from hypdist.terminal import console
 from hypdist.training import signals
-from hypdist.training.checkpoints import Saver
-from hypdist.training.logs import Logs
-from hypdist.training.run_folder import RunFolder
-from hypdist.training.state import Blueprint
 from hypdist.training.step import Report
 
 
 def run(
     folder: RunFolder,
+    books: Bookkeeping,
     blueprint: Blueprint,
     advance: Callable[..., tuple[nnx.State, Report]],
     state: nnx.State,
-    start: int,
+    steps: range,
     stream: Iterator[Batch],
     evaluate: Callable[[nnx.State], dict[str, float]] | None,
 ) -> nnx.State:
-    """Trains from step `start` to the end, or to a signal."""
-    config, total, mesh = blueprint.record.config, blueprint.record.total_steps, blueprint.mesh
-    saver, window, devices = Saver(folder, blueprint), Window(), len(Share.on(mesh).parts)
-    previous, profiled = None, config.profiled_steps()
+    """Takes these steps, counted from 0, or stops at a signal."""
+    start, total, mesh = steps.start, steps.stop, blueprint.mesh
+    saver, window = Saver(folder, blueprint, books.keep_checkpoints), Window()
+    previous, profiled, devices = None, books.profiled, len(Share.on(mesh).parts)
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(signals.deferred())
         logs = stack.enter_context(Logs(folder, start, total)) if is_leader() else None
@@ -47,7 +48,7 @@ def run(
             if logs and scores:
                 logs.validation(step, scores)
 
-        if start and start % config.checkpoint_every == 0 and not on_leader(lambda: folder.validated(start)):
+        if start and start % books.checkpoint_every == 0 and not on_leader(lambda: folder.validation(start)):
             validate(start, state)
         window.restart()
         for step, batch in enumerate(window.timed(stream), start + 1):
@@ -63,8 +64,8 @@ def run(
             if step + 1 == profiled.stop:
                 jax.block_until_ready(report)
                 profiler.close()
-            due = stop or step % config.checkpoint_every == 0 or step == total
-            if not due and step % config.log_every:
+            due = stop or step % books.checkpoint_every == 0 or step == total
+            if not due and step % books.log_every:
                 continue
             metrics = window.metrics(step)
             if logs:
@@ -96,7 +97,7 @@ class Window:
         self.reports: list[Report] = []
         self._since, self._waited = time.perf_counter(), 0.0
 
-    def timed(self, stream: Iterator[Any]) -> Iterator[Any]:
+    def timed(self, stream: Iterator[Batch]) -> Iterator[Batch]:
         asked = time.perf_counter()
         for item in stream:
             self._waited += time.perf_counter() - asked
@@ -104,13 +105,14 @@ class Window:
             asked = time.perf_counter()
 
     def metrics(self, step: int) -> dict[str, float]:
-        steps: Any = Report._make(np.array(jax.device_get(self.reports), np.float64).T)
-        if not (finite := np.isfinite(steps.loss)).all():
+        columns = np.array(jax.device_get(self.reports), np.float64).T
+        steps = dict(zip(Report._fields, columns, strict=True))
+        if not (finite := np.isfinite(steps["loss"])).all():
             raise DivergedError(f"the loss is not finite at step {step + 1 - len(finite) + finite.argmin()}")
-        seconds, examples = time.perf_counter() - self._since, steps.examples.sum()
-        return {name: getattr(steps, name).sum() / examples for name in ("loss", "radius", "capped")} | {
-            "gradient_norm": steps.gradient_norm.mean(),
-            "c": steps.c[-1],
+        seconds, examples = time.perf_counter() - self._since, steps["examples"].sum()
+        return {name: steps[name].sum() / examples for name in ("loss", "radius", "capped")} | {
+            "gradient_norm": steps["gradient_norm"].mean(),
+            "c": steps["c"][-1],
             "examples_per_second": examples / seconds,
             "data_wait": self._waited / seconds,
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,43 +11,45 @@ from flax import nnx
 from jax import Array
 
 from hypdist.data.classes import Classes
+from hypdist.encoders.bag import BagEncoder
 from hypdist.errors import UsageError
+from hypdist.inference.ranker import Ranker
+from hypdist.model.blueprint import Blueprint
+from hypdist.runs.record import Record
 from hypdist.sharding.layout import Layout, round_up
 from hypdist.sharding.rows import NO_ROW, put_rows, take_rows
 from hypdist.sharding.table import ShardedTable
-from hypdist.training.inference import Classifier
-from hypdist.training.record import Record
-from hypdist.training.state import Blueprint
 
 
-def transfer(parent: Classifier, blueprint: Blueprint) -> tuple[nnx.State, str]:
+def transfer(parent: Ranker, path: Path, new: Record, blueprint: Blueprint) -> tuple[nnx.State, str]:
     """The initial state, with the parent's rows for the labels and features that it has; and a summary."""
-    old, new = parent._record, blueprint.record
-    _require_alike(old, new)
+    old = parent.record
+    _require_alike(old, new, path)
     both = nnx.merge(blueprint.graph, blueprint.initial())
     model, size = both["model"], round_up(2**15, blueprint.mesh.size)
-    summary = "classes: " + _copy_rows(
-        parent.model.head, model.head, old.classes.ids(new.classes.labels), size
-    )
-    if new.own_encoder:
-        kept = nnx.state(parent.model.encoder, nnx.Not(nnx.RngState))
-        nnx.update(model.encoder, jax.tree.map(jax.numpy.copy, kept))
-    else:
+    sources = old.classes.ids(new.classes.labels)
+    summary = "classes: " + _copy_rows(parent.model.head, model.head, sources, size)
+    if isinstance(parent.model.encoder, BagEncoder):
         assert old.featurizer and new.featurizer
         sources = Classes(old.featurizer.terms).ids(new.featurizer.terms)
         summary += "; features: " + _copy_rows(parent.model.encoder, model.encoder, sources, size)
-    if new.config.learn_curvature:
+    else:
+        kept = nnx.state(parent.model.encoder, nnx.Not(nnx.RngState))
+        nnx.update(model.encoder, jax.tree.map(jax.numpy.copy, kept))
+    if isinstance(parent.model.curvature, nnx.Module):
         nnx.update(model.curvature, nnx.state(parent.model.curvature))
     return jax.device_put(nnx.state(both), blueprint.shardings), summary
 
 
-def _require_alike(old: Record, new: Record) -> None:
-    for name in ("head", "dim", "curvature", "learn_curvature"):
-        if (was := getattr(old.config, name)) != (now := getattr(new.config, name)):
-            raise UsageError(f"{new.config.init_from} has {name} {was}, not {now}; its weights need the same")
+def _require_alike(old: Record, new: Record, path: Path) -> None:
+    before, after = old.spec.settings(), new.spec.settings()
+    shared = "head", "dim", "curvature", "learn_curvature"
+    for name in shared if new.spec.model.encoder.arguments else (*shared, "encoder"):
+        if (was := before.get(name)) != (now := after.get(name)):
+            raise UsageError(f"{path} has {name} {was}, not {now}; its weights need the same")
     kinds = [(type(record.featurizer), getattr(record.featurizer, "centred", None)) for record in (old, new)]
     if kinds[0] != kinds[1]:
-        raise UsageError(f"{new.config.init_from} was trained on another kind of features")
+        raise UsageError(f"{path} was trained on another kind of features")
 
 
 def _copy_rows(old: ShardedTable, new: ShardedTable, sources: np.ndarray, size: int) -> str:
@@ -66,5 +68,5 @@ def _copy_rows(old: ShardedTable, new: ShardedTable, sources: np.ndarray, size: 
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def _move(source: Layout, target: Layout, dim: int, old: Array, new: Array, ids: Any) -> Array:
+def _move(source: Layout, target: Layout, dim: int, old: Array, new: Array, ids: np.ndarray) -> Array:
     return put_rows(target, new, dim, ids[1], take_rows(source, old, dim, ids[0]).astype(new.dtype))

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import hypdist
 from hypdist.cli import main
-from tests.runs import LABELS, snapshot, write_rows
+from tests.small_run import LABELS, snapshot, write_rows
 
 
 def command(*args, text=None):
@@ -103,6 +103,8 @@ def test_help_needs_no_jax(verb):
         ("train rows.tsv --out out --init-from absent", "absent is not a whole hypdist run"),
         ("train huge.txt --out out", "2,000,000,000 classes at dim 128 need 2,861 GiB"),
         ("train rows.tsv --out out --opening-words -1", "opening_words must be 0 or more"),
+        ("train rows.tsv --out out --config absent.toml", "cannot read absent.toml: No such file"),
+        ("plan --classes 9 --head distance --table-dtype bfloat16", "has no effect"),
         ("plot out", "out is not a whole hypdist run"),
         ("plan --classes 0", "classes must be a positive number"),
         ("eval out rows.tsv", "out is not a whole hypdist run"),

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from hypdist.cli import main
+from hypdist.diagnosis import checkup, probes
 from hypdist.kernels import polynomials
-from hypdist.training import checkup, probes
 from tools import launch
 
 NAMES = ["devices", "versions", "collective", "xla", "checkpoint", "speed"]

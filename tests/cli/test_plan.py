@@ -8,7 +8,7 @@ import pytest
 import hypdist
 from hypdist.cli import main
 from hypdist.training import loop
-from tests.runs import config
+from tests.small_run import config
 
 
 def plan(capsys, options):
@@ -23,7 +23,7 @@ def plan(capsys, options):
 def test_the_bytes_are_those_of_a_real_run(tmp_path, capsys, monkeypatch, options):
     held = {}
 
-    def measure(folder, blueprint, advance, state, *_):
+    def measure(folder, books, blueprint, advance, state, *_):
         for owner in ("model", "optimizer"):
             arrays = [leaf for leaf in jax.tree.leaves(state[owner]) if leaf.ndim]
             held[owner] = sum(array.addressable_shards[0].data.nbytes for array in arrays)

@@ -10,7 +10,7 @@ from flax import nnx
 import hypdist
 from hypdist.cli import main
 from hypdist.plots import disk
-from tests.runs import config, snapshot
+from tests.small_run import config, snapshot
 
 LABELS = ["$5 to $10", r"$\broken{$", "_first", "a<b&c\x1b", "東京"]
 

@@ -8,10 +8,11 @@ import pytest
 
 import hypdist
 from hypdist.cli import main
+from hypdist.config.resolution import planned
+from hypdist.config.settings import Architecture
+from hypdist.diagnosis import planning
 from hypdist.sharding.cards import absent_devices
 from hypdist.sharding.traffic import collective_bytes
-from hypdist.training import planning
-from hypdist.training.config import Architecture
 from tests.cases import ALL
 from tools import cards
 
@@ -19,12 +20,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 
 
 @pytest.fixture(autouse=True)
-def _with_optimizations():
+def _with_the_plugin(optimized):
     if absent_devices("h100", 1) is None:
         pytest.skip("JAX's CUDA plugin is not installed")
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.mark.parametrize("name", [cards.DEFAULT, cards.HYPERPLANE])
@@ -72,9 +70,9 @@ def test_the_kernel_moves_few_bytes_where_xla_moves_many(monkeypatch):
 
 
 def test_a_whole_step_compiles_for_eight_cards_with_no_collective_like_the_table():
-    settings = Architecture(dim=64, batch_size=2048, implementation="pallas")
-    record = planning.abstract_run(settings, 8_000_000, 1000, "gpu")
-    compiled, _ = planning.compile_step(record, hypdist.make_mesh(1, 8, devices=absent_devices("h100", 8)))
+    record = planning.abstract_run(planned(Architecture(dim=64, batch_size=2048), "gpu"), 8_000_000, 1000)
+    mesh = hypdist.make_mesh(1, 8, devices=absent_devices("h100", 8))
+    compiled, _ = planning.compile_step(record, mesh, "pallas")
     assert len(re.findall('custom_call_target="mosaic_gpu', compiled.as_text())) == 3
     assert 0 < collective_bytes(compiled) < 4 * 64 * 1_000_000 / 50
 

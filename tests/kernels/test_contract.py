@@ -1,4 +1,4 @@
-"""What every back end must do. The Pallas kernels run in interpret mode."""
+"""What every back end must do, with XLA's optimisations on. The Pallas kernels run in interpret mode."""
 
 import functools
 
@@ -9,6 +9,8 @@ import pytest
 
 import hypdist
 from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
+
+pytestmark = pytest.mark.usefixtures("optimized")
 
 TILES = {"xla": (16, 16), "pallas-gpu": (16, 16), "pallas-tpu": (128, 128), "pallas-hopper": (64, 64)}
 

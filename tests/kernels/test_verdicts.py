@@ -20,7 +20,7 @@ from hypdist.kernels.links import Acosh, Asinh, Logarithm
 from hypdist.kernels.tile import Formula
 from tests.cases import Case, assert_close, on_mesh
 from tests.kernels import made_up
-from tests.runs import config
+from tests.small_run import config
 from tools import launch
 
 JOB = Job(Device("gpu", "cpu"), Shape(12, 50), 4, Formula(Logarithm(), "highest"), jnp.dtype("float32"))

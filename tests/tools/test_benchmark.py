@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from hypdist.heads.registry import HEADS, build_head
 from hypdist.kernels import polynomials
 from hypdist.manifolds.unit import clamp_limit
+from hypdist.model.kinds import HEADS, build_head
 from tools import accuracy, benchmark
 
 

@@ -46,6 +46,6 @@ def test_the_comparison_reports_and_never_repeats_a_run(tmp_path, monkeypatch, c
     results = [json.loads(path.read_text()) for path in tmp_path.glob("results/*tuning.json")]
     assert len({result["logit_scale"] for result in results}) == 2
 
-    monkeypatch.setattr(trials, "prepare", None)
+    monkeypatch.setattr(trials, "job_of", None)
     compare.main(options)
     assert capsys.readouterr().out == table

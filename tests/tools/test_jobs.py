@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.runs import write_rows
+from tests.small_run import write_rows
 from tools import jobs
 from tools.usage import measured
 

@@ -1,4 +1,6 @@
+import itertools
 import re
+import types
 
 import pytest
 
@@ -12,13 +14,42 @@ def figures(printed, row):
     return [float(cell.replace(",", "")) for cell in re.findall(r"\| ([\d.,]+) ", line)]
 
 
-def test_the_sampled_steps_benchmark_runs(capsys):
-    scale.main(["--classes", "2000", "--heads", "linear", "--rounds", "3"])
+@pytest.fixture
+def clock(monkeypatch):
+    """Stands still unless a test moves it."""
+    clock = types.SimpleNamespace(now=0.0)
+    clock.perf_counter = lambda: clock.now
+    for tool in (scale, pipeline):
+        monkeypatch.setattr(tool, "time", clock)
+    return clock
+
+
+def test_each_step_is_timed_at_its_own_class_count_and_the_peak_holds_the_table(capsys, monkeypatch, clock):
+    compiled_step = scale.compiled_step
+
+    def charged(blueprint, seed):
+        step, classes = compiled_step(blueprint, seed), blueprint.row_axes["model.head.kernel"].length
+
+        def run(*arguments):
+            clock.now += 0.001 + 1e-8 * classes
+            return step(*arguments)
+
+        return run
+
+    monkeypatch.setattr(scale, "compiled_step", charged)
+    scale.main(["--classes", "1000000", "--heads", "linear", "--rounds", "3"])
     printed = capsys.readouterr().out
-    few, many, ratio = figures(printed, "linear")
-    assert ratio == pytest.approx(many / few, rel=0.05) and 0.1 < figures(printed, "resumed on 1×3")[0] < 4
+    assert figures(printed, "linear") == [1.1, 11.0, 10.0]
+    held = 1e6 * 33 * 4 * 3 / 2**30
+    assert f"{held:.2f} GiB of weights" in printed
+    # Python and its libraries take between 0.3 and 0.9 GiB.
+    assert held + 0.3 < figures(printed, "resumed on 1×3")[0] < 1.5 * held + 0.9
 
 
-def test_the_pipelines_benchmark_runs(capsys):
-    pipeline.main(["--rows", "200"])
-    assert len(figures(capsys.readouterr().out, "2,000")) == 4
+def test_the_pipeline_counts_examples_and_not_the_rows_that_fill_a_batch(tmp_path, monkeypatch, clock):
+    ticks = itertools.count(step=2)
+    clock.perf_counter = lambda: next(ticks)
+    monkeypatch.setattr(pipeline, "STEPS", 4)
+    pipeline.write_rows(tmp_path / "rows.txt", 1100)
+    seconds, _, rate = pipeline.measure(tmp_path / "rows.txt")
+    assert (seconds, rate) == ("2.0", "1,100")  # Two epochs of two batches, in two seconds.

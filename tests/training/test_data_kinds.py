@@ -10,8 +10,8 @@ from flax import nnx
 
 import hypdist
 from hypdist.cli import main
-from hypdist.training.run_folder import RunFolder
-from tests.runs import LABELS, config, logged, weights
+from hypdist.runs.folder import RunFolder
+from tests.small_run import LABELS, config, logged, weights
 
 CLASSES = np.arange(200) % 4
 POINTS = (np.eye(4)[CLASSES] * 5 + np.random.default_rng(0).normal(size=(200, 4)) / 2) * [1, 1000, 1, 0.01]

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import hypdist
-from hypdist.training import checkpoints, lock, logs
-from hypdist.training.run_folder import RunFolder
-from tests.runs import config, logged, tensorboard, weights
+from hypdist.inference.ranker import Ranker
+from hypdist.runs import checkpoints, lock, logs
+from hypdist.runs.folder import RunFolder
+from tests.small_run import config, logged, tensorboard, weights
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def test_an_evaluation_that_was_cut_short_is_made_up(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_newest_checkpoints_and_the_best_are_kept(tmp_path, monkeypatch):
     scores = itertools.chain([0.1, 0.9], itertools.repeat(0.5))
-    monkeypatch.setattr(hypdist.training.inference.Classifier, "_evaluate", lambda *_: {"p@1": next(scores)})
+    monkeypatch.setattr(Ranker, "evaluate", lambda *_: {"p@1": next(scores)})
     settings = config(tmp_path, valid=tmp_path / "train.tsv", checkpoint_every=2, keep_checkpoints=2, steps=8)
     hypdist.train(settings)
     hypdist.train(dataclasses.replace(settings, steps=12))

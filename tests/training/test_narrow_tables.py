@@ -8,9 +8,10 @@ import pytest
 
 import hypdist
 from hypdist.cli import main
-from hypdist.training import defaults
+from hypdist.config.resolution import planned
+from hypdist.config.settings import Architecture
 from tests.cases import assert_close
-from tests.runs import config, logged
+from tests.small_run import config, logged
 
 
 def kernel(classifier):
@@ -64,5 +65,5 @@ def test_points_stay_float32(tmp_path):
         ({"precision": "highest"}, "gpu", "highest"),
     ],
 )
-def test_the_default_precision_suits_the_device(tmp_path, given, platform, expected):
-    assert defaults.on_platform(config(tmp_path, **given), platform).precision == expected
+def test_the_default_precision_suits_the_device(given, platform, expected):
+    assert planned(Architecture(**given), platform).model.loss.precision == expected

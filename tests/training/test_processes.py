@@ -13,9 +13,9 @@ import pytest
 
 import hypdist
 from hypdist.cli import main
-from hypdist.training.run_folder import RunFolder
+from hypdist.runs.folder import RunFolder
 from tests.cases import assert_close
-from tests.runs import logged, tensorboard, weights, write_rows
+from tests.small_run import logged, tensorboard, weights, write_rows
 from tools import kills, launch
 
 pytestmark = pytest.mark.slow

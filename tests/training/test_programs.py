@@ -11,13 +11,18 @@ import pytest
 
 import hypdist
 from hypdist import cores
-from hypdist.training import planning
-from hypdist.training.config import Architecture
+from hypdist.config.resolution import planned
+from hypdist.config.settings import Architecture
+from hypdist.diagnosis import planning
 from hypdist.training.programs import keep_programs
 
 
 def python(*args, **variables):
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("JAX_COMPILATION")}
+    clean = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("JAX_COMPILATION", "JAX_PERSISTENT"))
+    }
     result = subprocess.run([sys.executable, *args], env=clean | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
@@ -80,5 +85,5 @@ def test_programs_are_kept_only_where_nobody_else_can_write(tmp_path, monkeypatc
 
 
 def test_a_trainers_step_holds_no_gradient_of_a_table():
-    run = planning.abstract_run(Architecture(dim=64, batch_size=64), classes=2**22, features=2**22)
+    run = planning.abstract_run(planned(Architecture(dim=64, batch_size=64)), classes=2**22, features=2**22)
     assert planning.cost(run, hypdist.make_mesh(1, 2)).temporaries < 0.1 * 2**21 * 64 * 4

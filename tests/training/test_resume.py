@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 
 import hypdist
+from hypdist.config.jobs import job_of
+from hypdist.model.blueprint import arrays_of
+from hypdist.runs import checkpoints, lock
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.spec import RunSpec
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.training import checkpoints, lock
-from hypdist.training.run_folder import RunFolder
-from hypdist.training.state import Blueprint, arrays_of
+from hypdist.training.state import training_blueprint
 from tests.cases import assert_close
-from tests.runs import config, logged, snapshot, tensorboard, write_rows
+from tests.small_run import config, logged, snapshot, tensorboard, write_rows
 
 
 @pytest.fixture(scope="module", params=["poincare", pytest.param("fgg", marks=pytest.mark.slow)])
@@ -34,11 +37,9 @@ def interrupted(whole, tmp_path):
 
 def saved_state(settings, mesh, **changes):
     folder, mesh = RunFolder(settings.out), with_auto_axes(hypdist.make_mesh(*mesh))
-    record = dataclasses.replace(folder.read(), config=dataclasses.replace(settings, **changes))
+    record = dataclasses.replace(folder.read(), spec=RunSpec.of(folder.read().spec.settings() | changes))
     with jax.set_mesh(mesh):
-        return jax.device_get(
-            arrays_of(checkpoints.restore(folder, 8, Blueprint(record, mesh, None, training=True)))
-        )
+        return jax.device_get(arrays_of(checkpoints.restore(folder, 8, training_blueprint(record, mesh))))
 
 
 @pytest.mark.parametrize("mesh", ["1x3", pytest.param("1x1", marks=pytest.mark.slow)])
@@ -67,6 +68,7 @@ def test_another_run_is_refused_and_nothing_changes(interrupted, tmp_path):
         ({"dim": 5}, "dim 4, not 5"),
         ({"head": "pv"}, "head .*, not pv"),
         ({"seed": 1}, "seed 0, not 1"),
+        ({"init_from": tmp_path}, "init_from None, not"),
         ({"steps": 6}, "8 steps already"),
         ({"train": write_rows(tmp_path / "other.tsv", seed=1)}, "other rows"),
         ({"valid": tmp_path / "absent.tsv"}, "cannot read .*absent.tsv"),
@@ -77,14 +79,16 @@ def test_another_run_is_refused_and_nothing_changes(interrupted, tmp_path):
     assert snapshot(interrupted.out) == before
 
 
-def test_processes_may_differ_in_paths_but_not_in_settings(whole, tmp_path):
-    record = RunFolder(whole[0].out).read()
+def test_a_spec_has_the_settings_and_rows_but_no_path_or_placement(whole, tmp_path):
+    def spec(**changes):
+        return job_of(dataclasses.replace(whole[0], out=tmp_path / "new", **changes)).record.spec
 
-    def digest(**changes):
-        return dataclasses.replace(record, config=dataclasses.replace(record.config, **changes)).digest()
-
-    assert digest() == digest(process_id=1, cache=tmp_path, train=tmp_path)
-    assert len({digest(), digest(seed=1), digest(learning_rate=0.5)}) == 3
+    moved = {"mesh": "1x1", "cache": tmp_path, "train": write_rows(tmp_path / "same.tsv"), "log_every": 7}
+    assert spec() == spec(**moved) == RunFolder(whole[0].out).read().spec
+    assert (
+        len({spec(), spec(seed=1), spec(learning_rate=0.5), spec(train=write_rows(tmp_path / "a", seed=1))})
+        == 4
+    )
 
 
 def test_a_finished_run_is_left_alone(whole):
@@ -92,6 +96,17 @@ def test_a_finished_run_is_left_alone(whole):
     np.testing.assert_equal(hypdist.train(whole[0]).model.head.get_weights(), whole[1])
     np.testing.assert_equal(hypdist.load(whole[0].out).model.head.get_weights(), whole[1])
     assert snapshot(whole[0].out) == before
+
+
+def test_new_validation_rows_and_a_new_hierarchy_take_effect_on_a_finished_run(whole, tmp_path):
+    settings = dataclasses.replace(whole[0], out=shutil.copytree(whole[0].out, tmp_path / "run"))
+    (tmp_path / "tree").write_text("000,top\n001,top\n")
+    for count in (9, 9, 10):
+        valid = write_rows(tmp_path / "valid.tsv", count)
+        hypdist.train(dataclasses.replace(settings, valid=valid, hierarchy=tmp_path / "tree"))
+    assert logged(settings.out, "valid/examples") == [(12, 9), (12, 10)]
+    assert logged(settings.out, "loss") == logged(whole[0].out, "loss")
+    assert len(RunFolder(settings.out).read().hierarchy.edges()) == 2
 
 
 @pytest.mark.parametrize("harm", ["manifest", pytest.param("value", marks=pytest.mark.slow)])

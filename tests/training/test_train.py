@@ -1,14 +1,16 @@
 import dataclasses
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import hypdist
-from hypdist.training.run_folder import RunFolder
-from tests.runs import LABELS, config, logged, snapshot, tensorboard, write_rows
+from hypdist.config.jobs import job_of
+from hypdist.runs.folder import RunFolder
+from tests.small_run import LABELS, config, logged, snapshot, tensorboard, write_rows
 
 
 def test_a_run_learns_and_reports(tmp_path):
@@ -37,7 +39,7 @@ def test_a_run_learns_and_reports(tmp_path):
         assert tensorboard(settings.out, name) == list(steps)
     assert list(settings.out.glob("tensorboard/plugins/profile/*/*.xplane.pb"))
     assert RunFolder(settings.out).steps() == [50, 60]
-    assert RunFolder(settings.out).read().config == settings
+    assert RunFolder(settings.out).read().spec == job_of(settings).record.spec
     assert "jax" in json.loads((settings.out / "config.json").read_text())["versions"]
 
     known, empty = classifier.predict(["key9", ""], top_k=99)
@@ -101,6 +103,40 @@ def test_weights_that_are_not_finite_are_never_saved(tmp_path):
     with pytest.raises(FloatingPointError, match=r"a weight is not finite after step 1.*no checkpoint"):
         hypdist.train(config(tmp_path, checkpoint_every=1, learning_rate=1e30, weight_decay=1e30))
     assert RunFolder(tmp_path / "run").latest_step() == 0
+
+
+class Particular(nnx.Module):
+    """Has a frozen layer beside a live one, a mask of −inf, and a parameter that it wants sharded."""
+
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.embed = nnx.Embed(10, 4, rngs=rngs)
+        self.embed.embedding.set_metadata(out_sharding=("model", "elsewhere"))
+        self.frozen, self.live = (
+            nnx.BatchNorm(4, rngs=rngs),
+            nnx.BatchNorm(4, use_running_average=None, rngs=rngs),
+        )
+        self.frozen.eval()
+        self.mask = jnp.array([0, 0, 0, -jnp.inf])
+
+    def __call__(self, features):
+        return self.live(self.frozen(nnx.softmax(self.embed(features["key"]) + self.mask)))
+
+
+def test_an_encoder_keeps_what_its_user_froze_masked_and_annotated(tmp_path, capsys):
+    settings = config(tmp_path, mesh="1x2")
+    encoder = hypdist.train(settings, encoder=Particular(), featurize=featurize).model.encoder
+    assert not encoder.frozen.mean[...].any() and encoder.live.mean[...].any()
+    assert "1 of the encoder's layers left in evaluation mode" in capsys.readouterr().err
+    assert encoder.mask[3] == -np.inf and logged(settings.out, "loss")[-1][0] == 12
+    assert encoder.embed.embedding[...].addressable_shards[0].data.shape == (5, 4)
+    on_three = hypdist.load(
+        settings.out,
+        mesh=hypdist.make_mesh(1, 3, devices=jax.devices()[:3]),
+        encoder=Particular(),
+        featurize=featurize,
+    )
+    np.testing.assert_array_equal(on_three.model.encoder.embed.embedding[...], encoder.embed.embedding[...])
 
 
 def test_an_encoder_of_the_wrong_width_writes_nothing(tmp_path):

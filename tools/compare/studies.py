@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from hypdist.heads.registry import HEADS
+from hypdist.model.kinds import HEADS
 from tools.compare.search import climb
 from tools.compare.trials import Trial, Trials
 

@@ -16,12 +16,12 @@ import jax
 
 import hypdist
 from hypdist.cli.recipe import Task, configure
+from hypdist.config.jobs import job_of
+from hypdist.config.settings import Config
 from hypdist.data.batches import batches
 from hypdist.errors import DivergedError
+from hypdist.runs.folder import RunFolder, replace
 from hypdist.sharding.processes import Share
-from hypdist.training.config import Config
-from hypdist.training.preparation import Prepared, prepare
-from hypdist.training.run_folder import RunFolder, replace
 from recipes import icd10, wordnet
 from tools.compare.search import Point
 from tools.scale import step_times
@@ -67,8 +67,11 @@ class Trials:
 
         def measure() -> dict[str, float]:
             runs = [
-                (record, batches(data, record.config.batch_size, Share(), range(61), seed=0))
-                for record, _, data, _ in map(self._prepared, trials)
+                (
+                    job.record,
+                    batches(job.training_data(), job.record.spec.data.batch_size, Share(), range(61), 0),
+                )
+                for job in map(job_of, map(self._config, trials))
             ]
             return dict(zip(heads, step_times(runs, 61), strict=True))
 
@@ -93,26 +96,24 @@ class Trials:
         )
         return configure(recipe, trial.task, self._task(trial.task), trial.epochs)
 
-    def _prepared(self, trial: Trial) -> Prepared:
-        return prepare(self._config(trial))
-
     def _train(self, trial: Trial) -> dict[str, Any]:
         started = time.monotonic()
         shutil.rmtree(self.out / "runs" / str(trial), ignore_errors=True)
-        default = self._prepared(trial).record.config
+        config = self._config(trial)
+        default = job_of(config).record.spec
         settings = {
-            "logit_scale": default.logit_scale * 2.0 ** trial.point[0],
-            "learning_rate": default.learning_rate * 2.0 ** trial.point[1],
+            "logit_scale": default.model.loss.logit_scale * 2.0 ** trial.point[0],
+            "learning_rate": default.schedule.learning_rate * 2.0 ** trial.point[1],
         }
         try:
-            head = hypdist.train(dataclasses.replace(default, **settings)).model.head
+            head = hypdist.train(dataclasses.replace(config, **settings)).model.head
         except DivergedError:
             if not trial.tune:
                 raise
             found = {"p@1": 0.0, "diverged": True}
         else:
-            scores = RunFolder(default.out).logged()[-1]
+            scores = RunFolder(config.out).logged()[-1]
             found = {name.removeprefix("valid/"): value for name, value in scores.items() if "/" in name}
             found["table_bytes"] = sum(array.nbytes for array in head.get_weights().values())
-        shutil.rmtree(default.out)
+        shutil.rmtree(config.out)
         return found | settings | {"seconds": time.monotonic() - started}

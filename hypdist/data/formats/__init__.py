@@ -46,6 +46,18 @@ def read(pattern: Path, reading: Reading, *, labelled: bool = True, text: bool =
             yield row
 
 
+def may_have_columns(pattern: Path, reading: Reading) -> bool:
+    """Whether the options that name columns can apply to one of these files. A pipe is not looked at."""
+
+    def chosen(path: Path) -> Format:
+        named = reading.format or _BY_SUFFIX.get(files.suffix(path))
+        if named or not path.is_file():
+            return named or "csv"
+        return _guess(path, [line for _, line in delimited.peek(path)[0]], reading, True, False)
+
+    return any(chosen(path) not in ("xc", "libsvm", "fasttext", "lines") for path in files.expand(pattern))
+
+
 def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Iterator[Row]:
     chosen = reading.format or _BY_SUFFIX.get(files.suffix(path))
     if chosen == "parquet":

@@ -1,4 +1,9 @@
-"""CSV and TSV: tables with a tab, comma, semicolon or bar between their columns."""
+"""CSV and TSV: tables with a tab, comma, semicolon or bar between their columns.
+
+pyarrow reads a quotation mark either always or never as quoting. So it drops marks, or silently joins rows,
+in a plain dump, or else misreads a spreadsheet's file; tests/data/test_delimited.py shows both. It also
+reads in blocks, where `predict` must answer a pipe line by line.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,89 @@
+"""Settings in TOML: a flat table, with the names of the options."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import glob
+import re
+import tomllib
+import types
+import typing
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from hypdist.errors import UsageError, require_choice
+
+_NONE = "None"
+"""TOML has no null, so this stands for it among numbers, as it does in a flag."""
+
+_SPELLINGS = {bool: "true or false", int: "a whole number", float: "a number", str: "a text in quotes"}
+
+
+def read(path: Path, kind: type, overridden: Collection[str] = ()) -> dict[str, Any]:
+    """Values for the fields of the dataclass `kind`. A relative path starts from the file's folder.
+
+    Either of epochs and steps, if `overridden`, takes the place of both.
+    """
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    hints = typing.get_type_hints(kind)
+    names = [field.name for field in dataclasses.fields(kind) if field.name not in ("config", "left_open")]
+    values: dict[str, object] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise UsageError(f"{path}: [{key}] is a section, and options go at the top, outside any")
+        if name not in names:
+            close = [f"; did you mean {one}?" for one in difflib.get_close_matches(name, names, 1)]
+            raise UsageError(f"{path}: there is no option {key!r}{''.join(close) or '; --help lists them'}")
+        if name in values:
+            raise UsageError(f"{path} gives {name} twice")
+        values[name] = _converted(value, [*_alternatives(hints[name])], path, f"{path}: {key}")
+    length = {"epochs", "steps"}
+    return values if length.isdisjoint(overridden) else values | dict.fromkeys(length)
+
+
+def _alternatives(hint: object) -> Iterator[object]:
+    """The types in a hint, and the values of its literals."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType, typing.Literal):
+        for one in typing.get_args(hint):
+            yield from _alternatives(one)
+    else:
+        yield hint
+
+
+def _converted(value: object, allowed: list[object], file: Path, where: str) -> object:
+    if choices := [one for one in allowed if not isinstance(one, type)]:
+        require_choice(where, value, choices)
+        return value
+    if Path in allowed and isinstance(value, str):
+        return Path(value) if value == "-" or "://" in value else file.parent / Path(value).expanduser()
+    if type(value) in allowed:
+        return value
+    if type(value) is int and float in allowed:
+        return float(value)
+    if value == _NONE and types.NoneType in allowed:
+        return None
+    expected = next((words for kind, words in _SPELLINGS.items() if kind in allowed), "a path in quotes")
+    raise UsageError(f"{where} must be {expected}, not {value!r}")
+
+
+def located(path: Path | str) -> str:
+    """So that it names the same files from any folder."""
+    if str(path) == "-" or re.match(r"\w\w+:/", str(path)):  # pathlib makes gs:/bucket of gs://bucket.
+        return re.sub(":/+", "://", str(path), count=1)
+    here = str(Path.cwd())
+    return str(Path(here if Path(path).exists() else glob.escape(here)) / path)
+
+
+def repeating(values: Mapping[str, object]) -> str:
+    """The text of a run's own file."""
+    table = {name: _NONE if value is None else value for name, value in values.items()}
+    advice = "# To repeat this run: hypdist train --config THIS-FILE --out ANOTHER-FOLDER\n"
+    return advice + tomli_w.dumps(table | {"out": "."})

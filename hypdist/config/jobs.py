@@ -1,0 +1,114 @@
+"""From a `Config` to a job: its rows are read and measured, and its settings resolved. Nothing is written."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from hypdist.config import files
+from hypdist.config.defaults import unmarked
+from hypdist.config.resolution import PLAIN, Context, open_settings, refuse_unused, resolve
+from hypdist.config.settings import Config, values_of
+from hypdist.data import formats
+from hypdist.data.cache import Cache
+from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.rows import Label, Reading
+from hypdist.encoders.inputs import is_path
+from hypdist.encoders.own import OwnCode
+from hypdist.errors import UsageError
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.record import Bookkeeping, Origin, Record
+from hypdist.runs.spec import RunSpec
+from hypdist.training import preparation
+from hypdist.training.job import Job
+
+
+def job_of(config: Config, own: OwnCode | None = None, classes: int | Sequence[Label] | None = None) -> Job:
+    own, folder, reading = own or OwnCode(), RunFolder(config.out), Reading(**values_of(Reading, config))
+    saved, cache = folder.saved(), Cache(config.cache and Path(config.cache))
+    hierarchy = (
+        Hierarchy.read(Path(config.hierarchy)) if config.hierarchy else saved.hierarchy if saved else None
+    )
+    parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
+    rows = preparation.read(cache, config.train, reading, own, classes)
+
+    context = Context(rows.statistics, rows.digest, jax.default_backend(), own.kind, saved, parent)
+    spec = resolve(config, context)
+    refuse_unused(config, _unused(config, reading, spec), saved)
+    origin = _origin(config, reading, saved)
+    if saved:
+        _require_same_run(folder, saved, spec, config.init_from)
+    preparation.require_room(len(rows.classes), spec)
+    featurizer = preparation.featurizer_for(cache, rows, spec.model.encoder, saved, parent)
+
+    settings = {name: unmarked(value) for name, value in values_of(Config, config).items()}
+    return Job(
+        record=Record(spec, rows.classes, featurizer, hierarchy, origin),
+        rows=rows,
+        valid=config.valid,
+        own=own,
+        folder=folder,
+        saved=saved,
+        parent=None if saved else config.init_from,
+        books=Bookkeeping.of(settings | {"profiled": config.profiled_steps(), "cache": cache.folder}),
+        implementation=config.implementation,
+        repeat=None if own.kind else _repeating(config, spec),
+    )
+
+
+def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
+    """As `resolve` finds for the model's settings."""
+    paths = [
+        Path(source) for source in (config.train, config.valid) if source is not None and is_path(source)
+    ]
+    reasons = {} if paths else {"format": "the rows come from no file"}
+    columns = [name for name, value in values_of(Reading, config).items() if value and name != "format"]
+    if columns and not any(formats.may_have_columns(path, reading) for path in paths):
+        reasons |= dict.fromkeys(columns, "the rows are in a format without columns")
+    if config.profiled_steps().start > spec.schedule.steps:
+        reasons["profile"] = f"the run ends at step {spec.schedule.steps}"
+    return reasons
+
+
+def _names(parent: Path | None) -> set[str]:
+    return {str(parent), files.located(parent)} if parent else set()
+
+
+def _origin(config: Config, reading: Reading, saved: Record | None) -> Origin:
+    earlier = saved.origin if saved else Origin()
+    chosen, parent = (
+        open_settings(config).union(earlier.chosen),
+        _names(config.init_from).union(earlier.parent),
+    )
+    return Origin(sorted(chosen), earlier.ignored, sorted(parent), reading)
+
+
+def _require_same_run(folder: RunFolder, saved: Record, spec: RunSpec, parent: Path | None) -> None:
+    changes = spec.differences(saved.spec, folder.latest_step())
+    if (parent or saved.origin.parent) and _names(parent).isdisjoint(saved.origin.parent):
+        changes.append(f"init_from {next(iter(saved.origin.parent), None)}, not {parent}")
+    if changes:
+        raise UsageError(
+            f"{folder.path} holds a run with {'; '.join(changes)}. Repeat its settings to resume, "
+            "or choose another --out"
+        )
+
+
+def _repeating(config: Config, spec: RunSpec) -> str | None:
+    """A file that leaves nothing open, and nothing to this machine. None where rows come from code."""
+    paths = {name: getattr(config, name) for name in ("train", "valid", "hierarchy", "init_from")}
+    if not all(path is None or is_path(path) for path in paths.values()):
+        return None
+    others = [*values_of(Reading, config), "checkpoint_every", "keep_checkpoints", "log_every"]
+    values = {name: path and files.located(path) for name, path in paths.items()} | spec.settings()
+    values |= {name: unmarked(getattr(config, name)) for name in others}
+    options = values_of(Config, config)
+    return files.repeating(
+        {
+            name: value
+            for name, value in values.items()
+            if name in options and (value is not None or PLAIN[name] is not None)
+        }
+    )

@@ -1,0 +1,247 @@
+"""What a run is told. The fields and their docstrings are also the options of `hypdist train`."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
+
+import tyro
+
+from hypdist.choices import Format, Optimizer, Precision, TableType
+from hypdist.config import files
+from hypdist.config.defaults import Marked, adaptive, is_adaptive
+from hypdist.data.rows import Reading
+from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
+from hypdist.model.kinds import ENCODERS, HEADS, LOSSES, OWN_ENCODERS
+
+Implementation = Literal["auto", "xla", "pallas"]
+Cluster = Literal["slurm", "ompi", "k8s", "auto"]
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    EncoderName = str
+    HeadName = str
+    LossName = str
+else:
+    EncoderName = Literal[*(name for name in ENCODERS if name not in OWN_ENCODERS)]
+    HeadName, LossName = Literal[*HEADS], Literal[*LOSSES]
+
+_ADAPTS = tyro.conf.arg(help_behavior_hint="(default: suited to the data and the head)")
+_BY_DEVICE = tyro.conf.arg(help_behavior_hint="(default: highest on a CPU, else suited to the head)")
+
+
+def mesh_shape(text: str) -> tuple[int, int]:
+    if not (shape := re.fullmatch(r"(\d+)[xX×](\d+)", text)):
+        raise UsageError(f"mesh must look like 2x4 (data x model), not {text!r}")
+    return int(shape[1]), int(shape[2])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where to run. Results do not depend on it, beyond rounding."""
+
+    mesh: str | None = None
+    """DATAxMODEL: how many ways to split the batch and the classes. Default: 1 x all devices, or cores."""
+    simulate: int | None = None
+    """Run on this many simulated CPU devices in each process."""
+    coordinator: str | None = None
+    """HOST:PORT of process 0, to start several processes by hand."""
+    num_processes: int | None = None
+    """How many processes there are."""
+    process_id: int | None = None
+    """Which of them this is, from 0."""
+    cluster: Cluster | None = None
+    """Let JAX find the processes of this kind of cluster. auto tries every kind, TPU pods too."""
+    peer_timeout: int = 60
+    """Seconds after which a silent process counts as dead, and the others exit."""
+
+    def make_mesh(self) -> Mesh:
+        """Also joins the other processes, so call it before any JAX operation."""
+        from hypdist.sharding import mesh, processes
+
+        shape = () if self.mesh is None else mesh_shape(self.mesh)
+        require_positive(peer_timeout=self.peer_timeout, num_processes=self.num_processes)
+        require_choice("cluster", self.cluster, (None, *get_args(Cluster)))
+        by_hand = self.coordinator, self.num_processes, self.process_id
+        if not self.cluster and 0 < by_hand.count(None) < 3:
+            raise UsageError("give all of --coordinator, --num-processes and --process-id, or --cluster")
+        if self.coordinator is not None and not re.fullmatch(r".+:\d+", self.coordinator):
+            raise UsageError(f"coordinator must look like HOST:PORT, not {self.coordinator!r}")
+        if self.cluster or self.coordinator:
+            processes.start(*by_hand, self.cluster, self.peer_timeout)
+        devices = None if self.simulate is None else mesh.simulate_devices(self.simulate)
+        made = mesh.make_mesh(*shape, devices=devices)
+        processes.avoid_cached_programs()
+        return made
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """What decides the shapes in a step."""
+
+    head: HeadName = adaptive("hyperboloid-busemann")
+    """The classifier head."""
+    dim: Annotated[int, _ADAPTS] = adaptive(64)
+    """The spatial dimension of the head's input."""
+    batch_size: Annotated[int, _ADAPTS] = adaptive(512)
+    """Examples a step, over all devices."""
+    negatives: int | None = None
+    """Score the batch's labels and this many sampled classes, and update only their rows. Default: all."""
+    optimizer: Optimizer = "adam"
+    """adagrad keeps one number a row, where adam keeps two a weight."""
+    table_dtype: TableType = "float32"
+    """bfloat16 halves the class rows and their moments, and rounds them stochastically."""
+    precision: Annotated[Precision, _BY_DEVICE] = adaptive("highest")  # type: ignore[assignment]
+    """Of the batch x classes products in training."""
+    implementation: Implementation = "auto"
+    """The loss's back end. auto takes the fused kernel if a trial here finds it right and faster."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Placement, Architecture):
+    """Everything about a run but its data files, which a recipe supplies."""
+
+    out: Path
+    """The run folder. If it holds this run already, training resumes."""
+    init_from: Path | None = None
+    """Start from this run's weights, matching classes by label and features by name."""
+
+    curvature: float = 1.0
+    """c, where the curvature is -c."""
+    learn_curvature: bool = False
+    """Train c too, from that value."""
+    clamping_factor: float | None = None
+    """The hyperplane heads' smooth clamp. Default: off."""
+    input_scale: float = 1.0
+    """A factor on the encoder's output."""
+    max_norm: float | None = 8.0
+    """The cap on the input's distance from the origin."""
+    logit_scale: Annotated[float, _ADAPTS] = adaptive(1.0)
+    """A factor on the logits."""
+    init_scale: Annotated[float, _ADAPTS] = adaptive(1.0)
+    """A factor on the head's initial class rows."""
+
+    encoder: EncoderName = "bag"
+    """What turns an example into the head's input. bag sums the embeddings of its features."""
+    ngrams: Annotated[int, _ADAPTS] = adaptive(1)
+    """Features are runs of up to this many words."""
+    char_ngrams: Annotated[int, _ADAPTS] = adaptive(0)
+    """Runs of 2 up to this many characters of a word are features too; 0 for none."""
+    opening_words: int = adaptive(0)
+    """This many of a text's first words count a second time, as features of their own."""
+    max_features: Annotated[int, _ADAPTS] = adaptive(200_000)
+    """Keep this many of the commonest features."""
+    feature_dropout: Annotated[float, _ADAPTS] = adaptive(0.1)
+    """The share of an example's features that each training step leaves out."""
+
+    loss: LossName = "softmax"
+    """binary scores each class on its own, with a sigmoid."""
+    epochs: int | None = None
+    """Passes over the training rows. Default: suited to the data, unless steps is given."""
+    steps: int | None = None
+    """Steps to train for, instead of epochs."""
+    learning_rate: Annotated[float, _ADAPTS] = adaptive(0.02)
+    """The first rate. It falls linearly to zero."""
+    weight_decay: float = 0.0
+    """Decoupled decay toward the origin."""
+    label_smoothing: Annotated[float, _ADAPTS] = adaptive(0.0)
+    """The share of the target that is spread over all classes."""
+    seed: int = 0
+    """Sets the initial weights, the order of examples, the dropout and the sampled classes."""
+
+    checkpoint_every: int = 500
+    """Steps between checkpoints, and between evaluations."""
+    keep_checkpoints: int = 3
+    """Keep this many of the newest checkpoints, and the best one."""
+    log_every: int = 20
+    """Steps between lines of metrics.jsonl."""
+    profile: str | None = None
+    """FIRST:LAST: trace these steps with jax.profiler, into the run folder."""
+    cache: Path | None = None
+    """Where prepared data and compiled programs are kept. Default: hypdist, in your user's cache folder."""
+
+    left_open: tyro.conf.Suppress[Sequence[str]] = ()
+    """The settings that were not given, and whose shown values may give way. It is filled in for you."""
+
+    def __post_init__(self) -> None:
+        fields = {field.name: field.default for field in dataclasses.fields(self)}
+        for name in () if isinstance(self.left_open, Marked) else self.left_open:
+            if name in fields and getattr(self, name) == fields[name]:
+                object.__setattr__(self, name, fields[name])
+        object.__setattr__(
+            self, "left_open", Marked(name for name in fields if is_adaptive(getattr(self, name)))
+        )
+
+    def check(self) -> None:
+        """Raises for a setting out of range."""
+        for name, choices in _CHOICES.items():
+            require_choice(name, getattr(self, name), get_args(choices))
+        require_positive(**{name: getattr(self, name) for name in _POSITIVE.split()})
+        require_fraction(feature_dropout=self.feature_dropout, label_smoothing=self.label_smoothing)
+        if not 0 <= self.weight_decay < float("inf"):
+            raise UsageError(f"weight_decay must be 0 or more, not {self.weight_decay}")
+        if not 0 <= self.seed < 2**32:
+            raise UsageError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
+        if self.char_ngrams not in (0, *range(2, 11)):
+            raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
+        if self.opening_words < 0:
+            raise UsageError(f"opening_words must be 0 or more, not {self.opening_words}")
+        if self.epochs is not None and self.steps is not None:
+            raise UsageError("give epochs or steps, not both")
+        self.profiled_steps()
+
+    def profiled_steps(self) -> range:
+        window = re.fullmatch(r"(\d+):(\d+)", self.profile or "")
+        if self.profile is not None and not (window and 0 < int(window[1]) <= int(window[2])):
+            raise UsageError(f"profile must look like 10:20 (the first and last step), not {self.profile!r}")
+        return range(int(window[1]), int(window[2]) + 1) if window else range(0)
+
+
+_CHOICES = {
+    "head": HeadName,
+    "precision": Precision,
+    "table_dtype": TableType,
+    "implementation": Implementation,
+    "optimizer": Optimizer,
+    "loss": LossName,
+    "encoder": EncoderName,
+}
+
+_POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale init_scale ngrams max_features
+    batch_size epochs steps learning_rate checkpoint_every keep_checkpoints log_every negatives"""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Reading, Settings):
+    """A whole training run."""
+
+    train: Path
+    """The training file, or a glob of them. In Python, also a Grain data set."""
+    valid: Path | None = None
+    """Data like it, to evaluate on at each checkpoint."""
+    hierarchy: Path | None = None
+    """A table of the labels' child and parent, to measure how far off the mistakes are."""
+
+    @classmethod
+    def from_file(cls, path: Path | str, **overrides: object) -> Self:
+        """From a TOML file, as `--config` reads it."""
+        values = files.read(Path(path), cls, overrides)
+        if missing := {"train", "out"} - values.keys() - overrides.keys():
+            raise UsageError(f"{path} has no {min(missing)}; add it there, or pass it")
+        return cls(**values | overrides)  # type: ignore[arg-type]
+
+    def check(self) -> None:
+        super().check()
+        require_choice("format", self.format, (None, *get_args(Format)))
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or (self.epochs or 10) * steps_per_epoch
+
+
+def values_of(kind: type, source: object) -> dict[str, Any]:
+    """`source`'s value for each field of the dataclass `kind`."""
+    return {field.name: getattr(source, field.name) for field in dataclasses.fields(kind)}

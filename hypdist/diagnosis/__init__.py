@@ -1,0 +1,1 @@
+"""What `hypdist plan` and `hypdist doctor` find out before a run."""

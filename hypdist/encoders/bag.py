@@ -1,0 +1,84 @@
+"""The default encoder: a weighted sum of feature embeddings."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import PartitionSpec as P
+
+from hypdist.data import featurizers
+from hypdist.data.cache import Cache
+from hypdist.data.corpus import Corpus
+from hypdist.data.features import Bag, Features, Packed
+from hypdist.data.featurizers import Featurizer
+from hypdist.encoders.spec import FeaturesSpec, Site
+from hypdist.encoders.sums import Entries
+from hypdist.manifolds.vectors import MIN_NORM, norm
+from hypdist.parts import Statistics, Values
+from hypdist.sharding.table import Embedding
+
+_DENSE_ENTRIES = 2**21
+"""A larger table is sharded, and only a batch's rows of it are updated."""
+
+
+class BagEncoder(Embedding):
+    """The weighted sum of an example's feature embeddings. Sparse weights are scaled to length 1 first."""
+
+    def __init__(self, num_features: int, dim: int, dropout: float, sharded: bool, *, rngs: nnx.Rngs) -> None:
+        axes = jax.sharding.get_abstract_mesh().axis_names if sharded else None
+        super().__init__(num_features, dim, rngs=rngs, scale=0.03, row_axis=axes)
+        self.dropout = nnx.Dropout(dropout, rngs=rngs)
+
+    def weighted(self, features: Packed) -> Entries:
+        """After dropout, and with each row scaled to length 1."""
+        if self.class_axis:  # Every shard needs every entry, and one gather beats several along the way.
+            features = jax.lax.with_sharding_constraint(features, P())
+        weights, count = self.dropout(features.weights), len(features.lengths)
+        owners = jnp.repeat(jnp.arange(count), features.lengths, total_repeat_length=len(weights))
+        squares = jax.ops.segment_sum(weights**2, owners, count)
+        return Entries(
+            features.ids, weights * jax.lax.rsqrt(jnp.maximum(squares, MIN_NORM**2))[owners], owners
+        )
+
+    def __call__(self, features: Packed | Bag | Array) -> Array:  # type: ignore[override]
+        if isinstance(features, Packed):
+            ids, weights, owners = self.weighted(features)
+            rows = weights[:, None] * self.lookup("embedding", ids)
+            return jax.ops.segment_sum(rows, owners, len(features.lengths))
+        if isinstance(features, Bag):
+            weights, rows = self.dropout(features.weights), self.lookup("embedding", features.ids)
+            return jnp.einsum("bw,bwd->bd", weights / norm(weights), rows, precision="highest")
+        return jnp.matmul(self.dropout(features), self.embedding[...], precision="highest")
+
+
+def sharded_bag(encoder: nnx.Module) -> BagEncoder | None:
+    """The encoder, if it is one whose rows go through `hypdist.encoders.sums`."""
+    return encoder if isinstance(encoder, BagEncoder) and encoder.class_axis else None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BagSpec(FeaturesSpec):
+    feature_dropout: float = 0.1
+    padded: bool = False
+    """Whether a batch's bags are padded to one width, which gives other dropout masks and dense updates."""
+
+    def defaults(self, data: Statistics) -> Values:
+        dropout = 0.1 if data.kind != "text" else 0.3 if data.small else 0.2
+        return super().defaults(data) | {"feature_dropout": dropout}
+
+    def refits(self, earlier: Featurizer) -> bool:
+        return not earlier.centred  # The weights of dense features suit one standardisation.
+
+    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
+        assert featurizer is not None
+        return featurizers.features_of(cache, corpus, featurizer, packed=not self.padded)
+
+    def build(self, site: Site, rngs: nnx.Rngs) -> BagEncoder:
+        assert site.featurizer is not None
+        count, packed = len(site.featurizer.terms), not (self.padded or site.featurizer.centred)
+        sharded = packed and (count * site.dim > _DENSE_ENTRIES or site.sampled)
+        return BagEncoder(count, site.dim, self.feature_dropout, sharded, rngs=rngs)

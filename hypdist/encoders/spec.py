@@ -1,0 +1,85 @@
+"""What the trainer needs to know of a kind of encoder."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+from flax import nnx
+
+from hypdist.data import featurizers
+from hypdist.data.cache import Cache
+from hypdist.data.corpus import Corpus
+from hypdist.data.features import Features
+from hypdist.data.featurizers import Featurizer
+from hypdist.errors import UsageError
+from hypdist.parts import Part, Statistics, Values
+
+
+class Site(NamedTuple):
+    """What an encoder is built for."""
+
+    dim: int
+    """The width of its output."""
+    featurizer: Featurizer | None
+    sampled: bool
+    """Whether a step touches only a few of the head's rows, so that a dense update would dominate it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderSpec(Part):
+    adapts: ClassVar[bool] = True
+    """Whether a run's open settings follow the data. Otherwise they keep the values that `Config` shows."""
+    arguments: ClassVar[tuple[str, ...]] = ()
+    """What the user must pass to `train` and `load`, as a run folder holds no code."""
+
+    def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
+        """What it learns of the training rows before any step. The run folder keeps it."""
+        return None
+
+    def refits(self, earlier: Featurizer) -> bool:
+        """Whether a run that starts from another gets new features, with weights matched to them by name."""
+        return False
+
+    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
+        """The module's input for these rows."""
+        raise UsageError(f"{corpus.source} holds {corpus.kind} rows, which this run's encoder does not take")
+
+    def build(self, site: Site, rngs: nnx.Rngs) -> nnx.Module:
+        """A module from a batch of features to (batch, dim). A parameter is sharded as it is annotated."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FeaturesSpec(EncoderSpec):
+    """For an encoder of hypdist's features: a `Bag` of ids and weights, or else dense vectors."""
+
+    ngrams: int = 1
+    char_ngrams: int = 0
+    opening_words: int = 0
+    max_features: int = 200_000
+
+    inherited = ("ngrams", "char_ngrams", "opening_words")
+
+    def defaults(self, data: Statistics) -> Values:
+        return {
+            "ngrams": 2,
+            "char_ngrams": 4 if data.row_size < 200 else 0,
+            "max_features": 1_000_000 if data.rows >= 200_000 else 200_000,
+        }
+
+    def unused(self, data: Statistics) -> dict[str, str]:
+        reasons = {} if data.kind == "text" else dict.fromkeys(self.inherited, "the rows are not texts")
+        if data.kind in ("dense", None):
+            reasons["max_features"] = "all of a dense row's features are kept"
+        return reasons
+
+    def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
+        return featurizers.fit(
+            cache, corpus, self.ngrams, self.char_ngrams, self.max_features, self.opening_words
+        )
+
+    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
+        if featurizer is None:
+            return super().features(cache, corpus, featurizer)
+        return featurizers.features_of(cache, corpus, featurizer, packed=False)

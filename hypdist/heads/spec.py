@@ -1,0 +1,98 @@
+"""What the trainer needs to know of a kind of head. Each head's own spec is at the end of its file."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+from flax import nnx
+
+from hypdist.choices import Precision, TableType
+from hypdist.heads.base import Head
+from hypdist.heads.hyperbolic import HyperbolicHead
+from hypdist.manifolds.parameters import LearnableCurvature
+from hypdist.parts import Part, Statistics, Values
+
+NARROW = 32
+"""Below this dim the classes are crowded, and take longer to find their places."""
+
+
+class Tuning(NamedTuple):
+    """What suits one head. A pair has the value for a narrow dim, then that for any other."""
+
+    logit_scale: tuple[float, float] = (1, 1)
+    rate_factor: tuple[float, float] = (1, 1)
+    init_scale: float = 1
+    precision: Precision = "bfloat16"
+    """The fastest products on an accelerator that keep its accuracy."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadSpec(Part):
+    """A head for `lift`ed activations of width `dim`."""
+
+    dim: int = 64
+    init_scale: float = 1.0
+    table_dtype: TableType = "float32"
+    input_scale: float = 1.0
+    max_norm: float | None = 8.0
+
+    module: ClassVar[type[Head]]
+    tuning: ClassVar[Tuning] = Tuning()
+    inherited = ("dim",)
+
+    def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
+        """The head, as its constructor draws it."""
+        return self._instance(classes, rngs=rngs)
+
+    def _instance(self, classes: int, **options: object) -> Head:
+        return self.module(self.dim, classes, **options)  # type: ignore[arg-type]
+
+    def build(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
+        head = self.construct(classes, curvature, rngs)
+        if "kernel" in head.class_dims:  # A class's few scalars, and any point, stay as they are.
+            if self.init_scale != 1:
+                head.kernel[...] *= self.init_scale
+            head.kernel.set_value(head.kernel[...].astype(self.table_dtype))
+        return head
+
+    def new_curvature(self) -> float | LearnableCurvature:
+        return 1.0
+
+    @property
+    def moves_points(self) -> bool:
+        """Whether its classes are points, which a learned curvature moves at every step."""
+        return False
+
+    @property
+    def rate_factor(self) -> float:
+        return self.tuning.rate_factor[self.dim >= NARROW]
+
+    def defaults(self, data: Statistics) -> Values:
+        return {
+            "logit_scale": float(self.tuning.logit_scale[self.dim >= NARROW]),
+            "init_scale": float(self.tuning.init_scale),
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HyperbolicSpec(HeadSpec):
+    """Its head takes tangent input, which stays distinct however far out it lies."""
+
+    curvature: float = 1.0
+    learn_curvature: bool = False
+
+    has_points: ClassVar[bool] = False
+
+    def _instance(self, classes: int, **options: object) -> Head:
+        assert issubclass(self.module, HyperbolicHead)
+        manifold = self.module.model()
+        width = self.dim + manifold.time_entries
+        return self.module(manifold, width, classes, input_space="tangent", **options)  # type: ignore[arg-type]
+
+    def new_curvature(self) -> float | LearnableCurvature:
+        return LearnableCurvature(self.curvature) if self.learn_curvature else self.curvature
+
+    @property
+    def moves_points(self) -> bool:
+        return self.has_points and self.learn_curvature

@@ -1,0 +1,1 @@
+"""A trained model at work: ranking, metrics, and the classifier that users hold."""

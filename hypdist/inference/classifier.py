@@ -1,0 +1,89 @@
+"""The classifier that `train` and `load` return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from hypdist.data.elements import as_labels
+from hypdist.data.rows import Label
+from hypdist.encoders.own import Featurize, OwnCode
+from hypdist.errors import UsageError, require_positive
+from hypdist.inference.loading import Checkpoint, open_run
+from hypdist.inference.ranker import Prediction, Ranker
+from hypdist.model.module import Model
+from hypdist.runs import exports
+from hypdist.sharding.mesh import make_mesh
+
+Examples = Any
+"""A list of texts or of a Grain data set's features, or a NumPy or SciPy matrix."""
+
+
+class Classifier:
+    """With several processes, all must make the same calls, and all get the results."""
+
+    def __init__(self, ranker: Ranker) -> None:
+        self._ranker = ranker
+
+    @property
+    def model(self) -> Model:
+        """`model.encoder` and `model.head` are nnx modules."""
+        return self._ranker.model
+
+    @property
+    def labels(self) -> Sequence[Label]:
+        """The name of each class id."""
+        return self._ranker.record.classes.labels
+
+    def predict(self, texts: Examples, top_k: int = 5) -> list[Prediction]:
+        """The best `top_k` labels of each text, or all of them if there are fewer.
+
+        A model of numeric features takes a NumPy or SciPy sparse matrix, and one that was trained on a Grain
+        data set a list of its elements' features.
+        """
+        require_positive(top_k=top_k)
+        if not (count := _count(texts)):
+            return []
+        return list(self._ranker.predict(self._ranker.inputs.of_values(texts, [[]] * count), top_k))
+
+    def evaluate(self, texts: Examples, labels: Sequence[object]) -> dict[str, float]:
+        """The metrics of `hypdist eval`. Each entry of `labels` is a label, or a list of them."""
+        if not _count(texts) == len(labels) > 0:
+            raise UsageError(f"evaluate needs a label for each text, not {len(labels)} for {_count(texts)}")
+        return self._ranker.evaluate(self._ranker.inputs.of_values(texts, list(map(as_labels, labels))))
+
+    def export(self, out: Path | str) -> None:
+        """Writes the model into a new local folder, which `load` opens without Orbax."""
+        with jax.set_mesh(self._ranker.mesh):
+            exports.write(Path(out), self._ranker.record, self.model)
+
+
+def _count(texts: Examples) -> int:
+    if isinstance(texts, str):
+        raise UsageError("expected a list of texts; put this one in a list")
+    return texts.shape[0] if hasattr(texts, "shape") else len(texts)
+
+
+def load(
+    run_dir: Path | str,
+    *,
+    mesh: Mesh | None = None,
+    encoder: nnx.Module | None = None,
+    featurize: Featurize | None = None,
+    checkpoint: Checkpoint = "latest",
+) -> Classifier:
+    """The classifier of a run or an export, whatever devices it was trained on.
+
+    Args:
+        run_dir: the folder. It is only read.
+        mesh: from `make_mesh`. By default the classes are split over all devices.
+        encoder, featurize: as given to `train`, if they were. The encoder's weights come from the run.
+        checkpoint: "latest", "best", or a step.
+    """
+    own = OwnCode(encoder, featurize)
+    return Classifier(open_run(run_dir, make_mesh() if mesh is None else mesh, own, checkpoint))

@@ -1,0 +1,72 @@
+"""Opening a run or an export, on any mesh."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from hypdist.data.cache import Cache
+from hypdist.encoders.inputs import Inputs
+from hypdist.encoders.own import OwnCode
+from hypdist.errors import UsageError
+from hypdist.inference.ranker import Ranker
+from hypdist.model.blueprint import Blueprint
+from hypdist.runs import exports
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.record import Record
+from hypdist.sharding.mesh import with_auto_axes
+from hypdist.sharding.processes import on_leader
+
+Checkpoint = Literal["latest", "best"] | int
+
+
+def open_run(run_dir: Path | str, mesh: Mesh, own: OwnCode, checkpoint: Checkpoint = "latest") -> Ranker:
+    folder = RunFolder(run_dir)
+    record = folder.read()
+    needed = record.spec.model.encoder.arguments
+    if any(getattr(own, name) is None for name in needed) or (own.encoder is not None and not needed):
+        given = " and ".join(f"{name}=" for name in needed) or "no encoder"
+        raise UsageError(f"open {folder.path} as it was trained: hypdist.load with {given}")
+    return _open(folder, record, mesh, own, checkpoint)
+
+
+def open_head(run_dir: Path | str, mesh: Mesh, checkpoint: Checkpoint) -> Ranker:
+    """With an empty encoder. It cannot predict, but needs none of the user's code."""
+    folder = RunFolder(run_dir)
+    return _open(folder, folder.read(), mesh, OwnCode(nnx.Module()), checkpoint)
+
+
+def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoint: Checkpoint) -> Ranker:
+    exported, mesh = folder.weights.exists(), with_auto_axes(mesh)
+    if exported and checkpoint != "latest":
+        raise UsageError(
+            f"checkpoint {checkpoint} has no effect: {folder.path} is an export, with one set of weights. "
+            "Export that checkpoint from the run"
+        )
+    with jax.set_mesh(mesh):
+        blueprint = Blueprint(record.new_model, mesh, own.encoder)
+        state = exports.read(folder, blueprint) if exported else _restore(folder, blueprint, checkpoint)
+    inputs = Inputs(record.spec.model.encoder, record.classes, record.featurizer, own.featurize, Cache())
+    return Ranker(blueprint.model(state), record, inputs, mesh)
+
+
+def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) -> nnx.State:
+    from hypdist.runs import checkpoints  # An export opens without Orbax.
+
+    steps, best = on_leader(lambda: (folder.steps(), checkpoint == "best" and folder.best_step()))
+    if not steps:
+        raise UsageError(f"{folder.path} has no checkpoint yet; repeat its train command")
+    step = steps[-1] if checkpoint == "latest" else best or checkpoint
+    if step not in steps:
+        raise UsageError(
+            f"{folder.path} has no checkpoint {checkpoint!r}; choose latest, best or one of {steps}"
+        )
+    try:
+        return checkpoints.restore(folder, int(step), blueprint)
+    except checkpoints.DamagedError as error:
+        others = [other for other in steps if other != step]
+        raise UsageError(f"{error}" + (f"; try --checkpoint {others[-1]}" if others else "")) from None

@@ -1,0 +1,106 @@
+"""Ranking all classes for the rows of data sets."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from hypdist.data.batches import Dataset
+from hypdist.data.features import EncoderInput, power_of_two
+from hypdist.data.rows import Label
+from hypdist.encoders.bag import sharded_bag
+from hypdist.encoders.inputs import Inputs
+from hypdist.encoders.sums import sums
+from hypdist.inference.metrics import RANKS, Metrics
+from hypdist.losses import top_k
+from hypdist.model.module import Model
+from hypdist.runs.record import Record
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.processes import Share, to_devices
+
+_Arguments = tuple[nnx.GraphDef, int, bool, nnx.State, EncoderInput]
+
+
+class Prediction(NamedTuple):
+    labels: list[Label]
+    scores: list[float]
+    """Probabilities, best first: over all classes, or after the binary loss each label's own."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Ranker:
+    """With several processes, all must make the same calls, and all get the results."""
+
+    model: Model
+    record: Record
+    inputs: Inputs
+    mesh: Mesh
+
+    def predict(self, datasets: Iterable[Dataset], k: int) -> Iterator[Prediction]:
+        for dataset in datasets:
+            for _, scores, ids in self._rank(dataset, k, probabilities=True):
+                for row, probabilities in zip(ids.tolist(), scores.tolist(), strict=True):
+                    yield Prediction([self.record.classes.labels[i] for i in row], probabilities)
+
+    def evaluate(self, datasets: Iterable[Dataset]) -> dict[str, float]:
+        metrics = Metrics(self.record.classes, self.record.hierarchy)
+        for dataset in map(Dataset.labelled, datasets):
+            metrics.skip(dataset.unlabelled)
+            for rows, _, ids in self._rank(dataset, max(RANKS), probabilities=False):
+                metrics.add(dataset, rows, ids)
+        return metrics.result()
+
+    def _rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
+        """Each batch's rows, scores and class ids."""
+        for rows, arguments in self._batches(dataset, k, probabilities):
+            with jax.set_mesh(self.mesh):
+                scores, ids = jax.device_get(_rank_batch(*arguments))
+            yield rows, scores[: len(rows)], ids[: len(rows)]
+
+    def trace_evaluation(self, dataset: Dataset) -> jax.stages.Traced:
+        """The program that `evaluate` runs on it."""
+        return _rank_batch.trace(*next(self._batches(dataset.labelled(), max(RANKS), False))[1])
+
+    def _batches(
+        self, dataset: Dataset, k: int, probabilities: bool
+    ) -> Iterator[tuple[np.ndarray, _Arguments]]:
+        """Each batch's rows, and its arguments for `_rank_batch`."""
+        self.model.eval()
+        graph, state = nnx.split(self.model)
+        share, k = Share.on(self.mesh), min(k, len(self.record.classes.labels))
+        most = max(self.record.spec.data.batch_size, 1 if self.model.spec.encoder.arguments else 256)
+        size = round_up(min(most, power_of_two(len(dataset))), share.devices)
+        count = len(dataset)
+        batches = [
+            dataset.rows(np.arange(start, min(start + size, count))) for start in range(0, count, size)
+        ]
+        store = dataset.features.for_batches(batches) if batches else dataset.features
+        for rows in batches:
+            with jax.set_mesh(self.mesh):
+                features = to_devices(self.mesh, store.read(rows, size, share))
+            yield rows, (graph, k, probabilities, state, features)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _rank_batch(
+    graph: nnx.GraphDef, k: int, probabilities: bool, state: nnx.State, features: EncoderInput
+) -> tuple[Array, Array]:
+    model: Model = nnx.merge(graph, state)
+    if bag := sharded_bag(model.encoder):
+        h = sums(bag, bag.weighted(features), len(features.lengths))
+    else:
+        h = model.activations(features)
+    x = model.lifted(h).x
+    scores, ids = top_k(model.head, x, k, model.c())
+    if probabilities:
+        scores = model.spec.loss.probabilities(model.head, x, model.c(), scores, ids)
+    return jax.lax.with_sharding_constraint((scores, ids), P())

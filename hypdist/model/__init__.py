@@ -1,0 +1,1 @@
+"""The model's spec, and the module that is built from it."""

@@ -1,0 +1,219 @@
+"""A model's arrays, with or without its optimizer's: their names, shapes and shardings before any exists."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from hypdist.model.module import Model
+from hypdist.sharding.draws import class_spec
+from hypdist.sharding.layout import Layout, axis_names, pad_rows, round_up
+from hypdist.sharding.table import ShardedTable, tables_in
+
+Arrays = dict[str, Array]
+"""By dotted path, under `model` and `optimizer`. Random keys are their raw bits."""
+
+SplitModule = tuple[nnx.GraphDef, nnx.State]
+
+_MODES = ("deterministic", "use_running_average")
+"""The attributes that put a layer of flax in evaluation mode."""
+
+
+class RowAxis(NamedTuple):
+    """The axis of an array that is padded to fit the mesh, and its length without the padding."""
+
+    dim: int
+    length: int
+
+
+class Blueprint:
+    """Make it, and use it, under its mesh.
+
+    `new_model` builds the model around a copy of `own`, the user's encoder. With a `rule` it is for training.
+    """
+
+    def __init__(
+        self,
+        new_model: Callable[[nnx.Module | None], Model],
+        mesh: Mesh,
+        own: nnx.Module | None,
+        rule: optax.GradientTransformation | None = None,
+    ) -> None:
+        self.mesh, self._new_model, self._rule = mesh, new_model, rule
+        self._own = None if own is None else jax.device_put(nnx.split(own), NamedSharding(mesh, P()))
+        self.graph, shapes = jax.eval_shape(lambda own: nnx.split(self._build(own)), self._own)
+        notes = _annotations(shapes)
+        self.row_axes: dict[str, RowAxis] = {
+            name: note["rows"] for name, note in zip(_names(shapes), notes, strict=True) if "rows" in note
+        }
+        self.shapes: nnx.State = jax.tree.unflatten(
+            jax.tree.structure(shapes),
+            (
+                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_sharding(mesh, leaf.shape, note))
+                for leaf, note in zip(jax.tree.leaves(shapes), notes, strict=True)
+            ),
+        )
+        self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
+
+    def _build(self, own: SplitModule | None) -> nnx.Dict:
+        model = self._new_model(None if own is None else nnx.merge(*own))
+        for table in tables_in(model).values():
+            _fit_to_mesh(table, self.mesh)
+        if self._rule is None:
+            model.eval()
+            return nnx.Dict(model=model)
+        for _, layer in nnx.iter_modules(model):  # `model.train()` would also thaw what the user froze.
+            for mode in _MODES:
+                if getattr(layer, mode, False) is None:
+                    setattr(layer, mode, False)
+        return nnx.Dict(model=model, optimizer=nnx.Optimizer(model, self._rule, wrt=nnx.Param))
+
+    @functools.cached_property
+    def _makers(self) -> list[jax.stages.Wrapped]:
+        """A program for the model's arrays, and one for the optimizer's, after the draws' temporaries."""
+        shardings = dict(zip(_names(self.shapes), jax.tree.leaves(self.shardings), strict=True))
+
+        def make(owner: str, own: SplitModule | None) -> dict[str, Array]:
+            state = nnx.state(self._build(own))
+            pairs = zip(_names(state), jax.tree.leaves(state), strict=True)
+            return {name: leaf for name, leaf in pairs if name.startswith(owner)}
+
+        return [
+            jax.jit(
+                functools.partial(make, owner),
+                out_shardings={name: shardings[name] for name in shardings if name.startswith(owner)},
+            )
+            for owner in ("model", "optimizer")[: 1 + (self._rule is not None)]
+        ]
+
+    def trace_initial(self) -> list[jax.stages.Traced]:
+        return [maker.trace(self._own) for maker in self._makers]
+
+    def initial(self) -> nnx.State:
+        """New arrays, each made where it belongs."""
+        leaves: dict[str, Array] = {}
+        for maker in self._makers:
+            leaves |= jax.block_until_ready(maker(self._own))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), map(leaves.get, _names(self.shapes)))
+
+    def array_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        shapes = jax.eval_shape(arrays_of, self.shapes)
+        return {
+            name: jax.ShapeDtypeStruct(shapes[name].shape, shapes[name].dtype, sharding=sharding)
+            for name, sharding in zip(_names(self.shapes), jax.tree.leaves(self.shardings), strict=True)
+        }
+
+    def state_of(self, arrays: Arrays) -> nnx.State:
+        """Undoes `arrays_of`."""
+        leaves = (
+            jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype) if _is_key(leaf) else arrays[name]
+            for name, leaf in zip(_names(self.shapes), jax.tree.leaves(self.shapes), strict=True)
+        )
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
+
+    def model(self, state: nnx.State) -> Model:
+        """A view of the weights, valid until `state` is donated."""
+        return nnx.merge(self.graph, state, copy=True)["model"]
+
+    def mismatch(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        """What stands in the way of loading arrays of these shapes. Only their padding may differ."""
+        for name, array in self.array_shapes().items():
+            found, expected = shapes.get(name), list(array.shape)
+            if found and name in self.row_axes and len(found) == len(expected):
+                dim, count = self.row_axes[name]
+                expected[dim] = max(found[dim], count)
+            if found != tuple(expected):
+                return (
+                    f"holds {'nothing' if found is None else f'shape {found}'} for {name}, and this model "
+                    f"needs {array.shape}; use the encoder and settings that it was trained with"
+                )
+        return None
+
+    @functools.cached_property
+    def _unbounded(self) -> frozenset[str]:
+        """The arrays of the user's encoder that were never finite, such as an attention mask."""
+        given = {} if self._own is None else arrays_of(self._own[1])
+        finite = jax.device_get(_inspect(given, ()))[0] if given else {}
+        return frozenset(f"model.encoder.{name}" for name in given if not finite[name])
+
+    def inspect(self, arrays: Arrays) -> tuple[bool, dict[str, int]]:
+        """Whether training has kept all values finite, and for each array a checksum without its padding."""
+        finite, sums = jax.device_get(_inspect(arrays, tuple(self.row_axes.items())))
+        sound = all(finite[name] or name in self._unbounded for name in arrays)
+        return sound, {name: int(total) for name, total in sums.items()}
+
+
+def frozen_layers(encoder: nnx.Module) -> int:
+    return sum(any(getattr(layer, mode, None) for mode in _MODES) for _, layer in nnx.iter_modules(encoder))
+
+
+def _fit_to_mesh(table: ShardedTable, mesh: Mesh) -> None:
+    """Pads and annotates its parameters, which may have been made under no mesh, or another."""
+    shards = Layout.on(mesh.abstract_mesh, table.class_axis).class_shards
+    for name, dim in table.class_dims.items():
+        parameter = getattr(table, name)
+        if parameter.shape[dim] != round_up(table.num_classes, shards):
+            rows = jnp.moveaxis(parameter[...], dim, 0)[: table.num_classes]
+            parameter.set_value(jnp.moveaxis(pad_rows(rows, shards), 0, dim))
+        spec = class_spec(table.class_axis, dim, parameter.ndim)
+        parameter.set_metadata(out_sharding=spec, rows=RowAxis(dim, table.num_classes))
+
+
+def _annotations(state: nnx.State) -> list[dict[str, Any]]:
+    """The metadata of each leaf's variable. nnx gives an optimizer's moments that of their parameter."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [
+        node.get_metadata() if isinstance(node, nnx.Variable) else {}
+        for node in nodes
+        for _ in jax.tree.leaves(node)
+    ]
+
+
+def _sharding(mesh: Mesh, shape: tuple[int, ...], note: Mapping[str, Any]) -> NamedSharding:
+    """As annotated, along the axes that this mesh has and that split evenly. The rest is replicated."""
+    spec = []
+    for size, axes in zip(shape, note.get("out_sharding") or (), strict=False):
+        names = tuple(name for name in axis_names(axes) if name in mesh.axis_names)
+        spec.append(names if names and size % math.prod(mesh.shape[name] for name in names) == 0 else None)
+    return NamedSharding(mesh, P(*spec))
+
+
+def _names(state: nnx.State) -> list[str]:
+    paths = (path for path, _ in jax.tree.leaves_with_path(state))
+    return [jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value") for path in paths]
+
+
+def _is_key(leaf: Array | jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def arrays_of(state: nnx.State) -> Arrays:
+    leaves = (jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state))
+    return dict(zip(_names(state), leaves, strict=True))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _inspect(arrays: Arrays, row_axes: tuple[tuple[str, RowAxis], ...]) -> tuple[Arrays, Arrays]:
+    def sums(name: str, x: Array) -> tuple[Array, Array]:
+        x = x.astype(jnp.float32)
+        bits = lax.bitcast_convert_type(x, jnp.uint32)
+        if axis := dict(row_axes).get(name):
+            bits = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis.dim) < axis.length, bits, 0)
+        # As one reduction of two operands. For a plain sum, XLA's CPU compiler would store a whole table.
+        zero, axes = jnp.uint32(0), tuple(range(x.ndim))
+        operands = bits, (~jnp.isfinite(x)).astype(jnp.uint32)
+        return lax.reduce(operands, (zero, zero), lambda a, b: (a[0] + b[0], a[1] | b[1]), axes)
+
+    found = {name: sums(name, x) for name, x in arrays.items()}
+    finite = {name: bad == 0 for name, (_, bad) in found.items()}
+    return lax.with_sharding_constraint((finite, {name: total for name, (total, _) in found.items()}), P())

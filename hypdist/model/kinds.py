@@ -1,0 +1,93 @@
+"""The encoders, heads and losses, by the names that the options take. A new one needs a line here.
+
+A spec's module is imported on first use, so that `--help` can list the names without JAX.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, TypeVar
+
+from hypdist.errors import require_choice
+from hypdist.parts import Part
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+    from hypdist.encoders.spec import EncoderSpec
+    from hypdist.heads.base import Head
+    from hypdist.heads.spec import HeadSpec
+    from hypdist.model.objectives import LossSpec
+
+Spec = TypeVar("Spec", bound=Part)
+
+
+class Kinds(Mapping[str, type[Spec]]):
+    """The specs among which one option chooses."""
+
+    def __init__(self, option: str, places: dict[str, str]) -> None:
+        self.option, self.places = option, places
+
+    def __getitem__(self, name: str) -> type[Spec]:
+        return pkgutil.resolve_name(self.places[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def spec(self, settings: Mapping[str, object]) -> Spec:
+        """The one that the settings name, with its own of them."""
+        require_choice(self.option, name := str(settings[self.option]), self.places)
+        return self[name].of(settings)
+
+    def name_of(self, spec: Spec) -> str:
+        place = f"{type(spec).__module__}:{type(spec).__name__}"
+        return next(name for name in self if self.places[name] == place)
+
+
+ENCODERS: Kinds[EncoderSpec] = Kinds(
+    "encoder",
+    {
+        "bag": "hypdist.encoders.bag:BagSpec",
+        "own": "hypdist.encoders.own:OwnSpec",
+        "own-featurized": "hypdist.encoders.own:OwnFeaturizedSpec",
+    },
+)
+
+OWN_ENCODERS = ("own", "own-featurized")
+"""These follow from the arguments of `train`, and no option names them."""
+
+HEADS: Kinds[HeadSpec] = Kinds(
+    "head",
+    {
+        "poincare": "hypdist.heads.ganea:GaneaSpec",
+        "poincare-pp": "hypdist.heads.hyperplane:PoincarePPSpec",
+        "hyperboloid": "hypdist.heads.hyperplane:HyperboloidSpec",
+        "pv": "hypdist.heads.hyperplane:PVSpec",
+        "fgg": "hypdist.heads.fgg:FGGSpec",
+        "poincare-busemann": "hypdist.heads.busemann:PoincareBusemannSpec",
+        "hyperboloid-busemann": "hypdist.heads.busemann:HyperboloidBusemannSpec",
+        "distance": "hypdist.heads.distance:DistanceSpec",
+        "linear": "hypdist.heads.euclidean:LinearSpec",
+        "cosine": "hypdist.heads.euclidean:CosineSpec",
+    },
+)
+
+LOSSES: Kinds[LossSpec] = Kinds(
+    "loss",
+    {
+        "softmax": "hypdist.model.objectives:SoftmaxSpec",
+        "binary": "hypdist.model.objectives:BinarySpec",
+    },
+)
+
+PARTS = ENCODERS, HEADS, LOSSES
+
+
+def build_head(name: str, dim: int, classes: int, *, rngs: nnx.Rngs, **settings: object) -> Head:
+    """The named head as the trainer builds it, with those of the settings that it has."""
+    spec = HEADS.spec({"head": name, "dim": dim, **settings})
+    return spec.build(classes, spec.new_curvature(), rngs)

@@ -1,0 +1,62 @@
+"""The model that the trainer trains: an encoder, then a head."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from hypdist.data.features import EncoderInput
+from hypdist.data.featurizers import Featurizer
+from hypdist.encoders.spec import Site
+from hypdist.errors import UsageError
+from hypdist.heads import lift
+from hypdist.heads.euclidean import EuclideanHead
+from hypdist.manifolds.vectors import MAX_RADIUS, norm
+from hypdist.model.spec import ModelSpec
+
+
+class Lifted(NamedTuple):
+    x: Array
+    """The head's input."""
+    radius: Array
+    """Each row's distance from the origin."""
+    capped: Array
+    """Whether the row hit a cap on that distance."""
+
+
+class Model(nnx.Module):
+    """Build it under a mesh with Auto axes, so that an encoder needs to know nothing of sharding."""
+
+    def __init__(
+        self, spec: ModelSpec, classes: int, featurizer: Featurizer | None, seed: int, own: nnx.Module | None
+    ) -> None:
+        """`own` stands in for the spec's encoder."""
+        self.spec, rngs = spec, nnx.Rngs(seed)
+        self.curvature = spec.head.new_curvature()
+        self.head = spec.head.build(classes, self.curvature, rngs)
+        site = Site(spec.head.dim, featurizer, sampled=bool(spec.loss.sampled_classes))
+        self.encoder = spec.encoder.build(site, rngs) if own is None else own
+
+    def c(self) -> ArrayLike:
+        return self.curvature() if callable(self.curvature) else self.curvature
+
+    def activations(self, features: EncoderInput) -> Array:
+        return self.encoder(features)
+
+    def lifted(self, h: Array) -> Lifted:
+        """For the encoder's output."""
+        if h.shape[1:] != (self.head.dim,):
+            raise UsageError(
+                f"the encoder gives shape {h.shape}, not (batch, {self.head.dim}); set dim to its width"
+            )
+        scale, max_norm = self.spec.head.input_scale, self.spec.head.max_norm
+        distance = scale * norm(h.astype(jnp.float32))[:, 0]
+        cap: ArrayLike = max_norm or jnp.inf
+        if not isinstance(self.head, EuclideanHead):
+            cap = jnp.minimum(cap, MAX_RADIUS / jnp.sqrt(self.c()))
+        x = lift(self.head, h, c=self.c(), scale=scale, max_norm=max_norm)
+        return Lifted(x, jnp.minimum(distance, cap), distance > cap)

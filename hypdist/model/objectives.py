@@ -1,0 +1,103 @@
+"""The trainer's losses: what each scores in a step, and what its probabilities mean."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from hypdist.choices import Precision
+from hypdist.errors import UsageError
+from hypdist.heads.base import Head
+from hypdist.kernels.selection import Implementation
+from hypdist.losses.binary import binary_call
+from hypdist.losses.sampling import Sample
+from hypdist.losses.softmax import cross_entropy, softmax_call
+from hypdist.losses.streamed import Call
+from hypdist.parts import Part, Statistics, Values
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """What a loss is given in a step."""
+
+    inputs: tuple[Head, Array, Array, ArrayLike]
+    """The head, its input, the labels and c."""
+    sample: Sample | None
+    implementation: Implementation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossSpec(Part):
+    logit_scale: float = 1.0
+    precision: Precision = "highest"
+
+    inherited = ("logit_scale",)
+
+    @property
+    def sampled_classes(self) -> int:
+        """How many classes a step draws to score beside its labels. With 0 it scores all."""
+        return 0
+
+    def call(self, given: Scoring) -> Call:
+        """The streamed loss of a batch, not yet run: the step may update the head while it runs."""
+        raise NotImplementedError
+
+    def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:
+        """Of each row's best classes `ids`, given their unscaled logits."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoftmaxSpec(LossSpec):
+    negatives: int | None = None
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.negatives and self.label_smoothing:
+            raise UsageError("give negatives or label_smoothing, not both")
+
+    @property
+    def sampled_classes(self) -> int:
+        return self.negatives or 0
+
+    def defaults(self, data: Statistics) -> Values:
+        return {"label_smoothing": 0.3 * (data.small and data.kind == "sparse" and not self.negatives)}
+
+    def call(self, given: Scoring) -> Call:
+        return softmax_call(
+            *given.inputs,
+            sample=given.sample,
+            label_smoothing=self.label_smoothing,
+            logit_scale=self.logit_scale,
+            precision=self.precision,
+            implementation=given.implementation,
+        )
+
+    def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:
+        # The best class's loss is minus its log-probability, which fixes the others'.
+        loss = cross_entropy(head, x, ids[:, 0], c, logit_scale=self.logit_scale, implementation="xla")
+        return jnp.exp(self.logit_scale * (logits - logits[:, :1]) - loss[:, None])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BinarySpec(LossSpec):
+    def logit_bias(self, head: Head) -> float:
+        """So that every class starts unlikely."""
+        return -math.log(head.num_classes)
+
+    def call(self, given: Scoring) -> Call:
+        return binary_call(
+            *given.inputs,
+            logit_scale=self.logit_scale,
+            logit_bias=self.logit_bias(given.inputs[0]),
+            precision=self.precision,
+            implementation=given.implementation,
+        )
+
+    def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:
+        return jax.nn.sigmoid(self.logit_scale * logits + self.logit_bias(head))

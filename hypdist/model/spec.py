@@ -1,0 +1,50 @@
+"""The one description of a model, from which `train`, `load`, `plan` and `doctor` all build it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from hypdist.encoders.spec import EncoderSpec
+from hypdist.errors import UsageError
+from hypdist.heads.spec import HeadSpec
+from hypdist.model.kinds import ENCODERS, HEADS, LOSSES
+from hypdist.model.objectives import LossSpec
+from hypdist.parts import Part, Values
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    encoder: EncoderSpec
+    head: HeadSpec
+    loss: LossSpec
+
+    def __post_init__(self) -> None:
+        if self.loss.sampled_classes and self.head.moves_points:
+            raise UsageError(
+                "give negatives or learn_curvature, which moves every row of the "
+                f"{HEADS.name_of(self.head)} head, not both"
+            )
+
+    @classmethod
+    def of(cls, settings: Mapping[str, object]) -> ModelSpec:
+        return cls(ENCODERS.spec(settings), HEADS.spec(settings), LOSSES.spec(settings))
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """By the option that chooses each."""
+        return {"encoder": self.encoder, "head": self.head, "loss": self.loss}
+
+    @property
+    def names(self) -> Values:
+        """The value of each of those options."""
+        return {
+            "encoder": ENCODERS.name_of(self.encoder),
+            "head": HEADS.name_of(self.head),
+            "loss": LOSSES.name_of(self.loss),
+        }
+
+    @property
+    def fused(self) -> bool:
+        """Whether each block of the head is updated as its gradient is made."""
+        return not (self.loss.sampled_classes or self.head.moves_points)

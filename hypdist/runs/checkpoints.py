@@ -1,0 +1,203 @@
+"""Asynchronous Orbax checkpoints that open on any mesh.
+
+A checkpoint is a flat dictionary from a variable's dotted path to its array. Row axes are saved with the
+padding that they had, which means nothing, so loading may cut it or extend it.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+
+import jax
+from etils import epath
+from flax import nnx
+from orbax.checkpoint import v1 as ocp
+
+from hypdist.errors import DivergedError, UsageError
+from hypdist.model.blueprint import Arrays, Blueprint, arrays_of
+from hypdist.runs.folder import RunFolder
+from hypdist.sharding.processes import from_each, is_leader, on_leader
+from hypdist.terminal import console
+
+policies = ocp.training.preservation_policies
+
+_CHUNK, _LARGE = 2**24, 2**28
+
+
+class DamagedError(UsageError):
+    """A checkpoint that cannot be read."""
+
+
+def _cause(error: BaseException) -> str:
+    """Orbax and TensorStore report a fault with many types, and at length."""
+    full = re.search(
+        "No space left on device|Disk quota exceeded|File too large", f"{error} {error.__cause__}"
+    )
+    return full[0] if full else str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def _path(folder: RunFolder, step: int) -> epath.Path:
+    return (folder.checkpoints / str(step)).resolve()
+
+
+def _shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+
+
+def chunk_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
+    """The least size from 16 MiB up that divides a shard's rows evenly.
+
+    Orbax cuts only at divisors. Asked for a size below any of them, as its own limit on a file does for a
+    prime count of rows, it would write each row as a chunk.
+    """
+    rows, size = max(array.sharding.shard_shape(array.shape), default=1), _shard_bytes(array)
+    parts = next((n for n in range(min(size // _CHUNK, rows), 0, -1) if rows % n == 0), 1)
+    return max(size // parts, _CHUNK)
+
+
+def _saving(arrays: Arrays) -> ocp.Context:
+    context = ocp.Context()
+    options = context.array.saving
+    options.use_compression = False  # Weights hardly shrink, and compressing holds a second copy.
+    options.scoped_storage_options_creator = lambda _, x: options.StorageOptions(
+        chunk_byte_size=chunk_bytes(x)
+    )
+    options.ocdbt_target_data_file_size = max(_LARGE, *map(chunk_bytes, arrays.values()))
+    return context
+
+
+class Saver:
+    """Writes in the background. Old checkpoints go only once a newer one is whole.
+
+    Orbax's policies choose which go. Its `Checkpointer` is not used, as it keeps a step's metrics inside the
+    checkpoint, and ours are measured after it is saved.
+    """
+
+    def __init__(self, folder: RunFolder, blueprint: Blueprint, keep: int) -> None:
+        self._folder, self._blueprint = folder, blueprint
+        self._policy = policies.AnyPreservationPolicy(
+            [
+                policies.LatestN(keep),
+                policies.BestN(get_metric_fn=float, n=1, keep_checkpoints_without_metrics=False),
+            ]
+        )
+        self._pending: tuple[int, ocp.AsyncResponse] | None = None
+        on_leader(self._remove_unfinished)
+
+    def save(self, step: int, state: nnx.State) -> None:
+        arrays = arrays_of(state)
+        finite, checksums = self._blueprint.inspect(arrays)
+        self.wait()
+        if not finite:
+            raise DivergedError(f"a weight is not finite after step {step}")
+        try:
+            path = _path(self._folder, step)
+            with _saving(arrays):
+                self._pending = step, ocp.save_async(path, arrays, custom_metadata={"checksums": checksums})
+        except Exception as error:
+            raise self._failed(step, error) from error
+        if jax.default_backend() == "cpu" and max(map(_shard_bytes, arrays.values())) > _LARGE:
+            self.wait()  # Orbax reads a CPU's arrays in place, so the next step would have to copy them.
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            (step, response), self._pending = self._pending, None
+            try:
+                response.result()
+            except Exception as error:
+                raise self._failed(step, error) from error
+            if is_leader():
+                self._remove_old()
+
+    def _failed(self, step: int, error: Exception) -> UsageError:
+        return UsageError(
+            f"cannot save step {step} in {self._folder.path}: {_cause(error)}; "
+            f"{self._folder.what_is_kept()}. Once that is put right, repeat the command"
+        )
+
+    def _remove_old(self) -> None:
+        folder, scores = self._folder, self._folder.scores()
+        found = [
+            ocp.training.CheckpointMetadata(
+                step, path=_path(folder, step), metadata=None, metrics=scores.get(step)
+            )
+            for step in folder.steps()
+        ]
+        kept = self._policy.should_preserve(found, context=policies.PreservationContext())
+        with folder.writing():
+            for checkpoint, keep in zip(found, kept, strict=True):
+                if not keep:
+                    _retire(folder, checkpoint.step).rmtree()
+
+    def _remove_unfinished(self) -> None:
+        with self._folder.writing():
+            self._folder.checkpoints.mkdir(exist_ok=True)
+            whole = set(map(str, self._folder.steps()))
+            for path in self._folder.checkpoints.iterdir():
+                if path.name not in whole and re.fullmatch(r"\d+(\..*tmp.*)?", path.name):
+                    path.rmtree()
+
+
+def _retire(folder: RunFolder, step: int) -> epath.Path:
+    """Makes a checkpoint stop counting as whole, in one step. In a bucket, renaming takes many."""
+    if folder.local:
+        return _rename(folder, step, "tmp")
+    (_path(folder, step) / "commit_success.txt").unlink()
+    return _path(folder, step)
+
+
+def _rename(folder: RunFolder, step: int, suffix: str) -> epath.Path:
+    path = _path(folder, step)
+    (target := path.with_name(f"{step}.{suffix}")).rmtree(missing_ok=True)
+    return path.rename(target)
+
+
+def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
+    """The saved values of the blueprint's variables, which may be only some of those saved."""
+    path, cause, shapes = _path(folder, step), None, blueprint.array_shapes()
+    context = ocp.Context()
+    context.array.loading.enable_padding_and_truncation = True
+    context.pytree.loading.partial_load = True
+    context.memory.read_concurrent_bytes = _LARGE + max(map(_shard_bytes, shapes.values()))
+    # Without Orbax's barrier, a process that alone meets a damaged shard can still tell the others.
+    context.multiprocessing.active_processes = {jax.process_index()}
+    context.multiprocessing.primary_host = jax.process_index()
+    try:
+        with context:
+            saved = ocp.metadata(path)
+            # Orbax would cut or pad any axis without a word.
+            mismatch = blueprint.mismatch({name: tuple(x.shape) for name, x in saved.metadata.items()})
+            arrays = {} if mismatch else ocp.load(path, shapes)
+    except Exception as error:
+        cause = _cause(error)
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
+            raise
+    if from_each(cause is not None).any():
+        raise DamagedError(f"cannot read {path}: {cause or 'another process found it damaged'}")
+    if mismatch:
+        raise UsageError(f"{path} {mismatch}")
+    expected = saved.custom_metadata or {}
+    for name, checksum in blueprint.inspect(arrays)[1].items():
+        if expected.get("checksums", {}).get(name, checksum) != checksum:
+            raise DamagedError(f"cannot read {path}: {name} is not what was saved")
+    return blueprint.state_of(arrays)
+
+
+def restore_newest(folder: RunFolder, blueprint: Blueprint) -> tuple[int, nnx.State | None]:
+    """The newest checkpoint that can be read. Damaged ones after it are set aside."""
+    steps, damaged = on_leader(folder.steps), {}
+    for step in reversed(steps):
+        try:
+            state = restore(folder, step, blueprint)
+        except DamagedError as error:
+            damaged[step] = str(error)
+            continue
+        for later, message in damaged.items() if is_leader() else ():
+            console().print(f"warning: {message}; it is set aside, and the run goes on from step {step}")
+            with folder.writing():
+                _rename(folder, later, "damaged")
+        return step, state
+    if damaged:
+        raise DamagedError(f"{damaged[steps[-1]]}, and no older checkpoint is whole; choose another --out")
+    return 0, None

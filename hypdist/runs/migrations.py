@@ -1,0 +1,101 @@
+"""Everything about the runs of earlier releases. tests/runs/formats has one of each format."""
+
+from __future__ import annotations
+
+import re
+
+from hypdist.choices import Json
+from hypdist.parts import Values
+from hypdist.runs.spec import RunSpec
+
+FORMAT = 3
+
+_FORMAT_1_DEFAULTS = {
+    "head": "hyperboloid-busemann",
+    "dim": 64,
+    "batch_size": 512,
+    "logit_scale": 1.0,
+    "ngrams": 1,
+    "char_ngrams": 0,
+    "max_features": 200_000,
+    "feature_dropout": 0.1,
+    "learning_rate": 0.02,
+    "epochs": 10,
+    "label_smoothing": 0.0,
+}
+
+_FORMAT_2_OPTIONAL = {"init_scale": 1.0, "opening_words": 0}
+"""Open settings that a run may lack, with the value that it then had."""
+
+_FORMAT_2_TEXTS = {"head", "optimizer", "precision", "loss", "table_dtype", "profile"}
+"""Any other setting that is a text is a NumPy number, which was written as one."""
+
+_FORMAT_2_READING = ("format", "label_column", "text_column", "label_separator")
+
+_RECIPE_FILE = re.compile(r"(.*[/\\])?(icd10|cities\d+|wordnet)(-tuning)?-data[/\\]train\.tsv")
+
+_SET_BY_RECIPES = """dim batch_size ngrams char_ngrams opening_words max_features feature_dropout negatives
+    label_smoothing logit_scale init_scale learning_rate steps"""
+"""Recipes passed their defaults on as if the user had given them."""
+
+
+def upgraded(header: dict[str, Json], features: Json) -> dict[str, Json]:
+    """The content of config.json in today's format, given that of features.json."""
+    header = {"own_featurize": features is None} | header  # Before Grain data sets, nothing else had none.
+    for version, migrate in ((1, _from_format_1), (2, _from_format_2)):
+        if header["hypdist_format"] == version:
+            header = migrate(header) | {"hypdist_format": version + 1}
+    return header
+
+
+def _from_format_1(header: dict[str, Json]) -> dict[str, Json]:
+    """Format 1 did not note which settings were left open, so those at its defaults count as such."""
+    config = header["config"] | {"char_ngrams": 0, "optimizer": "adam", "loss": "softmax"}
+    if config["epochs"] is None and config["steps"] is None:
+        config["epochs"] = 10
+    chosen = [name for name, default in _FORMAT_1_DEFAULTS.items() if config[name] == default]
+    return header | {"config": config, "chosen": chosen, "padded_bags": True}
+
+
+def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
+    """Format 2 held the flat config, and took settings that had no effect."""
+    config = header["config"]
+    lacking = {name: value for name, value in _FORMAT_2_OPTIONAL.items() if name not in config}
+    chosen = {"steps" if name == "epochs" else name for name in (*header["chosen"], *lacking)}
+    if config["precision"] == "highest":  # The default, on any device.
+        chosen.add("precision")
+    if _RECIPE_FILE.fullmatch(config["train"]):
+        chosen.update(_SET_BY_RECIPES.split())
+
+    reading = {name: config.get(name) for name in _FORMAT_2_READING}
+    places = ("train", "valid", "hierarchy", "out", "init_from", "cache", "mesh", "coordinator", "cluster")
+    given: Values = lacking | reading
+    for name, value in config.items():
+        if name not in (*places, *reading, "implementation"):
+            given[name] = value if name in _FORMAT_2_TEXTS else _number(value)
+    featurized = header["own_featurize"]
+    spec = RunSpec.of(
+        given
+        | {
+            "encoder": "bag" if not header["own_encoder"] else "own-featurized" if featurized else "own",
+            "padded": header["padded_bags"],
+            "digest": header["data_digest"],
+            "steps": header["total_steps"],
+        }
+    )
+    kept = spec.settings()
+    origin = {
+        "chosen": sorted(chosen),
+        "ignored": {name: value for name, value in given.items() if name not in kept and value is not None},
+        "parent": [config["init_from"]] if config.get("init_from") else [],
+        "reading": reading,
+    }
+    return {"spec": spec.sections(), "origin": origin, "backend": header.get("backend")}
+
+
+def _number(value: Json) -> Json:
+    if not isinstance(value, str):
+        return value
+    return (
+        value == "True" if value in ("True", "False") else int(value) if value.isdecimal() else float(value)
+    )

@@ -1,0 +1,59 @@
+"""All that a run knows besides its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from flax import nnx
+
+from hypdist.data.classes import Classes
+from hypdist.data.featurizers import Featurizer
+from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.rows import Reading
+from hypdist.model.module import Model
+from hypdist.parts import Part, Values
+from hypdist.runs.spec import RunSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a repeated command needs to know of the one that began the run."""
+
+    chosen: Sequence[str] = ()
+    """The settings that the user left open, and that keep the values that they got."""
+    ignored: Values = dataclasses.field(default_factory=dict)
+    """Settings without effect that this run may be given all the same."""
+    parent: Sequence[str] = ()
+    """The paths by which the run that it started from has been named."""
+    reading: Reading = dataclasses.field(default_factory=Reading)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    spec: RunSpec
+    classes: Classes
+    featurizer: Featurizer | None
+    hierarchy: Hierarchy | None = None
+    origin: Origin = dataclasses.field(default_factory=Origin)
+    backend: dict[str, str] | None = None
+    """What "auto" chose: its `implementation`, for a `device` kind and a version of `jax`."""
+
+    @property
+    def num_features(self) -> int:
+        return len(self.featurizer.terms) if self.featurizer else 0
+
+    def new_model(self, own: nnx.Module | None) -> Model:
+        return Model(self.spec.model, len(self.classes), self.featurizer, self.spec.data.seed, own)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bookkeeping(Part):
+    """What a run writes, and when. Its result does not depend on these."""
+
+    checkpoint_every: int
+    keep_checkpoints: int
+    log_every: int
+    profiled: range
+    cache: Path | None

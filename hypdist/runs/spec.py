@@ -1,0 +1,78 @@
+"""All that a run's result depends on. Two runs are the same run when their specs are equal."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from hypdist.choices import Optimizer
+from hypdist.model.spec import ModelSpec
+from hypdist.parts import Part, Values
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSpec(Part):
+    digest: str
+    """Of the training rows, whatever their file's name and format."""
+    batch_size: int
+    seed: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerSpec(Part):
+    optimizer: Optimizer
+    weight_decay: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule(Part):
+    """The one part that may change while steps remain."""
+
+    learning_rate: float
+    steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSpec:
+    data: DataSpec
+    model: ModelSpec
+    optimizer: OptimizerSpec
+    schedule: Schedule
+
+    @classmethod
+    def of(cls, settings: Mapping[str, object]) -> RunSpec:
+        return cls(
+            DataSpec.of(settings), ModelSpec.of(settings), OptimizerSpec.of(settings), Schedule.of(settings)
+        )
+
+    def sections(self) -> dict[str, Values]:
+        """As it is stored."""
+        names = self.model.names
+        return {
+            "data": self.data.settings(),
+            **{
+                option: {option: names[option]} | part.settings() for option, part in self.model.parts.items()
+            },
+            "optimizer": self.optimizer.settings(),
+            "schedule": self.schedule.settings(),
+        }
+
+    def settings(self) -> Values:
+        """`of` makes the same spec from them."""
+        return joined(self.sections())
+
+    def differences(self, saved: RunSpec, step: int) -> list[str]:
+        """Why this run cannot go on from `saved`'s checkpoint of `step`."""
+        steps = self.schedule.steps
+        schedule = self.schedule if step < steps else dataclasses.replace(saved.schedule, steps=steps)
+        old, new = dataclasses.replace(saved, schedule=schedule).settings(), self.settings()
+        changes = [
+            "other rows" if name == "digest" else f"{name} {old[name]}, not {value}"
+            for name, value in new.items()
+            if old.get(name, value) != value
+        ]
+        return changes + [f"{step} steps already, more than {steps}"] * (step > steps)
+
+
+def joined(sections: Mapping[str, Values]) -> Values:
+    return {name: value for section in sections.values() for name, value in section.items()}

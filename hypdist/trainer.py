@@ -1,0 +1,50 @@
+"""`train`, which joins the parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flax import nnx
+
+from hypdist.config.jobs import job_of
+from hypdist.config.settings import Config
+from hypdist.data.rows import Label
+from hypdist.encoders.own import Featurize, OwnCode
+from hypdist.errors import UsageError
+from hypdist.inference.classifier import Classifier
+from hypdist.sharding.mesh import with_auto_axes
+from hypdist.sharding.processes import Share, from_each
+from hypdist.training import session
+
+
+def train(
+    config: Config,
+    *,
+    encoder: nnx.Module | None = None,
+    featurize: Featurize | None = None,
+    classes: int | Sequence[Label] | None = None,
+) -> Classifier:
+    """Trains a classifier into the folder `config.out`, or resumes the run that is there.
+
+    Args:
+        config: the data, the model and the schedule.
+        encoder: any nnx module that maps a batch of features to (batch, config.dim). A copy of it is
+            trained. The default sums feature embeddings.
+        featurize: maps a list of texts to the encoder's input, a pytree of arrays with a row for each
+            text. The default gives (ids, weights), each (batch, width), with ids below `config.max_features`.
+        classes: the labels of a Grain data set, or their count if they are 0, 1, 2… It spares the pass
+            over the data that would find them.
+
+    Raises:
+        ValueError: for bad input, before the folder is touched; or if the folder cannot be written.
+        FloatingPointError: if the loss or a weight stops being finite. The last good checkpoint stays.
+        KeyboardInterrupt, SystemExit: on Ctrl-C and SIGTERM, once the run is saved.
+    """
+    config.check()
+    if featurize is not None and encoder is None:
+        raise UsageError("featurize needs an encoder that takes its features; pass encoder= too")
+    mesh = with_auto_axes(config.make_mesh())
+    share = Share.on(mesh)
+    from_each(0)  # Connects the processes now, as preparing may take one of them far longer than another.
+    job = job_of(config, OwnCode(encoder, featurize), classes)
+    return Classifier(session.run(job, mesh, share))

@@ -1,0 +1,53 @@
+"""What a session of training is given."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from hypdist.data.batches import Dataset, Source
+from hypdist.data.cache import Cache
+from hypdist.data.corpus import Corpus
+from hypdist.data.elements import GrainDataset
+from hypdist.encoders.inputs import Inputs
+from hypdist.encoders.own import OwnCode
+from hypdist.errors import UsageError
+from hypdist.kernels.selection import Implementation
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.record import Bookkeeping, Record
+from hypdist.training.preparation import TrainingRows, name_of
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    record: Record
+    rows: TrainingRows
+    valid: Path | GrainDataset | None
+    own: OwnCode
+    folder: RunFolder
+    saved: Record | None
+    """The run in that folder, which resumes."""
+    parent: Path | None
+    """The run that a new one starts from."""
+    books: Bookkeeping
+    implementation: Implementation
+    repeat: str | None
+    """The text of the file that repeats the run."""
+
+    @property
+    def inputs(self) -> Inputs:
+        record, cache = self.record, Cache(self.books.cache)
+        return Inputs(record.spec.model.encoder, record.classes, record.featurizer, self.own.featurize, cache)
+
+    def training_data(self) -> Source:
+        """This makes the features, which takes time."""
+        content = self.rows.content
+        return self.inputs.of_corpus(content).labelled() if isinstance(content, Corpus) else content
+
+    def validation_data(self) -> Dataset | None:
+        if self.valid is None:
+            return None
+        dataset = self.inputs.of_source(self.valid, self.record.origin.reading, "valid")
+        if not len(dataset.labelled()):
+            raise UsageError(f"no row of {name_of(self.valid)} has a label")
+        return dataset

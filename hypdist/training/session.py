@@ -1,0 +1,147 @@
+"""One process's work on a job, top to bottom: compile, claim the folder, restore, and run the loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from hypdist.data.batches import Dataset, Source, batch_of, batches
+from hypdist.data.cache import digest
+from hypdist.encoders.bag import sharded_bag
+from hypdist.errors import DivergedError, UsageError
+from hypdist.inference.loading import open_run
+from hypdist.inference.ranker import Ranker
+from hypdist.model.blueprint import Blueprint, frozen_layers
+from hypdist.runs import checkpoints
+from hypdist.runs.lock import locked
+from hypdist.runs.logs import Logs
+from hypdist.sharding.processes import Share, from_each, is_leader, on_leader, to_devices
+from hypdist.terminal import console
+from hypdist.training import loop
+from hypdist.training.backends import traced_step
+from hypdist.training.job import Job
+from hypdist.training.programs import Ahead
+from hypdist.training.state import training_blueprint
+from hypdist.training.transfer import transfer
+
+
+def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
+    folder, spec, total = job.folder, job.record.spec, job.record.spec.schedule.steps
+    with contextlib.ExitStack() as stack:
+        ahead = stack.enter_context(Ahead())
+        with jax.set_mesh(mesh):
+            blueprint = training_blueprint(job.record, mesh, job.own.encoder)
+            for traced in () if job.saved else blueprint.trace_initial():
+                ahead.compile(traced)
+        data, valid = job.training_data(), job.validation_data()
+        _require_same_run_everywhere(job, data, valid)
+
+        stack.enter_context(jax.set_mesh(mesh))
+        batch_size = min(spec.data.batch_size, len(data))
+        example = batch_of(data, batch_size, share, 0, spec.data.seed), np.zeros(len(share.parts), np.int32)
+        # Tracing raises any error of shape before anything is written.
+        advance, step, backend, reason = traced_step(job, blueprint, to_devices(mesh, example))
+        record = dataclasses.replace(job.record, backend=backend)
+        ahead.wait()
+        state = None
+        if job.parent:
+            state, summary = transfer(open_run(job.parent, mesh, job.own), job.parent, record, blueprint)
+            _say(f"starting from {job.parent}; {summary}")
+
+        def claim() -> None:
+            stack.enter_context(locked(folder))
+            if not job.saved and folder.latest_step():
+                raise UsageError(f"another run has just written {folder.path}; repeat the command")
+
+        def ranker(state: nnx.State) -> Ranker:
+            return Ranker(blueprint.model(state), record, job.inputs, mesh)
+
+        if on_leader(folder.latest_step) == total:
+            with contextlib.suppress(checkpoints.DamagedError):
+                finished = ranker(checkpoints.restore(folder, total, blueprint))
+                _say(f"{folder.path} has finished its {total} steps")
+                _revisit(job, finished, valid, claim)
+                return finished
+        on_leader(claim)
+        ahead.compile(step)
+        start, restored = checkpoints.restore_newest(folder, blueprint)
+        state = restored or state or blueprint.initial()
+        on_leader(lambda: folder.write(record, job.repeat))
+        _say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(job, data, blueprint)}")
+        if reason:
+            _say(reason)
+        stream = batches(data, batch_size, share, range(start, total), spec.data.seed)
+        evaluate = None if valid is None else lambda state: ranker(state).evaluate([valid])
+        if valid is not None:
+            ahead.compile(ranker(state).trace_evaluation(valid))
+        ahead.wait()
+        try:
+            state = loop.run(
+                folder, job.books, blueprint, advance, state, range(start, total), stream, evaluate
+            )
+        except DivergedError as error:
+            raise DivergedError(
+                f"{error}, so training stopped; {folder.what_is_kept()}. "
+                "Repeat the command with a lower --learning-rate"
+            ) from None
+        _say(f"finished {total} steps; the run is in {folder.path}")
+        return ranker(state)
+
+
+def _say(text: str) -> None:
+    if is_leader():
+        console().print(text)
+
+
+def _revisit(job: Job, finished: Ranker, valid: Dataset | None, claim: Callable[[], None]) -> None:
+    """A finished run may be read-only, so it is written only for new scores or a new hierarchy."""
+    scores, total = {} if valid is None else finished.evaluate([valid]), job.record.spec.schedule.steps
+
+    def note() -> None:
+        trees = [record and record.hierarchy for record in (job.saved, job.record)]
+        old, new = (tree and tree.edges() for tree in trees)
+        logged = job.folder.validation(total)
+        shared = logged.keys() & scores.keys()
+        same = shared and all(math.isclose(logged[name], scores[name], abs_tol=1e-4) for name in shared)
+        if old != new or (scores and not same):
+            claim()
+            job.folder.write(finished.record, job.repeat)
+            if scores:
+                with Logs(job.folder, total, total) as logs:
+                    logs.validation(total, scores)
+
+    on_leader(note)
+
+
+def _require_same_run_everywhere(job: Job, data: Source, valid: Dataset | None) -> None:
+    fingerprint = int(digest([job.record.spec.sections(), job.record.num_features])[:7], 16)
+    facts = from_each(np.array([fingerprint, len(data), len(valid or ())], np.int32))
+    if (facts != facts[0]).any():
+        raise UsageError(
+            "the processes have different data or settings; give each the same files and options"
+        )
+
+
+def _summary(job: Job, data: Source, blueprint: Blueprint) -> str:
+    record, model = job.record, job.record.spec.model
+    unlabelled = getattr(data, "unlabelled", 0)
+    frozen = 0 if job.own.encoder is None else frozen_layers(job.own.encoder)
+    parts = [
+        f"{len(data):,} examples" + (f" ({unlabelled:,} rows without labels left out)" * bool(unlabelled)),
+        f"{len(record.classes):,} classes",
+        f"{record.num_features:,} features" * bool(record.num_features),
+        "row-sparse embedding" * (sharded_bag(blueprint.model(blueprint.shapes).encoder) is not None),
+        f"{frozen} of the encoder's layers left in evaluation mode" * bool(frozen),
+        f"{model.names['head']} head, dim {model.head.dim}, batch {record.spec.data.batch_size}",
+        f"mesh {'x'.join(map(str, blueprint.mesh.axis_sizes))}",
+    ]
+    hint = "\nevery step scores all classes; --negatives 8192 would score a sample, far faster"
+    slow = len(record.classes) > 100_000 and not model.loss.sampled_classes
+    return ", ".join(filter(None, parts)) + hint * slow
