@@ -96,7 +96,7 @@ def _without_gradient(name: str, value: Array) -> Array:
     return value
 
 
-def _refuse_gradient(name: str, _: None, cotangent: Any) -> tuple[None]:
+def _refuse_gradient(name: str, _: None, cotangent: object) -> tuple[None]:
     if not isinstance(cotangent, SymbolicZero):
         raise UsageError(
             f"encode uses {name}, and a fused step has only the loss's gradient for it; "

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
 from hypdist.sharding.mesh import make_mesh, simulate_devices
 from hypdist.sharding.table import unpadded
@@ -20,7 +21,7 @@ _SHAPES = ((8, 1), (1, 8), (2, 4), (2, 3))
 
 
 def assert_same_on_meshes(
-    function: Callable[[], Any],
+    function: Callable[[], object],
     shapes: Iterable[tuple[int, int]] = _SHAPES,
     *,
     rtol: float = 1e-4,
@@ -32,7 +33,7 @@ def assert_same_on_meshes(
     its parameters. Call `simulate_devices` first, before any JAX operation.
     """
 
-    def result(shape: tuple[int, int]) -> Any:
+    def result(shape: tuple[int, int]) -> list[tuple[jax.tree_util.KeyPath, Array]]:
         with jax.set_mesh(make_mesh(*shape)):
             return jax.tree.leaves_with_path(jax.device_get(function()))
 
@@ -46,7 +47,7 @@ def assert_same_on_meshes(
 def assert_same_gradients(
     build: Callable[[], nnx.Module],
     function: Callable[..., Any],
-    *inputs: Any,
+    *inputs: object,
     shapes: Iterable[tuple[int, int]] = _SHAPES,
     rtol: float = 1e-4,
     atol: float = 1e-6,
@@ -57,11 +58,11 @@ def assert_same_gradients(
     """
     floats = [i for i, x in enumerate(inputs, 1) if _is_float(x)]
 
-    def total(*arguments: Any) -> tuple[Any, Any]:
+    def total(*arguments: object) -> tuple[Array, object]:
         values = function(*arguments)
         return jnp.sum(values), values
 
-    def results() -> dict[str, Any]:
+    def results() -> dict[str, object]:
         model = build()
         (d_model, *d_inputs), values = nnx.jit(nnx.grad(total, argnums=(0, *floats), has_aux=True))(
             model, *inputs
@@ -72,5 +73,5 @@ def assert_same_gradients(
     assert_same_on_meshes(results, shapes, rtol=rtol, atol=atol)
 
 
-def _is_float(tree: Any) -> bool:
+def _is_float(tree: object) -> bool:
     return all(jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in jax.tree.leaves(tree))

@@ -1,11 +1,15 @@
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hypdist
 from hypdist.cli import VERBS
+from tests.small_run import logged
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -21,6 +25,16 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
     if "import hyperbolix" in program:
         pytest.importorskip("hyperbolix")
     exec(compile(program, name, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.slow
+def test_the_quickstart_runs(tmp_path):
+    script = "\n".join(re.findall(r"```sh\n(.*?)```", TEXTS["quickstart.md"], re.DOTALL))
+    script = f'hypdist() {{ "{sys.executable}" -m hypdist "$@"; }}\n{script}'
+    printed = subprocess.check_output(["bash", "-euc", script], cwd=tmp_path, encoding="utf-8")
+    assert printed.startswith('{"labels": ["dog"') and (tmp_path / "pets-model/model.safetensors").exists()
+    first, second = (logged(tmp_path / "runs" / name, "loss") for name in ("pets", "mesh"))
+    np.testing.assert_allclose(second, first, atol=1e-4)
 
 
 def test_links_lead_somewhere():

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from jax import Array
 
-from hypdist.data.features import Features, power_of_two
+from hypdist.data.features import EncoderInput, Features, power_of_two
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label
 from hypdist.sharding.layout import round_up
@@ -19,8 +20,9 @@ from hypdist.sharding.processes import Share
 class Batch(NamedTuple):
     """One process's share of a batch."""
 
-    features: Any
-    labels: Any  # (batch, width) int32, filled up with −1. A row that only fills the batch has none.
+    features: EncoderInput
+    labels: np.ndarray | Array
+    """(batch, width) int32, filled up with −1. A row that only fills the batch has none."""
 
 
 class Source(Protocol):

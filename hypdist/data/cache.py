@@ -9,11 +9,11 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
 
+from hypdist.choices import Json
 from hypdist.errors import UsageError
 from hypdist.folders import default_cache
 
@@ -25,11 +25,11 @@ Append = Callable[..., None]
 """Takes arrays by name, and adds each to the end of its file."""
 
 
-def digest(content: Any) -> str:
+def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()
 
 
-def file_stamps(paths: Iterable[Path]) -> list[Any] | None:
+def file_stamps(paths: Iterable[Path]) -> list[list[object]] | None:
     """What changes when a file does, even if its date is put back. None for a pipe."""
     stamps = []
     for path in paths:
@@ -44,7 +44,7 @@ def file_stamps(paths: Iterable[Path]) -> list[Any] | None:
 class Cache:
     folder: Path | None = None
 
-    def get(self, key: Any, stamp: Any, build: Callable[[Append], Any]) -> tuple[Arrays, Any]:
+    def get(self, key: object, stamp: object, build: Callable[[Append], Json]) -> tuple[Arrays, Json]:
         """The arrays that `build` appends and the JSON that it returns, made anew if `stamp` is new or None.
 
         Of the processes that share the folder, one builds and the others wait for it.
@@ -69,8 +69,8 @@ class Cache:
 
 
 @contextlib.contextmanager
-def _writing(entry: Path) -> Iterator[tuple[Append, dict[str, Any]]]:
-    layout: dict[str, Any] = {}
+def _writing(entry: Path) -> Iterator[tuple[Append, dict[str, Json]]]:
+    layout: dict[str, Json] = {}
 
     def append(**arrays: np.ndarray) -> None:
         for name, array in arrays.items():
@@ -86,7 +86,7 @@ def _writing(entry: Path) -> Iterator[tuple[Append, dict[str, Any]]]:
         raise
 
 
-def _open(entry: Path, stamp: str) -> tuple[Arrays, Any]:
+def _open(entry: Path, stamp: str) -> tuple[Arrays, Json]:
     index = json.loads((entry / "index.json").read_text())
     if index["stamp"] != stamp:
         raise ValueError("the source has changed")

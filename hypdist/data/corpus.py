@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hypdist.choices import RowKind
+from hypdist.choices import Json, RowKind
 from hypdist.data import files, formats
 from hypdist.data.cache import Append, Cache, Offsets, file_stamps
 from hypdist.data.ragged import Ragged
@@ -51,7 +51,7 @@ class Corpus:
     ids: np.ndarray
     """Of sparse features, beside their values."""
     digest: str = ""
-    key: Any = None
+    key: object = None
     """Under which the cache holds it, if it does."""
 
     @classmethod
@@ -115,10 +115,10 @@ def from_files(
     return from_rows(cache, rows, str(pattern), key, file_stamps(files.expand(pattern)))
 
 
-def from_rows(cache: Cache, rows: Iterable[Row], source: str, key: Any, stamp: Any) -> Corpus:
+def from_rows(cache: Cache, rows: Iterable[Row], source: str, key: object, stamp: object) -> Corpus:
     """`rows` are read only if the cache does not hold them under this key and stamp."""
 
-    def build(append: Append) -> dict[str, Any]:
+    def build(append: Append) -> dict[str, Json]:
         names, label_starts, starts, count = Names(), Offsets(), Offsets(), 0
         digest, chunk = hashlib.sha256(), None
         with progress(None) as report:
@@ -154,9 +154,9 @@ def _as_bytes(row: Row) -> bytes:
     return f"{labels}\0{row.classes}\0{len(body)}\0".encode() + body
 
 
-def stored_names(names: Sequence[Label]) -> Any:
+def stored_names(names: Sequence[Label]) -> Json:
     return {"count": len(names)} if isinstance(names, range) else names
 
 
-def restored_names(stored: Any) -> Sequence[Label]:
+def restored_names(stored: Json) -> Sequence[Label]:
     return range(stored["count"]) if isinstance(stored, dict) else stored

@@ -15,7 +15,7 @@ from hypdist.data.batches import Batch
 from hypdist.data.cache import Append, Cache
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Names
-from hypdist.data.features import Arrays, Features
+from hypdist.data.features import Arrays, EncoderInput, Features
 from hypdist.data.formats.records import checked_label
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label, Row, Sparse
@@ -27,15 +27,17 @@ SOURCE = "the data set"
 GrainDataset = Any
 """A `MapDataset` or an `IterDataset`, or any other collection of examples."""
 
+Example = tuple[EncoderInput, list[Label]]
 
-def as_labels(value: Any) -> list[Label]:
+
+def as_labels(value: object) -> list[Label]:
     """One label, several, or None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     values = value if isinstance(value, list | tuple | set) else [] if value is None else [value]
     return [checked_label(one.item() if hasattr(one, "item") else one, SOURCE) for one in values]
 
 
-def split(element: Any) -> tuple[Any, list[Label]]:
+def split(element: object) -> Example:
     """An element's features and labels."""
     if isinstance(element, Mapping):
         for key in ("label", "labels", "y"):
@@ -47,7 +49,7 @@ def split(element: Any) -> tuple[Any, list[Label]]:
     raise UsageError(f"an element must be (features, label), or a dict with a 'label', not {element!r:.80}")
 
 
-def as_rows(examples: Iterable[tuple[Any, list[Label]]]) -> Iterator[Row]:
+def as_rows(examples: Iterable[Example]) -> Iterator[Row]:
     """For hypdist's own encoders: each content is a text, a vector, or a row of a SciPy sparse matrix."""
     shapes = set()
     for content, labels in examples:
@@ -65,16 +67,17 @@ def as_rows(examples: Iterable[tuple[Any, list[Label]]]) -> Iterator[Row]:
         shapes.add(content.shape if isinstance(content, np.ndarray) else isinstance(content, str))
         if len(shapes) > 1:
             raise UsageError("the examples must be all texts, or all vectors of one length")
-        if not isinstance(content, str) and not np.isfinite(getattr(content, "values", content)).all():
+        numbers = content.values if isinstance(content, Sparse) else content
+        if not isinstance(numbers, str) and not np.isfinite(numbers).all():
             raise UsageError("a feature is not finite")
         yield Row(labels, content)
 
 
-def stack(features: Sequence[Any]) -> Any:
+def stack(features: Sequence[object]) -> EncoderInput:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *features, is_leaf=lambda x: isinstance(x, list))
 
 
-def checked(dataset: Any) -> Any:
+def checked(dataset: GrainDataset) -> GrainDataset:
     """A Grain `MapDataset` or `IterDataset`, from either or from any random-access source."""
     import grain
 
@@ -89,13 +92,13 @@ def checked(dataset: Any) -> Any:
 class Elements:
     """A `MapDataset`, read as it is needed. Each epoch has new seeds for its random transformations."""
 
-    dataset: Any
+    dataset: GrainDataset
     classes: Classes | None = None
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def _examples(self, rows: np.ndarray, epoch: int) -> list[tuple[Any, list[Label]]]:
+    def _examples(self, rows: np.ndarray, epoch: int) -> list[Example]:
         repeated = self.dataset.repeat()
         elements = [repeated[epoch * len(self) + row] for row in rows.tolist()]
         if any(element is None for element in elements):
@@ -105,7 +108,7 @@ class Elements:
     def for_batches(self, batches: Sequence[np.ndarray]) -> Elements:
         return self
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Any:
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> EncoderInput:
         return stack([features for features, _ in self._examples(share.of(np.resize(rows, size)), epoch)])
 
     def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
@@ -119,7 +122,7 @@ class Elements:
         return Batch(stack(features), np.where(share.of(np.arange(size)) < len(indices), ids, -1)[:, None])
 
 
-def scan(cache: Cache, dataset: Any, role: str) -> tuple[Features, Ragged, list[Label]]:
+def scan(cache: Cache, dataset: GrainDataset, role: str) -> tuple[Features, Ragged, list[Label]]:
     """Reads a data set once, for its labels. Features that have no random access are written to the cache."""
     names = Names()
     labels: list[list[int]] = []

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax import Array
 
 from hypdist.data.ragged import Ragged
 from hypdist.sharding.layout import round_up
@@ -20,7 +21,7 @@ EncoderInput = Any
 
 
 class Features(Protocol):
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Any:
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> EncoderInput:
         """This process's share of the arrays of a batch of these rows, filled up to `size`."""
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Features:
@@ -30,16 +31,16 @@ class Features(Protocol):
 class Bag(NamedTuple):
     """A row for each example. Its weights have length 1, or are all 0; padding has weight 0."""
 
-    ids: Any  # (batch, width) int32
-    weights: Any  # (batch, width) float32
+    ids: np.ndarray | Array  # (batch, width) int32
+    weights: np.ndarray | Array  # (batch, width) float32
 
 
 class Packed(NamedTuple):
     """The same, end to end, so that one long example does not widen the whole batch. Padding has id −1."""
 
-    ids: Any  # (entries,) int32
-    weights: Any  # (entries,) float32
-    lengths: Any  # (batch,) int32
+    ids: np.ndarray | Array  # (entries,) int32
+    weights: np.ndarray | Array  # (entries,) float32
+    lengths: np.ndarray | Array  # (batch,) int32
 
 
 def power_of_two(size: int) -> int:
@@ -91,10 +92,10 @@ class Bags:
 class Arrays:
     """Any pytree of arrays with a row for each example."""
 
-    tree: Any
+    tree: EncoderInput
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Arrays:
         return self
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Any:
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> EncoderInput:
         return jax.tree.map(lambda leaf: np.asarray(leaf[share.of(np.resize(rows, size))]), self.tree)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from typing import Any
 
 import numpy as np
 
+from hypdist.choices import Json
 from hypdist.data.cache import Append, Cache, Offsets
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
@@ -17,18 +17,18 @@ from hypdist.data.vocabulary import Vocabulary
 Featurizer = Vocabulary | Columns
 
 
-def stored(featurizer: Featurizer) -> dict[str, Any]:
+def stored(featurizer: Featurizer) -> dict[str, Json]:
     return {name: getattr(featurizer, name) for name in featurizer.__dataclass_fields__}
 
 
-def restored(fields: dict[str, Any]) -> Featurizer:
+def restored(fields: dict[str, Json]) -> Featurizer:
     return Vocabulary(**fields) if "idf" in fields else Columns(**fields)
 
 
 def fit(
     cache: Cache, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int, opening_words: int = 0
 ) -> Featurizer:
-    def build(_: Append) -> dict[str, Any]:
+    def build(_: Append) -> dict[str, Json]:
         if corpus.kind == "text":
             return stored(Vocabulary.fit(cache, corpus, ngrams, char_ngrams, max_features, opening_words))
         return stored(Columns.fit(corpus, max_features))
@@ -59,7 +59,7 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Featurizer, packed: bo
     )
 
 
-def _digest(fields: dict[str, Any]) -> str:
+def _digest(fields: dict[str, Json]) -> str:
     """Of its lists, which are too long to go through JSON each time."""
     total = hashlib.sha256()
     for values in fields.values():

@@ -13,7 +13,7 @@ import unicodedata
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 from hypdist.data.rows import MAX_LINE
 from hypdist.errors import UsageError
@@ -38,7 +38,7 @@ def suffix(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[BinaryIO]:
     """The bytes of a file, unzipped if its name ends in .gz."""
     try:
         with (
@@ -46,7 +46,7 @@ def opened(path: Path) -> Iterator[Any]:
             if path.suffix.lower() == ".gz"
             else open(sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN)
         ) as file:
-            yield file
+            yield cast(BinaryIO, file)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 

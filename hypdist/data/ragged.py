@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,11 +17,11 @@ class Ragged:
     """Where each row begins, and last where the values end."""
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[Any]], dtype: Any) -> Ragged:
+    def of(cls, rows: Sequence[Sequence[object]], dtype: DTypeLike) -> Ragged:
         return cls.from_lengths(np.fromiter(itertools.chain.from_iterable(rows), dtype), list(map(len, rows)))
 
     @classmethod
-    def from_lengths(cls, values: np.ndarray, lengths: Any) -> Ragged:
+    def from_lengths(cls, values: np.ndarray, lengths: ArrayLike) -> Ragged:
         return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
 
     def __len__(self) -> int:

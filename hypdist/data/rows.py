@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hypdist.choices import Format, RowKind
 from hypdist.errors import UsageError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 MAX_LINE = 2**24
 """Characters in a line, or in a text."""
@@ -23,8 +26,8 @@ Label = str | int
 
 
 class Sparse(NamedTuple):
-    ids: Any  # int32
-    values: Any  # float32
+    ids: np.ndarray  # int32
+    values: np.ndarray  # float32
 
 
 class Row(NamedTuple):
@@ -35,7 +38,7 @@ class Row(NamedTuple):
     """The label count in the file's header, if it has one."""
 
 
-def kind_of(content: Any) -> RowKind:
+def kind_of(content: str | Sparse | np.ndarray) -> RowKind:
     return "text" if isinstance(content, str) else "sparse" if isinstance(content, Sparse) else "dense"
 
 

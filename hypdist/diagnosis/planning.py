@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -54,8 +55,9 @@ def compile_step(
     mesh = with_auto_axes(mesh)
     rows = round_up(record.spec.data.batch_size, mesh.size)
 
-    def split(shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(mesh.axis_names)))
+    def split(shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> jax.Array:
+        sharding = NamedSharding(mesh, P(mesh.axis_names))
+        return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
     entries = (rows * FEATURES_A_ROW,)
     batch = Batch(Packed(split(entries), split(entries, jnp.float32), split((rows,))), split((rows, 1)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 import warnings
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from hypdist.heads import Head
 from hypdist.kernels import products
 from hypdist.kernels.selection import Implementation
 from hypdist.losses import cross_entropy
+from hypdist.losses.plan import Options
 from hypdist.model.kinds import build_head
 from hypdist.sharding.mesh import DATA, MODEL
 from hypdist.sharding.table import on_host
@@ -35,7 +36,7 @@ def _inputs(batch: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
     return rng.normal(size=(batch, DIM)).astype(np.float32) / DIM**0.5, rng.integers(classes, size=batch)
 
 
-def _streamed(**options: Any) -> Any:
+def _streamed(**options: Unpack[Options]) -> jax.stages.Wrapped:
     def loss(head: Head, x: Array, labels: Array) -> Array:
         return cross_entropy(head, x, labels, **options).mean()
 
@@ -85,7 +86,7 @@ def speed(mesh: Mesh, precision: Precision) -> str:
         logits = jax.lax.with_sharding_constraint(logits, P(DATA, MODEL))
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    def seconds(program: Any) -> float:
+    def seconds(program: jax.stages.Wrapped) -> float:
         started = time.perf_counter()
         jax.block_until_ready(program(head, x, labels))
         return time.perf_counter() - started

@@ -41,7 +41,9 @@ class BagEncoder(Embedding):
         owners = jnp.repeat(jnp.arange(count), features.lengths, total_repeat_length=len(weights))
         squares = jax.ops.segment_sum(weights**2, owners, count)
         return Entries(
-            features.ids, weights * jax.lax.rsqrt(jnp.maximum(squares, MIN_NORM**2))[owners], owners
+            jnp.asarray(features.ids),
+            weights * jax.lax.rsqrt(jnp.maximum(squares, MIN_NORM**2))[owners],
+            owners,
         )
 
     def __call__(self, features: Packed | Bag | Array) -> Array:  # type: ignore[override]

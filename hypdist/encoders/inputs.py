@@ -54,7 +54,7 @@ class Inputs:
     def dataset(self, features: Features, labels: Ragged, names: Sequence[Label]) -> Dataset:
         return Dataset(features, labels, names, self.classes.ids(names))
 
-    def _featurized(self, texts: Sequence[Any]) -> Arrays:
+    def _featurized(self, texts: Sequence[str]) -> Arrays:
         features = (self.featurize or elements.stack)(texts)
         if any(getattr(leaf, "shape", ())[:1] != (len(texts),) for leaf in jax.tree.leaves(features)):
             raise UsageError(f"featurize must return arrays with one row for each of the {len(texts)} texts")

@@ -7,7 +7,7 @@ updated once.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ def update(embedding: Embedding, in_place: InPlace, entries: Entries, d_sums: Ar
         size = round_up(_rows_in(layout, ROUND, table, most), chunk)
         rows = pad_rows(rows, size, len(table))
 
-        def one_round(index: Array, carry: Any) -> Any:
+        def one_round(index: Array, carry: tuple[Tables, Array]) -> tuple[Tables, Array]:
             first, zeros = (
                 index * size,
                 vary(jnp.zeros((size, table.shape[1]), table.dtype), layout.class_axes),
@@ -68,7 +68,7 @@ def update(embedding: Embedding, in_place: InPlace, entries: Entries, d_sums: Ar
             gathered = _rows_in(layout, CHUNK, table, len(ids))
             gradient = _scatter(zeros, slots - first, d_sums, owners, weights, among, gathered)
 
-            def one_chunk(index: Array, carry: Any) -> Any:
+            def one_chunk(index: Array, carry: tuple[Tables, Array]) -> tuple[Tables, Array]:
                 at = lax.dynamic_slice_in_dim(rows, first + index * chunk, chunk)
                 part = lax.dynamic_slice_in_dim(gradient, index * chunk, chunk)
                 new = step(

@@ -13,6 +13,9 @@ from jax import Array, lax
 from hypdist.kernels.tile import NO_LOGIT, Planes, Queries, Summary
 from hypdist.sharding.layout import Tree, pad_rows
 
+Shared = Any
+"""A pytree that the caller's `planes` needs for every block, such as c. Gradients reach it."""
+
 Rows = dict[str, Array]
 """A head's parameters by name, for some classes."""
 
@@ -48,7 +51,7 @@ def unstack(tree: Tree, length: int) -> Tree:
 class Table:
     """How to read one shard of a head's parameters, `size` classes at a time, never copying the whole."""
 
-    planes: Callable[[Rows, Any], Planes]
+    planes: Callable[[Rows, Shared], Planes]
     """Maps rows, classes first, and the constants that all classes share, to planes."""
     class_dims: dict[str, int]
     num_classes: int

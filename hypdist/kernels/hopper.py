@@ -20,9 +20,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from hypdist.kernels import hopper_interpreter, products
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import stack, stack_cotangent, stack_queries
-from hypdist.kernels.hopper_pipeline import CHUNK, HELD, Pipeline, Ref, buffer, is_narrow
+from hypdist.kernels.hopper_pipeline import CHUNK, HELD, Pipeline, Ref, Span, buffer, is_narrow
 from hypdist.kernels.tile import Formula, Gradients, Planes, Queries, Summary
-from hypdist.sharding.layout import round_up, vary, varying_axes
+from hypdist.sharding.layout import Tree, round_up, vary, varying_axes
 
 PROGRAMS = 512
 """How many programs a launch aims for: a few for each multiprocessor."""
@@ -54,7 +54,7 @@ class _Side(NamedTuple):
     """The batch or the classes, padded."""
 
     space: Array  # (terms, count, width) bfloat16
-    vectors: Any
+    vectors: tuple[Any, Any]
     """The other arguments of the `Formula`, with no `space`."""
 
 
@@ -135,10 +135,10 @@ class Hopper(Backend):
         stacks = queries, cotangent, stack(planes, classes), stack(ids, classes, -1)
         queries, cotangent, planes, ids = jax.tree.map(lambda leaf: leaf[0], stacks)
 
-        def side(whole: Any, further: Any) -> _Side:
+        def side(whole: Queries | Planes, further: Summary | Array | None) -> _Side:
             space = jnp.pad(whole.space, [(0, 0), (0, -dim % CHUNK)])
             terms = jnp.stack(products.split(space, products.TERMS[formula.precision]))
-            return _Side(terms, (whole._replace(space=None), further))
+            return _Side(terms, (whole._replace(space=None), further))  # type: ignore[arg-type]
 
         return side(queries, cotangent), side(planes, ids)
 
@@ -148,10 +148,10 @@ class Hopper(Backend):
         rows: _Side,
         classes: _Side,
         rows_held: bool,
-        empty: Callable[[Array], Any],
-        visit: Callable[[_Tile, Any], Any],
+        empty: Callable[[Array], Tree],
+        visit: Callable[[_Tile, Tree], Tree],
         emits: bool = True,
-    ) -> tuple[Any, Array]:
+    ) -> tuple[Tree, Array]:
         """The sums of `visit`, (shares, held) each, from `empty(zeros)` on; and what came of its tiles.
 
         Narrow, that is their product with the streamed side, (shares, held, width). Otherwise it is the tiles
@@ -179,7 +179,7 @@ class Hopper(Backend):
             own = _load(held_vectors, mine, layout)
 
             def program(total: Ref = None) -> None:
-                def one_tile(span: Any, spatial: Array, tile: Ref, carry: Any) -> Any:
+                def one_tile(span: Span, spatial: Array, tile: Ref, carry: Tree) -> Tree:
                     other = _load(streamed_vectors, span, plgpu.Layout.WGMMA.reduce(0))
                     (queries, cotangent), (planes, ids) = (own, other) if rows_held else (other, own)
                     arguments = queries, planes, ids, *([] if cotangent is None else [cotangent]), spatial
@@ -219,11 +219,11 @@ class Hopper(Backend):
         return jax.tree.unflatten(sums, found[: sums.num_leaves]), found[-1]
 
 
-def _load(refs: Any, span: Any, layout: Any) -> Any:
+def _load(refs: Tree, span: Span, layout: object) -> Tree:
     return jax.tree.map(lambda ref: plgpu.load(ref.at[span], layout=layout, optimized=False), refs)
 
 
-def _write(terms: list[Array], staging: Ref, output: Ref, *spans: Any) -> None:
+def _write(terms: list[Array], staging: Ref, output: Ref, *spans: Span) -> None:
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The tile before has left.
     for index, term in enumerate(terms):
         staging[index] = term

@@ -7,6 +7,7 @@ import importlib
 import threading
 from typing import Any
 
+from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 
@@ -15,7 +16,7 @@ class _InTurns(plgpu.InterpretGPUParams):
 
 
 @functools.cache
-def parameters() -> Any:
+def parameters() -> object:
     """For `interpret=`, with race detection.
 
     Up to JAX 0.12.1, each device under `shard_map` resets the interpreter's state for all of them. So in our
@@ -24,7 +25,7 @@ def parameters() -> Any:
     callbacks: Any = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
     begin, end = callbacks._initialize_shared_memory, callbacks._clean_up_shared_memory
 
-    def take_turn(**arguments: Any) -> Any:
+    def take_turn(**arguments: object) -> object:
         token = begin(**arguments)
         if isinstance(arguments["interpret_params"], _InTurns):
             memory = callbacks._get_shared_memory()
@@ -32,7 +33,7 @@ def parameters() -> Any:
                 memory.check_failed()
         return token
 
-    def pass_turn(token: Any) -> Any:
+    def pass_turn(token: Array) -> Array:
         if turn := getattr(callbacks._get_shared_memory(), "turn", None):
             turn.release()
         return end(token)

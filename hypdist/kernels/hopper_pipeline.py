@@ -24,6 +24,7 @@ CHUNK = 64
 """The bfloat16 columns in one swizzled line of 128 bytes. Wider operands come this many at a time."""
 
 Carry = TypeVar("Carry")
+Span = slice | pl.Slice
 Ref = Any
 
 
@@ -32,7 +33,7 @@ def is_narrow(dim: int, terms: int) -> bool:
     return dim <= (128 if terms < 3 else 64)
 
 
-def buffer(*shape: int) -> Any:
+def buffer(*shape: int) -> object:
     """Shared memory in the arrangement that wgmma reads."""
     transforms = plgpu.TilingTransform((8, CHUNK)), plgpu.SwizzleTransform(128)
     return plgpu.SMEM(shape, jnp.bfloat16, transforms=transforms)
@@ -60,7 +61,7 @@ class Pipeline:
         # Shallow rings leave room for several programs on a multiprocessor, which hide each other's waits.
         return 2 if self.narrow or self.terms > 1 else 4
 
-    def scratch(self) -> list[Any]:
+    def scratch(self) -> list[object]:
         columns, stages = self.width // self._chunks, self._stages
         return [
             buffer(1 if self.narrow else stages, self.terms, HELD, columns),
@@ -75,7 +76,7 @@ class Pipeline:
         streamed: Ref,
         origin: tuple[Array, Array],
         scratch: tuple[Ref, ...],
-        visit: Callable[[Any, Array, Ref, Carry], Carry],
+        visit: Callable[[Span, Array, Ref, Carry], Carry],
         carry: Carry,
     ) -> Carry:
         """Folds `visit(the tile's rows, held @ tileᵀ, the tile if it is narrow, carry)` over the tiles.
@@ -146,9 +147,9 @@ def loop(count: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Car
     return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
 
 
-def _div(step: Array | int, by: int) -> Any:
+def _div(step: Array | int, by: int) -> Array | int:
     return step // by if isinstance(step, int) else lax.div(step, jnp.int32(by))
 
 
-def _rem(step: Array | int, by: int) -> Any:
+def _rem(step: Array | int, by: int) -> Array | int:
     return step % by if isinstance(step, int) else lax.rem(step, jnp.int32(by))

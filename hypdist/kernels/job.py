@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ class Device(NamedTuple):
         device = mesh.abstract_device or jax.devices()[0]
         return cls("gpu" if device.platform in ("cuda", "rocm") else device.platform, device.device_kind)
 
-    def present(self) -> Any:
+    def present(self) -> jax.Device | None:
         """One of this process's devices of that kind, or None."""
         return next((device for device in jax.local_devices() if device.device_kind == self.kind), None)
 

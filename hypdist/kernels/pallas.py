@@ -13,6 +13,7 @@ from jax import Array
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Shape, stack, stack_cotangent, stack_queries, unstack
 from hypdist.kernels.tile import Formula, Gradients, Planes, Queries, Summary
+from hypdist.sharding.layout import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Pallas(Backend):
         return Gradients(d_time, d_space[:, :dim], d_planes._replace(space=d_planes.space[:, :dim]))
 
 
-def result_like(tree: Any, typed: Array) -> Any:
+def result_like(tree: Tree, typed: Array) -> Tree:
     """Results with the shapes of `tree`, and the dtype and `shard_map` axes of `typed`."""
     axes = jax.typeof(typed).manual_axis_type
     return jax.tree.map(
@@ -79,10 +80,10 @@ def result_like(tree: Any, typed: Array) -> Any:
     )
 
 
-def load(refs: Any, index: Any = ...) -> Any:
+def load(refs: Tree, index: object = ...) -> Tree:
     return jax.tree.map(lambda ref: ref[index], refs)
 
 
-def store(refs: Any, values: Any, index: Any = ...) -> None:
+def store(refs: object, values: object, index: object = ...) -> None:
     for ref, value in zip(jax.tree.leaves(refs), jax.tree.leaves(values), strict=True):
         ref[index] = value

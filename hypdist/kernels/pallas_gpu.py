@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.experimental.pallas import triton
 
 from hypdist.kernels.pallas import Pallas, load, result_like, store
 from hypdist.kernels.tile import Formula, Gradients, Planes, Queries, Summary
+from hypdist.sharding.layout import Tree
 
 PROGRAMS = 512
 """How many programs a forward launch aims for: a few for each multiprocessor."""
@@ -23,7 +25,9 @@ class Triton(Pallas):
     def width(self, dim: int) -> int:
         return max(16, pl.next_power_of_2(dim))
 
-    def _call(self, kernel: Any, grid: tuple[int, ...], results: Any, **options: Any) -> Any:
+    def _call(
+        self, kernel: Callable[..., None], grid: tuple[int, ...], results: Tree, **options: Any
+    ) -> Callable[..., Tree]:
         warps = 8 if self.tile.rows * self.tile.classes >= 128 * 64 else 4
         params = triton.CompilerParams(num_warps=warps, num_stages=2)
         return pl.pallas_call(
@@ -35,7 +39,7 @@ class Triton(Pallas):
         row_tiles, class_tiles = len(queries.time), len(ids)
         shares = min(class_tiles, pl.cdiv(PROGRAMS, row_tiles))
 
-        def kernel(queries: Any, planes: Any, ids: Any, *out: Any) -> None:
+        def kernel(queries: Queries, planes: Planes, ids: Array, *out: Array) -> None:
             row, share = pl.program_id(0), pl.program_id(1)
             rows = load(queries, row)
 
@@ -58,7 +62,13 @@ class Triton(Pallas):
         row_tiles = len(queries.time)
 
         def kernel(
-            _time: Any, _space: Any, queries: Any, planes: Any, ids: Any, cotangent: Any, *outs: Any
+            _time: Array,
+            _space: Array,
+            queries: Queries,
+            planes: Planes,
+            ids: Array,
+            cotangent: Summary,
+            *outs: Any,
         ) -> None:
             out = Gradients(*outs)
             index = pl.program_id(0)

@@ -12,13 +12,14 @@ from jax.experimental.pallas import tpu
 
 from hypdist.kernels.pallas import Pallas, load, result_like, store
 from hypdist.kernels.tile import Formula, Gradients, Planes, Queries, Summary
+from hypdist.sharding.layout import Tree
 
 
 class Mosaic(Pallas):
     """The grid runs in order, so sums build up in result blocks that stay in VMEM between its steps."""
 
     def launch_summary(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
-        def kernel(queries: Any, planes: Any, ids: Any, *outs: Any) -> None:
+        def kernel(queries: Queries, planes: Planes, ids: Array, *outs: Array) -> None:
             rows, out = _read(queries), Summary(*outs)
 
             @pl.when(pl.program_id(1) == 0)
@@ -44,7 +45,7 @@ class Mosaic(Pallas):
     def launch_gradients(
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, cotangent: Summary
     ) -> Gradients:
-        def kernel(queries: Any, planes: Any, ids: Any, cotangent: Any, *outs: Any) -> None:
+        def kernel(queries: Queries, planes: Planes, ids: Array, cotangent: Summary, *outs: Any) -> None:
             out = Gradients(*outs)
             gradients = formula.gradients(*_read((queries, planes, ids, cotangent)))
             row = pl.program_id(1)
@@ -61,14 +62,14 @@ class Mosaic(Pallas):
             grid=grid,
             in_specs=[_tiles(queries, 1), _tiles(planes, 0), _tiles(ids, 0), _tiles(cotangent, 1)],
             # Every class adds to every row, so the block's whole row gradient stays in VMEM.
-            out_specs=results._replace(time=pl.BlockSpec(), space=pl.BlockSpec(), planes=_tiles(planes, 0)),
+            out_specs=Gradients(pl.BlockSpec(), pl.BlockSpec(), _tiles(planes, 0)),  # type: ignore[arg-type]
             compiler_params=tpu.CompilerParams(dimension_semantics=("arbitrary", "arbitrary")),
             interpret=self.interpret,
         )(queries, planes, ids, cotangent)
         return _as_vectors(gradients)
 
 
-def _tiles(tree: Any, grid_axis: int) -> Any:
+def _tiles(tree: Tree, grid_axis: int) -> Tree:
     """Block specs that step through each stack along one axis of the grid."""
 
     def index(*position: Array) -> tuple[Array, ...]:
@@ -80,22 +81,22 @@ def _tiles(tree: Any, grid_axis: int) -> Any:
 # Mosaic's blocks have two axes, so a vector travels as one row. No tile has a single row of its own.
 
 
-def _as_matrices(stacks: Any) -> Any:
+def _as_matrices(stacks: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf[:, None] if leaf.ndim == 2 else leaf, stacks)
 
 
-def _as_vectors(stacks: Any) -> Any:
+def _as_vectors(stacks: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf[:, 0] if leaf.shape[1] == 1 else leaf, stacks)
 
 
-def _read(refs: Any) -> Any:
+def _read(refs: Tree) -> Tree:
     return jax.tree.map(lambda block: block[0] if len(block) == 1 else block, load(refs))
 
 
-def _write(refs: Any, values: Any) -> None:
+def _write(refs: object, values: object) -> None:
     store(refs, jax.tree.map(jnp.atleast_2d, values))
 
 
-def _accumulate(refs: Any, values: Any, *, first: Array) -> None:
+def _accumulate(refs: object, values: object, *, first: Array) -> None:
     pl.when(first)(lambda: _write(refs, values))
     pl.when(~first)(lambda: _write(refs, jax.tree.map(jnp.add, _read(refs), values)))

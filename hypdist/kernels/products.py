@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from hypdist.choices import Precision
 
@@ -15,7 +15,7 @@ TERMS: dict[Precision, int] = {"bfloat16": 1, "bfloat16x3": 2, "highest": 3}
 """How many bfloat16 terms stand for an operand. Three hold all of a float32."""
 
 
-def rounding(precision: Precision, dtype: Any) -> float:
+def rounding(precision: Precision, dtype: DTypeLike) -> float:
     """A product's error, relative to the lengths of its operands."""
     return {"bfloat16": 2**-8, "bfloat16x3": 2**-15}.get(precision, 2 * float(jnp.finfo(dtype).eps))
 
@@ -35,19 +35,23 @@ def pairs(count: int) -> list[tuple[int, int]]:
     return [(i, order - i) for order in reversed(range(count)) for i in range(order + 1)]
 
 
-def _dot(left: Array, right: Array, contract: tuple[int, int], precision: lax.Precision, dtype: Any) -> Array:
+def _dot(
+    left: Array, right: Array, contract: tuple[int, int], precision: lax.Precision, dtype: DTypeLike
+) -> Array:
     axes = (((contract[0],), (contract[1],)), ((), ()))
     return lax.dot_general(left, right, axes, precision, preferred_element_type=dtype)
 
 
 def product_of_terms(
-    left: Sequence[Array], right: Sequence[Array], contract: tuple[int, int], dtype: Any
+    left: Sequence[Array], right: Sequence[Array], contract: tuple[int, int], dtype: DTypeLike
 ) -> Array:
     parts = (_dot(left[i], right[j], contract, lax.Precision.DEFAULT, dtype) for i, j in pairs(len(left)))
     return functools.reduce(jnp.add, parts)
 
 
-def product(left: Array, right: Array, contract: tuple[int, int], precision: Precision, dtype: Any) -> Array:
+def product(
+    left: Array, right: Array, contract: tuple[int, int], precision: Precision, dtype: DTypeLike
+) -> Array:
     """Contracts one axis of each, and accumulates in `dtype`."""
     if precision == "highest":
         return _dot(left, right, contract, lax.Precision.HIGHEST, dtype)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-from hypdist.kernels.blocks import Rows, Table, stack, stack_queries, unstack
+from hypdist.kernels.blocks import Rows, Shared, Table, stack, stack_queries, unstack
 from hypdist.kernels.tile import Formula, Queries
 from hypdist.sharding.layout import vary, varying_axes
 
@@ -24,7 +22,7 @@ def shard_top_k(
     k: int,
     queries: Queries,
     shard: Rows,
-    constants: Any,
+    constants: Shared,
     first: Array,
 ) -> Ranking:
     """Ties go to the lower id. A shard with fewer than k classes fills up with −∞."""

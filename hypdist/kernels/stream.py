@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hypdist.kernels.backend import Backend
-from hypdist.kernels.blocks import Rows, Table, stack_cotangent, stack_queries, unstack
+from hypdist.kernels.blocks import Rows, Shared, Table, stack_cotangent, stack_queries, unstack
 from hypdist.kernels.tile import Formula, Planes, Queries, Summary
-from hypdist.sharding.layout import vary, varying_axes
+from hypdist.sharding.layout import Tree, vary, varying_axes
 
 Carry = TypeVar("Carry")
 
@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     queries: Queries
     labels: Array
     """The classes whose planes the loss scores apart, flat."""
-    constants: Any
+    constants: Shared
     first: Array
     """The shard's first class id."""
 
@@ -45,7 +45,7 @@ class Sink(NamedTuple, Generic[Carry]):
 class Pulled(NamedTuple, Generic[Carry]):
     carry: Carry
     queries: Queries
-    constants: Any
+    constants: Shared
     summary: Summary | None
 
 
@@ -146,11 +146,11 @@ class Walk:
         return Pulled(carry, d_queries, d_constants, summary)
 
 
-def _plus(left: Any, right: Any) -> Any:
+def _plus(left: Tree, right: Tree) -> Tree:
     return jax.tree.map(jnp.add, left, right)
 
 
-def _zeros_like(tree: Any) -> Any:
+def _zeros_like(tree: Tree) -> Tree:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
@@ -160,12 +160,15 @@ def stream(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[Summary, Planes]:
     return walk.forward(inputs, shard, keep=False)[0], walk.targets(inputs, shard)
 
 
-def _forward(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[Any, Any]:
+_Residuals = tuple[Inputs, Rows, Array, Array | None]
+
+
+def _forward(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[tuple[Summary, Planes], _Residuals]:
     summary, kept = walk.forward(inputs, shard, keep=True)
     return (summary, walk.targets(inputs, shard)), (inputs, shard, summary.peak, kept)
 
 
-def _backward(walk: Walk, residuals: Any, cotangents: tuple[Summary, Planes]) -> tuple[Any, Rows]:
+def _backward(walk: Walk, residuals: _Residuals, cotangents: tuple[Summary, Planes]) -> tuple[Inputs, Rows]:
     inputs, shard, peak, kept = residuals
     sink = Sink(
         _zeros_like(shard),
@@ -174,7 +177,7 @@ def _backward(walk: Walk, residuals: Any, cotangents: tuple[Summary, Planes]) ->
         tuple(sorted(varying_axes(inputs.queries) - varying_axes(shard))),
     )
     pulled = walk.backward(inputs, kept, (cotangents[0]._replace(peak=peak), cotangents[1]), sink)
-    d_inputs = inputs._replace(queries=pulled.queries, labels=None, constants=pulled.constants, first=None)
+    d_inputs = Inputs(pulled.queries, None, pulled.constants, None)  # type: ignore[arg-type]
     return d_inputs, pulled.carry
 
 

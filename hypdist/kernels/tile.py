@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from hypdist.choices import Precision
 from hypdist.kernels import products
@@ -120,7 +121,7 @@ class Formula:
         floor = self.link.floor(points, products.rounding(self.precision, points.space.dtype))
         return Queries(points.time[:, 0], points.space, lax.stop_gradient(floor[:, 0]), labels)
 
-    def product(self, left: Array, right: Array, contract: tuple[int, int], dtype: Any) -> Array:
+    def product(self, left: Array, right: Array, contract: tuple[int, int], dtype: DTypeLike) -> Array:
         return products.product(left, right, contract, self.precision, dtype)
 
     def spatial(self, queries: Queries, planes: Planes) -> Array:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +82,7 @@ def _arrays(job: Job) -> tuple[Array, Rows, Array, Array]:
     return x, table, jnp.asarray(rng.integers(classes, size=rows), jnp.int32), weights
 
 
-def _program(job: Job, backend: Backend) -> Callable[..., Any]:
+def _program(job: Job, backend: Backend) -> Callable[..., object]:
     classes, formula = job.work.classes, job.formula
     dims = dict.fromkeys(Planes._fields, 0)
     table = Table(lambda rows, _: Planes(**rows), dims, classes, classes, backend.block.classes)
@@ -107,7 +106,7 @@ def _errors(found: Array, expected: Array) -> tuple[float, float]:
     return np.sqrt(np.mean(misses**2)) / typical, np.max(misses / (sizes + typical))
 
 
-def _seconds(program: Callable[..., Any], arrays: Any) -> float:
+def _seconds(program: Callable[..., object], arrays: tuple[object, ...]) -> float:
     started = time.perf_counter()
     jax.block_until_ready(program(*arrays))
     return time.perf_counter() - started

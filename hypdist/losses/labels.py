@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from hypdist.errors import UsageError
 
@@ -15,7 +14,7 @@ IGNORED = -1
 """Stands for no label."""
 
 
-def checked_labels(labels: Any, shape: tuple[int, ...], num_classes: int) -> Array:
+def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) -> Array:
     """Ids of `shape`, or with one more axis for several labels a row. Known values are checked."""
     traced = isinstance(labels, jax.core.Tracer)
     if not isinstance(labels, Array):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict, get_args
+from typing import NamedTuple, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from hypdist.choices import Precision
 from hypdist.errors import UsageError, require_choice
@@ -22,7 +23,7 @@ from hypdist.kernels.job import Device, Job
 from hypdist.kernels.selection import Implementation, select
 from hypdist.kernels.stream import Walk
 from hypdist.kernels.tile import Formula, Planes
-from hypdist.sharding.layout import Axes, Layout, vary, varying_axes
+from hypdist.sharding.layout import Axes, Layout, Result, vary, varying_axes
 
 LOG_WEIGHT = "log_weight"
 """In a sampled table, the entry that is added to each class's logit."""
@@ -34,7 +35,7 @@ class Constants(NamedTuple):
     logit_bias: Array
 
 
-def as_constants(c: Array, logit_scale: Any, logit_bias: Any = 0) -> Constants:
+def as_constants(c: Array, logit_scale: ArrayLike, logit_bias: ArrayLike = 0) -> Constants:
     for name, value in (("logit_scale", logit_scale), ("logit_bias", logit_bias)):
         if jnp.shape(value) != ():
             raise UsageError(f"{name} must be one number, not an array of shape {jnp.shape(value)}")
@@ -112,8 +113,8 @@ class Plan:
         return {name: self.layout.class_spec(dim) for name, dim in self._class_dims(head).items()}
 
     def on_each_device(
-        self, function: Callable[..., Any], head: Head, out_specs: Any, table_specs: Any = None
-    ) -> Callable[[Any, Any, Any], Any]:
+        self, function: Callable[..., Result], head: Head, out_specs: object, table_specs: object = None
+    ) -> Callable[[object, object, Constants], Result]:
         """Runs `function(rows of the batch, shard of the table, constants, first class id)` on each device.
 
         All but the shard are marked as varying on entry, so their gradients are summed over the mesh
@@ -121,7 +122,7 @@ class Plan:
         """
         layout = self.layout
 
-        def run(batch: Any, shard: Any, constants: Any) -> Any:
+        def run(batch: object, shard: object, constants: Constants) -> Result:
             first = layout.first_class(head.padded_classes // layout.class_shards)
             axes = varying_axes((batch, shard, constants)).union(layout.class_axes, layout.batch_axes)
             batch, constants, first = vary((batch, constants, first), axes)

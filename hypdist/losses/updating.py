@@ -72,7 +72,7 @@ def _update(
     )
 
     def run(
-        x: Array, labels: Array, constants: Constants, weights: Any, tables: Tables, update: Update
+        x: Array, labels: Array, constants: Constants, weights: Array | None, tables: Tables, update: Update
     ) -> Any:
         rows, dtype = Scored.of(labels.reshape(x.size // head.in_dim, -1), head, objective), constants.c.dtype
         weights = 1 / jnp.maximum(rows.scored.sum(dtype=dtype), 1) if weights is None else weights.reshape(-1)

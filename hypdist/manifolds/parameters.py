@@ -9,14 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError
 from hypdist.manifolds.base import Manifold
 from hypdist.manifolds.euclidean import Euclidean
 from hypdist.manifolds.vectors import as_curvature
 
-Curvature = float | Callable[[], Any]
+Curvature = float | Callable[[], ArrayLike]
 
 _calls: contextvars.ContextVar[list[tuple[LearnableCurvature, Array]]] = contextvars.ContextVar("calls")
 
@@ -87,7 +87,7 @@ class ManifoldParam(nnx.Param):
         **metadata: as for `nnx.Param`, such as `out_sharding=("model", None)`.
     """
 
-    def __init__(self, value: Any, *, manifold: Manifold, curvature: Curvature, **metadata: Any) -> None:
+    def __init__(self, value: Array, *, manifold: Manifold, curvature: Curvature, **metadata: Any) -> None:
         if not isinstance(manifold, Manifold):
             raise UsageError(f"manifold must be a hypdist manifold such as Poincare(), not {manifold!r}")
         if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hypdist.optim.span import Moments
+from hypdist.sharding.layout import Tree
+
+_Carry = tuple[tuple[Array, Moments], tuple[Array, Moments]]
+
 
 def update_in_blocks(
-    function: Callable[[Array, Array, Any], tuple[Array, Any]],
+    function: Callable[[Array, Array, Moments], tuple[Array, Moments]],
     x: Array,
     grad: Array,
-    moments: Any,
+    moments: Moments,
     entries: int,
-) -> tuple[Array, Any]:
+) -> tuple[Array, Moments]:
     """`function(x, grad, moments)`, on about `entries` numbers of each array at a time.
 
     A step on a manifold has several inner products, and XLA stores the operands of each. For a whole
@@ -27,11 +31,11 @@ def update_in_blocks(
     if x.ndim < 2 or len(x) <= rows:
         return function(x, grad, moments)
 
-    def read(arrays: Any, index: Array | int) -> Any:
+    def read(arrays: Tree, index: Array | int) -> Tree:
         # A slice that would pass the end slides back, over rows that are done.
         return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, index * rows, rows), arrays)
 
-    def visit(index: Array, carry: Any) -> Any:
+    def visit(index: Array, carry: _Carry) -> _Carry:
         results, block = carry
         fresh = (jnp.minimum(index * rows, len(x) - rows) + jnp.arange(rows)) >= index * rows
 

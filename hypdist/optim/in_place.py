@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +62,7 @@ class InPlace:
             id(variable): (path, [next(leaves) for _ in jax.tree.leaves(variable)])
             for path, variable in trained
         }
-        self._variables: tuple[dict[str, Any], ...] = {}, {}, {}
+        self._variables: tuple[dict[str, nnx.Variable], ...] = {}, {}, {}
         steps = []
         for name, value in table.table().items():
             if id(parameter := getattr(table, name)) not in notes:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
+from jax import Array
 from jax.sharding import NamedSharding
 
 from hypdist.errors import UsageError
@@ -35,7 +36,7 @@ class Leaf:
         return tuple(axis for axis in range(ndim) if by_row and axis != self.row_axis)
 
 
-def describe(params: Any) -> tuple[Leaf, ...]:
+def describe(params: optax.Params) -> tuple[Leaf, ...]:
     """A `Leaf` for each of `jax.tree.leaves(params)`."""
     nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
     entries = [(path, node, value) for path, node in nodes for value in jax.tree.leaves(node)]
@@ -75,12 +76,12 @@ def describe(params: Any) -> tuple[Leaf, ...]:
     return tuple(map(leaf, range(len(entries))))
 
 
-def _spec(node: Any, value: Any) -> tuple[Axes, ...]:
+def _spec(node: object, value: Array) -> tuple[Axes, ...]:
     if isinstance(node, nnx.Variable) and node.get_metadata().get("out_sharding"):
         return tuple(nnx.get_partition_spec(node).get_value())
     sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
     return tuple(sharding.spec) if isinstance(sharding, NamedSharding) and any(sharding.spec) else ()
 
 
-def _shared_length(left: tuple[Any, ...], right: tuple[Any, ...]) -> int:
+def _shared_length(left: jax.tree_util.KeyPath, right: jax.tree_util.KeyPath) -> int:
     return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), len(left))

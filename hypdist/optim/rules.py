@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import optax
@@ -58,7 +57,7 @@ class Sgd(Rule):
 
 
 def riemannian_adam(
-    learning_rate: Any,
+    learning_rate: optax.ScalarOrSchedule,
     beta1: float = 0.9,
     beta2: float = 0.999,
     eps: float = 1e-8,
@@ -91,7 +90,7 @@ def riemannian_adam(
 
 
 def riemannian_adagrad(
-    learning_rate: Any,
+    learning_rate: optax.ScalarOrSchedule,
     eps: float = 1e-8,
     use_expmap: bool = True,
     *,
@@ -108,7 +107,7 @@ def riemannian_adagrad(
 
 
 def riemannian_sgd(
-    learning_rate: Any,
+    learning_rate: optax.ScalarOrSchedule,
     momentum: float = 0.0,
     use_expmap: bool = True,
     *,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +12,17 @@ from jax.typing import DTypeLike
 
 from hypdist.manifolds.vectors import dot
 
+Moments = tuple[Array | None, Array | None]
+"""A leaf's first and second moment; None for one that the rule does not keep."""
+
 
 def in_their_span(
-    step: Callable[[Array, Array, Any], tuple[Array, Any]],
+    step: Callable[[Array, Array, Moments], tuple[Array, Moments]],
     dtype: DTypeLike,
     x: Array,
     grad: Array,
-    moments: tuple[Array | None, Array | None],
-) -> tuple[Array, Any]:
+    moments: Moments,
+) -> tuple[Array, Moments]:
     """`step(x, grad, moments)`, for a step that commutes with rotations.
 
     Its results lie in the span of the point, its gradient and its first moment. The Cholesky factor of their
@@ -47,8 +49,8 @@ def in_their_span(
     small = moment[0] if moment else None, None if nu is None else nu.reshape(1, -1)
     change, (new_mu, new_nu) = jax.vmap(step, 1, 1)(point, gradient, small)
     return restored(change), (
-        None if mu is None else restored(new_mu),
-        None if nu is None else new_nu.reshape(nu.shape),
+        None if new_mu is None else restored(new_mu),
+        None if nu is None or new_nu is None else new_nu.reshape(nu.shape),
     )
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +58,7 @@ def _distinct(rows: int, size: int, ids: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _move(function: Any, layout: Layout, dim: int, table: Array, *rest: Array) -> Array:
+def _move(function: Callable[..., Array], layout: Layout, dim: int, table: Array, *rest: Array) -> Array:
     return layout.run(
         lambda table, *rest: function(layout, table, dim, *rest),
         table,

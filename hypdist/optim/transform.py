@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,18 +16,22 @@ from jax.sharding import PartitionSpec as P
 from hypdist.errors import UsageError
 from hypdist.optim.leaves import Leaf, describe
 from hypdist.optim.step import Moments, Rule, Scalars, Step
-from hypdist.sharding.layout import Layout, axis_names, mesh_of, spec_of
+from hypdist.sharding.layout import Layout, Tree, axis_names, mesh_of, spec_of
 
 
 class RiemannianState(NamedTuple):
     step: Array
-    mu: Any
-    nu: Any
+    mu: optax.Updates | None
+    nu: optax.Updates | None
     leaves: tuple[Leaf, ...]
 
 
 def riemannian(
-    rule: Rule, learning_rate: Any, weight_decay: float, use_expmap: bool, stochastic_rounding: bool
+    rule: Rule,
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: float,
+    use_expmap: bool,
+    stochastic_rounding: bool,
 ) -> optax.GradientTransformation:
     if weight_decay < 0:
         raise UsageError(f"weight_decay must not be negative, not {weight_decay}")
@@ -40,12 +44,12 @@ class Riemannian:
     """A transformation's `update`. It is an object so that steps made in place can find its settings."""
 
     rule: Rule
-    learning_rate: Any
+    learning_rate: optax.ScalarOrSchedule
     weight_decay: float
     use_expmap: bool
     stochastic: bool
 
-    def init(self, params: Any) -> RiemannianState:
+    def init(self, params: optax.Params) -> RiemannianState:
         leaves = describe(params)
         values = jax.tree.leaves(params)
         keeps_mu, keeps_nu = self.rule.kept()
@@ -79,7 +83,9 @@ class Riemannian:
             self.stochastic,
         )
 
-    def __call__(self, grads: Any, state: RiemannianState, params: Any = None) -> tuple[Any, RiemannianState]:
+    def __call__(
+        self, grads: optax.Updates, state: RiemannianState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, RiemannianState]:
         leaves, (count, rate) = state.leaves, self.clock(state.step)
         if params is None and (self.weight_decay or any(leaf.manifold for leaf in leaves)):
             raise UsageError("a Riemannian step needs the parameters: call update(grads, state, params)")
@@ -105,7 +111,7 @@ class Riemannian:
         return _like(grads, updates), RiemannianState(count, mu, nu, leaves)
 
 
-def _like(tree: Any, leaves: Iterable[Any]) -> Any:
+def _like(tree: Tree, leaves: Iterable[Array]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
@@ -130,5 +136,5 @@ def _on_shards(step: Step, leaf: Leaf, x: Array, *rest: Any) -> tuple[Array, Mom
     if not names or not names <= set(mesh.axis_names) - set(mesh.manual_axes):
         return step(x, *rest)
     layout = Layout(mesh, (), ())
-    sharded: Callable[..., Any] = layout.shard_map(step, (P(*spec),) * 3 + (P(),), P(*spec))
+    sharded = layout.shard_map(step, (P(*spec),) * 3 + (P(),), P(*spec))
     return layout.run(sharded, x, *rest, out_spec=spec_of(x))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jax import Device
 from jax.experimental import topologies
 
 from hypdist.choices import CardName
@@ -57,7 +58,7 @@ CARDS: dict[CardName, Card] = {
 }
 
 
-def absent_devices(name: CardName, count: int) -> Sequence[Any] | None:
+def absent_devices(name: CardName, count: int) -> Sequence[Device] | None:
     """That many such cards, or None without the plugin."""
     try:
         described = topologies.get_topology_desc(

@@ -5,18 +5,21 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from hypdist.errors import UsageError
 
 Axes = str | tuple[str, ...] | None
 Tree = TypeVar("Tree")
+"""A pytree whose structure a function keeps."""
+Result = TypeVar("Result")
 
 
 def axis_names(axes: Axes) -> tuple[str, ...]:
@@ -35,13 +38,13 @@ def pad_rows(array: Array, multiple: int, fill: float = 0) -> Array:
     )
 
 
-def mesh_of(array: Any) -> AbstractMesh:
+def mesh_of(array: ArrayLike) -> AbstractMesh:
     """The mesh that is set; failing that, the one that `array` lives on, which may be empty."""
     mesh = jax.sharding.get_abstract_mesh()
     return jax.typeof(array).sharding.mesh if mesh.empty else mesh
 
 
-def spec_of(array: Any) -> tuple[Axes, ...]:
+def spec_of(array: ArrayLike) -> tuple[Axes, ...]:
     """The Explicit axes that split each axis of `array`."""
     spec = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (jnp.ndim(array) - len(spec))
@@ -58,7 +61,7 @@ def checked_axes(mesh: AbstractMesh, axes: Axes, argument: str) -> tuple[str, ..
     return names
 
 
-def varying_axes(tree: Any) -> frozenset[str]:
+def varying_axes(tree: object) -> frozenset[str]:
     """The axes of an enclosing `shard_map` along which any leaf differs between devices."""
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree)))
 
@@ -115,8 +118,8 @@ class Layout:
         return local_classes * (lax.axis_index(self.class_axes) if self.class_axes else jnp.int32(0))
 
     def shard_map(
-        self, function: Callable[..., Any], in_specs: Any, out_specs: Any, *, check_vma: bool = True
-    ) -> Callable[..., Any]:
+        self, function: Callable[..., Result], in_specs: object, out_specs: object, *, check_vma: bool = True
+    ) -> Callable[..., Result]:
         """`jax.shard_map` over the whole mesh; the function itself where there is one device."""
         free = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
         if all(self.mesh.shape[name] == 1 for name in free):
@@ -125,14 +128,14 @@ class Layout:
             function, in_specs=in_specs, out_specs=out_specs, axis_names=free, check_vma=check_vma
         )
 
-    def run(self, function: Callable[..., Any], *args: Any, out_spec: tuple[Axes, ...]) -> Any:
+    def run(self, function: Callable[..., Result], *args: object, out_spec: tuple[Axes, ...]) -> Result:
         """Calls `function` with every axis in Auto mode, where it may pad, reshape and slice any array.
 
         On Explicit axes, each result is then laid out as `out_spec`.
         """
         return self.run_as(P(*out_spec), function, *args)
 
-    def run_as(self, out_specs: Any, function: Callable[..., Any], *args: Any) -> Any:
+    def run_as(self, out_specs: object, function: Callable[..., Result], *args: object) -> Result:
         """`run`, for results that are laid out differently: `out_specs` is a pytree of specs."""
         if self.mesh.empty:
             return function(*args)

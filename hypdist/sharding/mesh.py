@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +17,9 @@ DATA = "data"
 MODEL = "model"
 
 
-def make_mesh(data: int = 1, model: int | None = None, *, devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(
+    data: int = 1, model: int | None = None, *, devices: Sequence[jax.Device] | None = None
+) -> Mesh:
     """A mesh with Explicit axes `data` (splits the batch) and `model` (splits the classes).
 
     `model` defaults to all the devices that `data` leaves. A smaller mesh takes the first devices.
@@ -61,7 +62,7 @@ def use_cpu_cores(most: int = 8) -> None:
         raise UsageError("JAX has already started; call use_cpu_cores before any JAX operation") from None
 
 
-def simulate_devices(count: int) -> Sequence[Any]:
+def simulate_devices(count: int) -> Sequence[jax.Device]:
     """`count` simulated CPU devices a process. JAX fixes them at its first operation, so call this first."""
     require_positive(simulate=count)
     try:
@@ -79,7 +80,7 @@ def simulate_devices(count: int) -> Sequence[Any]:
     return devices[:count] if jax.process_count("cpu") == 1 else jax.devices("cpu")
 
 
-def devices_or_stand_ins(count: int) -> Sequence[Any]:
+def devices_or_stand_ins(count: int) -> Sequence[jax.Device]:
     """This machine's accelerators, if it has that many; else simulated CPU devices."""
     require_positive(devices=count)
     with contextlib.suppress(RuntimeError):  # JAX has started.

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from hypdist.errors import UsageError
+from hypdist.sharding.layout import Result, Tree
 
 
 def start(
@@ -50,12 +52,12 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def on_leader(function: Callable[[], Any]) -> Any:
+def on_leader(function: Callable[[], Result]) -> Result:
     """The leader calls `function` while the rest wait. All get its JSON result, or its `UsageError`."""
     if jax.process_count() == 1:
         return function()
     try:
-        outcome = {"result": function() if is_leader() else None}
+        outcome: dict[str, object] = {"result": function() if is_leader() else None}
     except UsageError as error:
         outcome = {"error": str(error)}
     message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
@@ -68,7 +70,7 @@ def on_leader(function: Callable[[], Any]) -> Any:
     return outcome["result"]
 
 
-def from_each(value: Any) -> np.ndarray:
+def from_each(value: ArrayLike) -> np.ndarray:
     """Every process's value, stacked."""
     if jax.process_count() == 1:
         return np.asarray([value])
@@ -100,7 +102,7 @@ class Share(NamedTuple):
         )
 
 
-def to_devices(mesh: Mesh, share: Any) -> Any:
+def to_devices(mesh: Mesh, share: Tree) -> Tree:
     """Global arrays, split over every device of the mesh, from each process's share of their rows."""
     sharding = NamedSharding(mesh, P(mesh.axis_names))
     if jax.process_count() == 1:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import re
-from typing import Any
+
+from jax.stages import Compiled
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _COLLECTIVE = re.compile(
@@ -15,9 +16,9 @@ _CALLED = re.compile(r"(?:body|calls|to_apply)=%?([\w.-]+)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
-def collective_bytes(compiled: Any) -> int:
+def collective_bytes(compiled: Compiled) -> int:
     """The summed size of every collective's result on one device, counting each turn of a loop."""
-    found = _COMPUTATION.findall(compiled.as_text())
+    found = _COMPUTATION.findall(compiled.as_text() or "")
     bodies = {name: body for _, name, body in found}
 
     @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import jax
-from jax import Array
+from jax.typing import ArrayLike
 
 from hypdist.data.batches import Batch
 from hypdist.kernels import verdicts
@@ -25,7 +25,7 @@ class Chosen(NamedTuple):
     """For the log, where there was a choice."""
 
 
-def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, Array]) -> Chosen:
+def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike]) -> Chosen:
     """A verdict holds for one kind of device and one version of JAX. On others the run gets a new one."""
     earlier = job.saved and job.saved.backend
     here = {"device": blueprint.mesh.devices.flat[0].device_kind, "jax": jax.__version__}

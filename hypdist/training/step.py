@@ -52,12 +52,12 @@ def compiled_step(
 
     def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
         both = nnx.merge(blueprint.graph, state)
-        batch = batch._replace(labels=jax.lax.with_sharding_constraint(batch.labels, P()))
-        model, optimizer, real = both["model"], both["optimizer"], batch.labels[:, 0] >= 0
+        labels: Array = jax.lax.with_sharding_constraint(batch.labels, P())
+        model, optimizer, real = both["model"], both["optimizer"], labels[:, 0] >= 0
         spec, bag, touched, sample = model.spec, sharded_bag(model.encoder), {}, None
         if spec.loss.sampled_classes:
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _SAMPLING), optimizer.step[...])
-            sample = sample_classes(key, batch.labels, model.head.num_classes, spec.loss.sampled_classes)
+            sample = sample_classes(key, labels, model.head.num_classes, spec.loss.sampled_classes)
             touched[model.head] = sample.ids
         # The tables that are updated in place, and so need no gradient from `nnx.grad`.
         head = InPlace(model, optimizer, model.head) if spec.fused else None
@@ -69,7 +69,7 @@ def compiled_step(
             model: Model, h: Array | None
         ) -> tuple[Array, tuple[Array, Array, Array, Updated | None]]:
             x, radius, capped = model.lifted(model.activations(batch.features) if h is None else h)
-            call = spec.loss.call(Scoring((model.head, x, batch.labels, model.c()), sample, implementation))
+            call = spec.loss.call(Scoring((model.head, x, labels, model.c()), sample, implementation))
             weights = real / jnp.maximum(real.sum(), 1)
             if head:
                 loss, updated = update_while_scoring(call, weights, head.tables, head.update)

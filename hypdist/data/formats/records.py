@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hypdist.choices import Json
 from hypdist.data import files
 from hypdist.data.files import Line
 from hypdist.data.rows import Label, Reading, Row, column_name, find_columns, missing_columns
@@ -54,7 +55,7 @@ def _names(keys: list[str], reading: Reading, labelled: bool, where: str, label_
     return [None if position is None else keys[position] for position in found]
 
 
-def _row(record: dict[str, Any], names: list[Any], reading: Reading, labelled: bool, where: str) -> Row:
+def _row(record: dict[str, Json], names: list[Any], reading: Reading, labelled: bool, where: str) -> Row:
     texts = ["" if record[name] is None else record[name] for name in names[labelled:]]
     if not all(isinstance(text, str | int | float) for text in texts):
         raise UsageError(f"{where}: expected a text in {' and '.join(names[labelled:])}, not {texts!r:.60}")
@@ -68,7 +69,7 @@ def _row(record: dict[str, Any], names: list[Any], reading: Reading, labelled: b
     return Row(labels, " ".join(map(str, texts)))
 
 
-def checked_label(value: Any, where: str) -> Label:
+def checked_label(value: object, where: str) -> Label:
     """Data frames turn an integer column with gaps into floats, so a whole float is its integer."""
     if isinstance(value, str) and (value.isascii() or not any("\ud800" <= c <= "\udfff" for c in value)):
         return value
