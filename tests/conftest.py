@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -14,6 +15,10 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the commands that test
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Tracing makes many objects, and each full collection would walk every library.
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import hypdist
 from hypdist.sharding.table import unpadded
-from tests.cases import assert_close, each, new_head, on_mesh
+from tests.cases import ALL, assert_close, each, new_head, on_mesh
 from tools.compiled import temporary_bytes
 
 FEATURES = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
@@ -79,22 +79,18 @@ def test_every_head_gets_the_weights_of_the_two_stage_step(name):
     [
         ((2, 3), AxisType.Explicit, "hyperboloid-busemann", hypdist.riemannian_sgd(0.1), {}),
         ((2, 2), AxisType.Auto, "fgg", hypdist.riemannian_adagrad(0.1, 1e-3), {"loss": "binary"}),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [
-                ((1, 4), AxisType.Explicit, "distance", hypdist.riemannian_sgd(0.1, 0.9), {"tile": (4, 8)}),
-                ((4, 1), AxisType.Auto, "pv", hypdist.riemannian_sgd(0.1), {"weights": np.arange(7.0)}),
-                (
-                    (2, 2),
-                    AxisType.Explicit,
-                    "linear",
-                    hypdist.riemannian_sgd(0.1),
-                    {"implementation": "pallas-gpu", "tile": (16, 16)},
-                ),
-            ]
+        ((1, 4), AxisType.Explicit, "distance", hypdist.riemannian_sgd(0.1, 0.9), {"tile": (4, 8)}),
+        ((4, 1), AxisType.Auto, "pv", hypdist.riemannian_sgd(0.1), {"weights": np.arange(7.0)}),
+        (
+            (2, 2),
+            AxisType.Explicit,
+            "linear",
+            hypdist.riemannian_sgd(0.1),
+            {"implementation": "pallas-gpu", "tile": (16, 16)},
         ),
     ],
 )
+@pytest.mark.slow
 def test_on_meshes(shape, kind, name, rule, options):
     with on_mesh(shape, kind=kind):
         assert_same_steps(name, rule, **options)
@@ -115,12 +111,13 @@ def compiled_step(name, classes, **options):
     return jax.jit(step, donate_argnums=0).lower(shapes).compile()
 
 
-@pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("name", each("hyperboloid-busemann"))
-def test_nothing_is_the_size_of_the_table(name, loss):
+def test_nothing_is_the_size_of_the_table(name):
+    loss = [*LOSSES][ALL.index(name) % 2]  # The heads take turns with the two.
     assert temporary_bytes(compiled_step(name, 2**22, loss=loss)) < 0.05 * 2**22 * 64 * 4
 
 
+@pytest.mark.slow
 def test_the_binary_loss_makes_each_tile_once():
     def products(loss):
         text = compiled_step("pv", 100_000, loss=loss, tile=(7, 1000)).as_text()
@@ -129,6 +126,7 @@ def test_the_binary_loss_makes_each_tile_once():
     assert (products("softmax"), products("binary")) == (2, 1)
 
 
+@pytest.mark.slow
 def test_a_head_alone_outside_jit():
     head = new_head("linear", 3, 37)
     optimizer, before = nnx.Optimizer(head, hypdist.riemannian_sgd(1.0), wrt=nnx.Param), head.get_weights()

@@ -104,7 +104,8 @@ class LanguageModel(nnx.Module):
         return losses.sum() / (labels >= 0).sum()
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
 def test_a_head_drops_into_a_model_with_its_own_mesh_and_optimizers(kind):
     rng = np.random.default_rng(0)
     data = rng.normal(size=(4, 5, 6)).astype(np.float32), rng.integers(-1, 101, (4, 5))
@@ -133,6 +134,7 @@ def test_a_head_drops_into_a_model_with_its_own_mesh_and_optimizers(kind):
     np.testing.assert_allclose(losses, train((1, 1))[1], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_importing_hypdist_is_light():
     program = """
 import sys, jax, hypdist, tools.benchmark

@@ -31,6 +31,7 @@ def test_an_encoder_a_head_and_a_loss_each_take_one_file_and_one_line(tmp_path):
 
     write_rows(tmp_path / "rows.tsv")
     train = "train rows.tsv --out run --encoder max --head sphere --loss flat-start --simulate 2 --dim 8"
+    train += " --steps 400 --char-ngrams 0 --ngrams 1"
     refused, trained = command(f"{train} --negatives 3"), command(train)
     assert "loss flat-start has no such setting" in refused.stderr
     assert trained.returncode == 0, trained.stderr

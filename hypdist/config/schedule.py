@@ -19,6 +19,11 @@ def _between(rows: int, anchors: dict[int, float]) -> float:
     return float(np.exp(np.interp(np.log(rows), np.log([*anchors]), np.log([*anchors.values()]))))
 
 
+def _exponent(rows: int) -> float:
+    """Small data has many epochs already, and gets the root of a narrow dim's factor."""
+    return _between(rows, {10_000: 0.5, 32_000: 1})
+
+
 def batch_size(rows: int) -> int:
     return 32 * round(_between(rows, {1000: 32, 10_000: 192, 32_000: 512, 100_000: 512, 250_000: 1024}) / 32)
 
@@ -26,7 +31,7 @@ def batch_size(rows: int) -> int:
 def steps(rows: int, dim: int, batch: int) -> int:
     """With any other batch size than the default, the epochs stay the same."""
     count = _between(rows, {100: 120, 1000: 450, 10_000: 520, 42_000: 560, 100_000: 1400, 10**6: 4900})
-    count *= max(1, rows / 10**6) * _between(rows, {10_000: 1, 32_000: epoch_factor(dim)})
+    count *= max(1, rows / 10**6) * epoch_factor(dim) ** _exponent(rows)
     return max(1, round(count * batches_per_epoch(rows, batch) / batches_per_epoch(rows, batch_size(rows))))
 
 

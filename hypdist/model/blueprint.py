@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from hypdist.model.module import Model
 from hypdist.sharding.draws import class_spec
-from hypdist.sharding.layout import Layout, axis_names, pad_rows, round_up
+from hypdist.sharding.layout import Axes, Layout, axis_names, pad_rows, round_up
 from hypdist.sharding.table import ShardedTable, tables_in
 
 Arrays = dict[str, Array]
@@ -59,7 +59,9 @@ class Blueprint:
         self.shapes: nnx.State = jax.tree.unflatten(
             jax.tree.structure(shapes),
             (
-                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=_sharding(mesh, leaf.shape, note))
+                jax.ShapeDtypeStruct(
+                    leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, P(*note.get("out_sharding") or ()))
+                )
                 for leaf, note in zip(jax.tree.leaves(shapes), notes, strict=True)
             ),
         )
@@ -69,6 +71,9 @@ class Blueprint:
         model = self._new_model(None if own is None else nnx.merge(*own))
         for table in tables_in(model).values():
             _fit_to_mesh(table, self.mesh)
+        for _, node in nnx.iter_graph(model):
+            if isinstance(node, nnx.Variable) and node.get_metadata().get("out_sharding"):
+                node.set_metadata(out_sharding=_usable_axes(node, self.mesh))
         if self._rule is None:
             model.eval()
             return nnx.Dict(model=model)
@@ -179,13 +184,13 @@ def _annotations(state: nnx.State) -> list[dict[str, Any]]:
     ]
 
 
-def _sharding(mesh: Mesh, shape: tuple[int, ...], note: Mapping[str, Any]) -> NamedSharding:
-    """As annotated, along the axes that this mesh has and that split evenly. The rest is replicated."""
-    spec = []
-    for size, axes in zip(shape, note.get("out_sharding") or (), strict=False):
+def _usable_axes(variable: nnx.Variable, mesh: Mesh) -> tuple[Axes, ...]:
+    """Of its annotation, the axes that this mesh has and that split it evenly."""
+    spec: list[Axes] = []
+    for size, axes in zip(variable.shape, variable.get_metadata("out_sharding"), strict=False):
         names = tuple(name for name in axis_names(axes) if name in mesh.axis_names)
         spec.append(names if names and size % math.prod(mesh.shape[name] for name in names) == 0 else None)
-    return NamedSharding(mesh, P(*spec))
+    return tuple(spec)
 
 
 def _names(state: nnx.State) -> list[str]:

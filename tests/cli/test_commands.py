@@ -42,12 +42,14 @@ def test_a_run_from_eight_devices_predicts_in_a_process_with_one(run):
     assert all(len(line["labels"]) == len(line["scores"]) == 2 for line in lines)
 
 
+@pytest.mark.slow
 def test_eval(run, tmp_path, capsys):
     main(["eval", str(run), str(write_rows(tmp_path / "test.tsv", 9, seed=2)), "--json", "--mesh", "2x3"])
     metrics = json.loads(capsys.readouterr().out)
     assert (metrics["p@1"], metrics["r@5"], metrics["examples"]) == (1, 1, 9)
 
 
+@pytest.mark.slow
 def test_an_export_is_unpadded_and_loads_without_orbax(run, tmp_path):
     main(["export", str(run), str(out := tmp_path / "model"), "--mesh", "1x8"])
     assert safetensors.numpy.load_file(out / "model.safetensors")["head.kernel"].shape == (10, 4)

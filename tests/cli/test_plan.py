@@ -18,8 +18,9 @@ def plan(capsys, options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"head": "poincare"}, pytest.param({"negatives": 3, "optimizer": "adagrad"}, marks=pytest.mark.slow)],
+    [{"head": "poincare"}, {"negatives": 3, "optimizer": "adagrad"}],
 )
+@pytest.mark.slow
 def test_the_bytes_are_those_of_a_real_run(tmp_path, capsys, monkeypatch, options):
     held = {}
 

@@ -35,6 +35,7 @@ def plot(run, *options):
     main(["plot", *map(str, (run, *options))])
 
 
+@pytest.mark.slow
 def test_labels_are_drawn_as_text(run, tmp_path):
     before = snapshot(run)
     plot(run, "--out", tmp_path, "--format", "svg")
@@ -77,7 +78,7 @@ def test_a_folder_that_cannot_be_written_is_named(run, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("head, dim", [("poincare", 3), ("cosine", 1)])
 def test_a_run_with_the_users_own_encoder_is_drawn_without_it(tmp_path, head, dim):
-    settings = config(tmp_path, head=head, dim=dim, steps=2, learn_curvature=True)
+    settings = config(tmp_path, head=head, dim=dim, steps=2, learn_curvature=head != "cosine")
     own = {"encoder": nnx.Linear(1, dim, rngs=nnx.Rngs(0)), "featurize": lambda t: np.ones((len(t), 1), "f")}
     hypdist.train(settings, **own)
     plot(settings.out, "--format", "svg")

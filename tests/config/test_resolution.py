@@ -26,7 +26,7 @@ def spec_of(config, own=None, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dim", [2, 8, 64, 512])
+@pytest.mark.parametrize("dim", [2, 512])  # The far end of each of a head's two tunings.
 @pytest.mark.parametrize("head", ALL)
 def test_every_head_learns_with_its_defaults(tmp_path, head, dim):
     files = {"train": write_rows(tmp_path / "a.tsv", 500), "valid": write_rows(tmp_path / "b.tsv", seed=1)}

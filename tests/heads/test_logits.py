@@ -46,6 +46,7 @@ def test_equal_the_definition_with_the_clamp_on(x64, name):
 
 @pytest.mark.parametrize("tangent", [False, True])
 @pytest.mark.parametrize("name", [name for name in HYPERBOLIC if name != "distance"])  # hyperbolix has none.
+@pytest.mark.slow
 def test_equal_hyperbolix(x64, name, tangent):
     hyperbolix = pytest.importorskip("hyperbolix")
     case = Case(name, dtype=jnp.float64, tangent=tangent, distance=6)

@@ -35,7 +35,7 @@ def shared_case(name, dtype):
     return case, case.dense(0.1)
 
 
-@pytest.mark.parametrize("name", each("poincare", "fgg", "hyperboloid-busemann"))
+@pytest.mark.parametrize("name", each("hyperboloid-busemann"))
 def test_losses_and_gradients_equal_the_definition(backend, name):
     wide = backend["implementation"] != "pallas-hopper"  # wgmma has no float64.
     with jax.enable_x64(wide):

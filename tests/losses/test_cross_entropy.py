@@ -150,6 +150,7 @@ def test_any_leading_shape(leading):
 
 
 @pytest.mark.parametrize("tiles", [1, 256])
+@pytest.mark.slow
 def test_bfloat16_features_lose_nothing_with_more_tiles(tiles):
     case = Case("hyperboloid", classes=4096)
     case.x = case.x.astype(jnp.bfloat16)
@@ -178,6 +179,7 @@ def test_a_confident_target_keeps_its_gradient(miss):
     assert gradient[9] == pytest.approx(-miss, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_class_ids_beyond_float32():
     label, logits = 2**24 + 1, np.zeros(2**24 + 3, np.float32)
     logits[label] = 20

@@ -33,6 +33,7 @@ def test_nor_do_those_of_top_k():
 
 
 @pytest.mark.parametrize("shape", [None, (2, 4)])
+@pytest.mark.slow
 def test_batch_4096_by_20_million_classes(shape):
     with on_mesh(shape):
         assert temporaries(loss_and_gradients(label_smoothing=0.1), "poincare", 20_000_000, 4096) < 64 * MIB
@@ -41,11 +42,12 @@ def test_batch_4096_by_20_million_classes(shape):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("poincare", marks=pytest.mark.slow),
-        pytest.param("fgg", marks=pytest.mark.slow),
+        "poincare",
+        "fgg",
         "hyperboloid-busemann",
     ],
 )
+@pytest.mark.slow
 def test_collectives_do_not_grow_with_the_class_count(name):
     with on_mesh((1, 8)):
         small, large = (
@@ -56,6 +58,7 @@ def test_collectives_do_not_grow_with_the_class_count(name):
 
 
 @pytest.mark.parametrize("name, tables", [("poincare", 2), ("hyperboloid", 1)])
+@pytest.mark.slow
 def test_a_whole_step_holds_no_table_but_the_gradients(name, tables):
     assert temporaries(train_step, name, 2**22) < (tables + 0.2) * 2**22 * 64 * 4
 

@@ -57,6 +57,7 @@ def test_a_point_near_the_boundary_follows_a_rising_curvature(way):
 
 
 @pytest.mark.parametrize("way", WAYS[:2])
+@pytest.mark.slow
 def test_the_head_defaults_to_its_current_curvature_under_jit(way):
     model = Model(way)
     gradient = nnx.jit(nnx.grad(lambda model: hypdist.cross_entropy(model.head, X, LABELS).mean()))

@@ -58,11 +58,12 @@ def trained(name, rule, sparse, seeds=(0, 0, 0)):
     "name, rule, mesh, kind",
     [
         ("distance", "sgd", (2, 3), AxisType.Explicit),
-        pytest.param("fgg", "adagrad", (1, 4), AxisType.Auto, marks=pytest.mark.slow),
-        pytest.param("poincare", "adam", (2, 2), AxisType.Auto, marks=pytest.mark.slow),
-        pytest.param("hyperboloid-busemann", "adam", None, None, marks=pytest.mark.slow),
+        ("fgg", "adagrad", (1, 4), AxisType.Auto),
+        ("poincare", "adam", (2, 2), AxisType.Auto),
+        ("hyperboloid-busemann", "adam", None, None),
     ],
 )
+@pytest.mark.slow
 def test_steps_on_the_same_rows_equal_dense_steps(name, rule, mesh, kind):
     with on_mesh(mesh, kind=kind):
         found = trained(name, rule, sparse=True)
@@ -89,9 +90,8 @@ def test_untouched_rows_and_their_moments_stay_bit_identical():
         assert (old[touched] != new[touched]).any(axis=1).all()
 
 
-@pytest.mark.parametrize(
-    "name, mesh", [("distance", (2, 4)), pytest.param("fgg", None, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name, mesh", [("distance", (2, 4)), ("fgg", None)])
+@pytest.mark.slow
 def test_nothing_the_size_of_a_table_is_made_or_sent(name, mesh):
     def build():
         model = Model(name, classes=8_000_000, words=4_000_000)

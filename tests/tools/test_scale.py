@@ -37,13 +37,14 @@ def test_each_step_is_timed_at_its_own_class_count_and_the_peak_holds_the_table(
         return run
 
     monkeypatch.setattr(scale, "compiled_step", charged)
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")  # The peak is of the programs that users run.
     scale.main(["--classes", "1000000", "--heads", "linear", "--rounds", "3"])
     printed = capsys.readouterr().out
     assert figures(printed, "linear") == [1.1, 11.0, 10.0]
     held = 1e6 * 33 * 4 * 3 / 2**30
     assert f"{held:.2f} GiB of weights" in printed
-    # Python and its libraries take between 0.3 and 0.9 GiB.
-    assert held + 0.3 < figures(printed, "resumed on 1×3")[0] < 1.5 * held + 0.9
+    # Python, its libraries and the compiler take from 0.3 to 1 GiB.
+    assert held + 0.3 < figures(printed, "resumed on 1×3")[0] < 1.5 * held + 1
 
 
 def test_the_pipeline_counts_examples_and_not_the_rows_that_fill_a_batch(tmp_path, monkeypatch, clock):

@@ -69,12 +69,13 @@ def images():
     "data, classes",
     [
         (images(), None),
-        pytest.param(images(), 4, marks=pytest.mark.slow),
-        pytest.param(images().to_iter_dataset(), None, marks=pytest.mark.slow),
-        pytest.param(images().filter(lambda one: one["label"] < 3), None, marks=pytest.mark.slow),
+        (images(), 4),
+        (images().to_iter_dataset(), None),
+        (images().filter(lambda one: one["label"] < 3), None),
     ],
     ids=["map", "classes", "iter", "filtered"],
 )
+@pytest.mark.slow
 def test_a_grain_data_set_feeds_the_users_encoder(tmp_path, data, classes):
     settings = config(
         tmp_path, train=data, valid=images()[:3], learning_rate=0.3, steps=24, checkpoint_every=99

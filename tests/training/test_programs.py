@@ -51,13 +51,12 @@ def test_a_command_takes_every_core_compiles_each_program_once_and_then_reuses_i
     "program, variables, expected",
     [
         ("mesh.usable_cores = lambda: 64", {}, 8),
-        pytest.param("mesh.usable_cores = lambda: 3", {}, 3, marks=pytest.mark.slow),
-        pytest.param("", {"JAX_NUM_CPU_DEVICES": "5"}, 5, marks=pytest.mark.slow),
-        pytest.param(
-            "", {"XLA_FLAGS": "--xla_force_host_platform_device_count=5"}, 5, marks=pytest.mark.slow
-        ),
+        ("mesh.usable_cores = lambda: 3", {}, 3),
+        ("", {"JAX_NUM_CPU_DEVICES": "5"}, 5),
+        ("", {"XLA_FLAGS": "--xla_force_host_platform_device_count=5"}, 5),
     ],
 )
+@pytest.mark.slow
 def test_a_device_for_each_core_up_to_a_cap_unless_the_user_chose(program, variables, expected):
     lines = "from hypdist.sharding import mesh", program, "mesh.use_cpu_cores(); print(mesh.make_mesh().size)"
     assert python("-c", "\n".join(lines), **variables).split()[0] == str(expected)

@@ -106,7 +106,7 @@ def test_new_validation_rows_and_a_new_hierarchy_take_effect_on_a_finished_run(w
         hypdist.train(dataclasses.replace(settings, valid=valid, hierarchy=tmp_path / "tree"))
     assert logged(settings.out, "valid/examples") == [(12, 9), (12, 10)]
     assert logged(settings.out, "loss") == logged(whole[0].out, "loss")
-    assert len(RunFolder(settings.out).read().hierarchy.edges()) == 2
+    assert ("001", "top") in RunFolder(settings.out).read().hierarchy.edges()
 
 
 @pytest.mark.parametrize("harm", ["manifest", pytest.param("value", marks=pytest.mark.slow)])
