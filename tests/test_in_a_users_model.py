@@ -71,6 +71,7 @@ def test_a_step_is_the_same_on_every_mesh(tx, shapes):
     assert_same_on_meshes(lambda: change_in_one_step("poincare", tx), shapes)
 
 
+@pytest.mark.slow
 def test_a_sharded_sgd_step_is_the_dense_gradient():
     with on_mesh((2, 4)):
         _, change = change_in_one_step("pv", hypdist.riemannian_sgd(1.0))

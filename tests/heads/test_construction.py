@@ -77,6 +77,7 @@ def test_weights_move_between_meshes():
 
 
 @pytest.mark.parametrize("name", ["poincare", "hyperboloid-busemann", "fgg"])
+@pytest.mark.slow
 def test_storage_and_compute_types_are_separate(name):
     head = new_head(name, 4, 9, param_dtype=jnp.bfloat16)
     x = hypdist.lift(head, jnp.ones((2, 4), jnp.bfloat16))

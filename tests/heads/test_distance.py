@@ -10,6 +10,7 @@ from hypdist.manifolds import Euclidean, Hyperboloid, Poincare, ProperVelocity
 
 
 @pytest.mark.parametrize("model", [Poincare, Hyperboloid, ProperVelocity])
+@pytest.mark.slow
 def test_a_logit_is_minus_the_distance_on_each_manifold(x64, model):
     manifold = model(jnp.float64)
     options = {"curvature": 0.7, "init_scale": 0.3, "param_dtype": jnp.float64}

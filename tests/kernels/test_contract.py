@@ -88,6 +88,7 @@ def test_a_shard_of_nothing_but_padding(backend):
     np.testing.assert_allclose(grads.bias[...], [1 / 3, 1 / 3, -2 / 3, 0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_padding_rows_do_not_overflow_on_a_large_offset(backend):
     head, rows = linear_head_with_logits([500.0, 500.0]), backend["tile"][0] + 1
     grads = jax.grad(lambda h: hypdist.cross_entropy(h, np.zeros((rows, 1)), [0] * rows, **backend).mean())(

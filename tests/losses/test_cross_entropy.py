@@ -50,6 +50,7 @@ def test_other_roles_for_the_axes(class_axis, batch_axes):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.slow
 def test_a_sharded_head_works_after_its_mesh_is_unset(kind):
     with on_mesh((2, 4), kind=kind):
         case = Case("pv")
@@ -57,6 +58,7 @@ def test_a_sharded_head_works_after_its_mesh_is_unset(kind):
     assert_close(losses, case.dense()["losses"], 1e-5)
 
 
+@pytest.mark.slow
 def test_inside_the_callers_own_shard_map():
     case = Case("pv", batch=8, options={"class_axis": None})
     head = jax.device_get(case.head)
@@ -81,6 +83,7 @@ def test_padding_is_no_class(classes, logit):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.slow
 def test_label_smoothing_with_a_far_logit(shards):
     logits = np.array([0.5, 0, -200, 1, -1], np.float32)
     target = optax.smooth_labels(np.eye(5)[3], 0.1)
@@ -90,6 +93,7 @@ def test_label_smoothing_with_a_far_logit(shards):
     assert_close((loss, gradient[:5]), expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_ignored_rows_count_for_nothing_whatever_they_hold():
     with on_mesh((2, 4)):
         case = Case("hyperboloid-busemann", batch=16, tangent=False)
@@ -191,6 +195,7 @@ def test_class_ids_beyond_float32():
 
 @pytest.mark.parametrize("tangent", [True, False])
 @pytest.mark.parametrize("name", each("hyperboloid", "hyperboloid-busemann"))
+@pytest.mark.slow
 def test_extreme_inputs_stay_finite(name, tangent):
     case = Case(name, tangent=tangent)
     kernel = case.weights["prototypes"][:, 1:] if name == "distance" else case.weights["kernel"]

@@ -124,6 +124,7 @@ def test_compute_mlr(x64, cls, name, limit):
 
 
 @pytest.mark.parametrize("cls", MANIFOLDS)
+@pytest.mark.slow
 def test_methods_batch_vmap_and_keep_sharding(cls):
     m = cls()
 

@@ -61,6 +61,7 @@ SCHEDULE = optax.linear_schedule(0.1, 0.01, 5)
         (riemannian_sgd(1e6, momentum=0.9), optax.sgd(1e6, momentum=0.9)),
     ],
 )
+@pytest.mark.slow
 def test_plain_leaves_equal_optax(ours, theirs, leaves, chained):
     params = [
         jnp.linspace(-1, 2, 4),
@@ -116,6 +117,7 @@ def test_the_path_is_the_same_in_every_model(x64, cls, tx):
 
 @pytest.mark.parametrize("cls", FROM_BALL)
 @pytest.mark.parametrize("use_expmap", [True, False])
+@pytest.mark.slow
 def test_points_reach_their_goal_in_float32(cls, use_expmap):
     params, gradient, goal = points(cls, jnp.float32)
     tx = riemannian_adam(optax.linear_schedule(0.1, 0, 200), use_expmap=use_expmap)
@@ -199,6 +201,7 @@ def test_bad_arguments():
 @pytest.mark.parametrize(
     "tx", [riemannian_adam(0.3, weight_decay=0.1), riemannian_sgd(0.5), hypdist.riemannian_adagrad(0.3)]
 )
+@pytest.mark.slow
 def test_a_step_in_the_span_equals_one_in_all_dimensions(x64, monkeypatch, tx, dtype, tolerance):
     rng = np.random.default_rng(0)
     start, pull = rng.normal(size=(2, 8, 20))

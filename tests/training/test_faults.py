@@ -21,8 +21,9 @@ def whole(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "number, ending",
-    [(signal.SIGTERM, SystemExit), pytest.param(signal.SIGINT, KeyboardInterrupt, marks=pytest.mark.slow)],
+    [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)],
 )
+@pytest.mark.slow
 def test_a_signal_saves_the_next_step(tmp_path, monkeypatch, whole, number, ending):
     settings, handler, training = config(tmp_path), signal.getsignal(number), logs.Logs.training
     with monkeypatch.context() as patch, pytest.raises(ending):

@@ -42,7 +42,8 @@ def saved_state(settings, mesh, **changes):
         return jax.device_get(arrays_of(checkpoints.restore(folder, 8, training_blueprint(record, mesh))))
 
 
-@pytest.mark.parametrize("mesh", ["1x3", pytest.param("1x1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mesh", ["1x3", "1x1"])
+@pytest.mark.slow
 def test_resuming_on_another_mesh_gives_the_same_run(whole, interrupted, mesh):
     weights = hypdist.train(dataclasses.replace(interrupted, mesh=mesh)).model.head.get_weights()
     assert_close(weights, whole[1], 1e-4)
