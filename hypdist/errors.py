@@ -11,6 +11,10 @@ class DivergedError(FloatingPointError):
     """Training produced a loss or a weight that is not finite."""
 
 
+class PeerError(RuntimeError):
+    """Another process failed, with an error of neither kind above."""
+
+
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

@@ -11,10 +11,19 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 _PLAIN_LINE_SECONDS = 10
 
+_warned: set[str] = set()
+
 
 def console() -> Console:
     """Standard error, printing text as it is."""
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    """Once, however many chunks or evaluations meet the same thing."""
+    if text not in _warned:
+        _warned.add(text)
+        console().print(f"warning: {text}")
 
 
 @contextlib.contextmanager

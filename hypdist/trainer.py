@@ -12,8 +12,9 @@ from hypdist.data.rows import Label
 from hypdist.encoders.own import Featurize, OwnCode
 from hypdist.errors import UsageError
 from hypdist.inference.classifier import Classifier
+from hypdist.sharding import peers
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.processes import Share, from_each
+from hypdist.sharding.processes import Share
 from hypdist.training import session
 
 
@@ -40,11 +41,12 @@ def train(
         FloatingPointError: if the loss or a weight stops being finite. The last good checkpoint stays.
         KeyboardInterrupt, SystemExit: on Ctrl-C and SIGTERM, once the run is saved.
     """
-    config.check()
-    if featurize is not None and encoder is None:
-        raise UsageError("featurize needs an encoder that takes its features; pass encoder= too")
-    mesh = with_auto_axes(config.make_mesh())
-    share = Share.on(mesh)
-    from_each(0)  # Connects the processes now, as preparing may take one of them far longer than another.
-    job = job_of(config, OwnCode(encoder, featurize), classes)
-    return Classifier(session.run(job, mesh, share))
+    config.join()
+    with peers.together():
+        config.check()
+        if featurize is not None and encoder is None:
+            raise UsageError("featurize needs an encoder that takes its features; pass encoder= too")
+        mesh = with_auto_axes(config.make_mesh())
+        share = Share.on(mesh)
+        job = job_of(config, OwnCode(encoder, featurize), classes)
+        return Classifier(session.run(job, mesh, share))

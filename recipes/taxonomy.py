@@ -35,14 +35,16 @@ if not __package__:  # Run as a script.
 import hypdist
 from hypdist.cli.recipe import package_folder
 from hypdist.cli.reporting import one_line_errors, write_result
+from hypdist.cli.startup import joined
 from hypdist.config.settings import Placement
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.ragged import Ragged
 from hypdist.errors import UsageError, require_positive
+from hypdist.folders import require_disk
 from hypdist.heads import DistanceHead
 from hypdist.manifolds import Poincare
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.processes import on_leader
+from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.sharding.rows import positions
 from hypdist.terminal import progress
 from recipes import nesting, reconstruction, wordnet
@@ -186,6 +188,7 @@ def main(recipe: Recipe) -> dict[str, float]:
     names = ("dim", "steps", "minutes", "batch_size", "negatives", "learning_rate", "logit_scale", "measured")
     require_positive(**{name: getattr(recipe, name) for name in names})
     mesh, points = with_auto_axes(recipe.make_mesh()), recipe.out / "points.safetensors"
+    require_disk(recipe.out, "--out")
     if points.exists():
         raise UsageError(f"{recipe.out} holds points already; choose another --out")
     hierarchy = read(recipe.source, recipe.wordnet)
@@ -210,7 +213,7 @@ def main(recipe: Recipe) -> dict[str, float]:
     results["peak_gib"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         2**30 if sys.platform == "darwin" else 2**20
     )
-    if jax.process_index() == 0:
+    if is_leader():
         points.write_bytes(safetensors.numpy.save(weights))
         (recipe.out / "names.json").write_text(
             json.dumps(hierarchy.names, ensure_ascii=False), encoding="utf-8"
@@ -221,5 +224,5 @@ def main(recipe: Recipe) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    with one_line_errors():
-        main(tyro.cli(Recipe))
+    with one_line_errors(), joined(options := tyro.cli(Recipe)):
+        main(options)

@@ -5,7 +5,11 @@ import jax
 import pytest
 from hypothesis import settings
 
+from hypdist import terminal
+from hypdist.cli import main
 from hypdist.testing import simulate_devices
+from tests.processes import training
+from tests.small_run import write_rows
 
 simulate_devices(8)
 
@@ -43,6 +47,11 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", True)
 
 
+@pytest.fixture(autouse=True)
+def _fresh_warnings():
+    terminal._warned.clear()
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():
@@ -53,3 +62,19 @@ def x64():
 def _release_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """With the files of `tests.processes.training`."""
+    folder = tmp_path_factory.mktemp("processes")
+    write_rows(folder / "train.tsv")
+    write_rows(folder / "valid.tsv", 9, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def alone(folder):
+    """That run, by one process."""
+    main(training(folder, "alone", "--mesh", "1x1"))
+    return folder / "alone"

@@ -3,8 +3,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "hypdist"
 LAYERS = [
-    {"errors", "choices", "terminal", "cores", "folders"},
-    {"parts"},
+    {"errors", "choices", "terminal", "cores"},
+    {"parts", "folders"},
     {"manifolds", "sharding"},
     {"kernels"},
     {"heads"},

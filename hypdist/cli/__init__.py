@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Protocol
 
 import tyro
@@ -11,12 +12,15 @@ import tyro
 from hypdist.cli.doctor import Doctor
 from hypdist.cli.evaluate import Evaluate
 from hypdist.cli.export import Export
+from hypdist.cli.launch import Launch, parse_launch
 from hypdist.cli.parsing import parse
 from hypdist.cli.plan import Plan
 from hypdist.cli.plot import Plot
 from hypdist.cli.predict import Predict
 from hypdist.cli.reporting import one_line_errors
+from hypdist.cli.startup import joined
 from hypdist.cli.train import Train
+from hypdist.config.settings import Placement
 
 
 class Verb(Protocol):
@@ -31,6 +35,7 @@ VERBS: dict[str, Callable[..., Verb]] = {
     "plan": Plan,
     "plot": Plot,
     "doctor": Doctor,
+    "launch": Launch,
 }
 
 
@@ -39,9 +44,13 @@ def main(args: Sequence[str] | None = None) -> None:
     with one_line_errors():
         if args[:1] == ["train"]:
             verb: Verb = parse(Train, args[1:], prog="hypdist train")
+        elif args[:1] == ["launch"]:
+            verb = parse_launch(args[1:])
         else:
             description = "Train and use classifiers with sharded hyperbolic heads."
             verb = tyro.extras.subcommand_cli_from_dict(
                 VERBS, prog="hypdist", description=description, args=args
             )
-        verb.run()
+        # doctor reports a failure to join as one of its findings.
+        with joined(verb) if isinstance(verb, Placement) and not isinstance(verb, Doctor) else nullcontext():
+            verb.run()

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import tyro
 
-from hypdist.cli.reporting import reserve_standard_output
 from hypdist.cli.startup import start
 from hypdist.config.settings import Placement, values_of
-from hypdist.data.rows import Reading, numbered
+from hypdist.data.rows import ReadingOptions
 
 if TYPE_CHECKING:
     from hypdist.data.batches import Dataset
@@ -34,8 +33,6 @@ class Trained(Placement):
         from hypdist.encoders.own import OwnCode
         from hypdist.inference.loading import Checkpoint, open_head, open_run
 
-        if self.coordinator or self.cluster:
-            reserve_standard_output()
         start(self, getattr(self, "cache", None))
         checkpoint = cast(
             Checkpoint, int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
@@ -60,20 +57,26 @@ class WithHierarchy(Trained):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scoring(Reading, Trained):
+class Scoring(ReadingOptions, Trained):
     file: File
     """A data file, a glob of them, or - for standard input."""
     cache: Path | None = None
     """Where compiled programs are kept, and where several processes keep the prepared file."""
 
-    def datasets(self, ranker: Ranker, *, labelled: bool) -> Iterator[Dataset]:
+    def datasets(self, ranker: Ranker, *, labelled: bool, keep_blank: bool = False) -> Iterator[Dataset]:
         """The file, read with the run's column options where none are given."""
         from hypdist.data.cache import Cache
 
-        trained = dataclasses.replace(ranker.record.origin.reading, format=None)
-        options = values_of(
-            Reading, Reading() if not labelled and numbered(trained.wanted(False)) else trained
+        trained = ranker.record.origin.reading
+        given = {name: value for name, value in values_of(ReadingOptions, self).items() if value is not None}
+        given.setdefault("format", None)
+        reading = dataclasses.replace(
+            trained,
+            **given,
+            literal=labelled and trained.literal,
+            inherited=self.text_column is None,
+            keep_blank=keep_blank,
         )
-        options |= {name: value for name, value in values_of(Reading, self).items() if value is not None}
-        inputs = dataclasses.replace(ranker.inputs, cache=Cache(self.cache))
-        return inputs.of_file(self.file, Reading(**options), labelled)
+        return dataclasses.replace(ranker.inputs, cache=Cache(self.cache)).of_file(
+            self.file, reading, labelled
+        )

@@ -9,17 +9,18 @@ import io
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-import filelock
+from typing import TYPE_CHECKING, NamedTuple
 
 from hypdist.cli.parsing import FromFile
 from hypdist.cli.reporting import write_result
-from hypdist.cli.startup import start
+from hypdist.cli.startup import joined, start
 from hypdist.config.defaults import preset
 from hypdist.config.settings import Config, Settings, values_of
 from hypdist.errors import UsageError
 from hypdist.terminal import console
+
+if TYPE_CHECKING:
+    from hypdist.inference.classifier import Classifier
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,17 +58,22 @@ def split(rows: list[Row], tune: bool) -> tuple[list[Row], list[Row]]:
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Path:
     """Of the processes that share the folder, the first writes the file, and the rest leave it as it is."""
-    from hypdist.runs.folder import replace
+    from hypdist.runs.places import replace
+    from hypdist.sharding.peers import on_leader
 
     csv.writer(text := io.StringIO(), "excel-tab", lineterminator="\n").writerows([header, *rows])
     content = text.getvalue().encode()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_name("lock")):
+
+    def write() -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists() or path.read_bytes() != content:
                 replace(path, content)
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+    on_leader(write)
+    write()
     return path
 
 
@@ -93,14 +99,18 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
 
 def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
     """Trains as `configure` says, and shows the score and some predictions, and draws the run."""
-    from hypdist.runs.folder import RunFolder
     from hypdist.trainer import train
 
-    recipe.check()  # Bad options are reported before any file is written.
-    start(recipe, recipe.cache)
-    recipe.make_mesh()
-    task = make_task()
-    classifier = train(configure(recipe, name, task, epochs))
+    with joined(recipe):
+        recipe.check()  # Bad options are reported before any file is written.
+        start(recipe, recipe.cache)
+        recipe.make_mesh()
+        task = make_task()
+        _report(recipe, task, train(configure(recipe, name, task, epochs)))
+
+
+def _report(recipe: RecipeSettings, task: Task, classifier: Classifier) -> None:
+    from hypdist.runs.folder import RunFolder
 
     _, held_out = split(task.rows, recipe.tune)
     folder = RunFolder(recipe.out)

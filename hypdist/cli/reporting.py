@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from hypdist.errors import DivergedError, UsageError
+from hypdist.errors import DivergedError, PeerError, UsageError
 
 
 @contextlib.contextmanager
@@ -15,15 +15,23 @@ def one_line_errors() -> Iterator[None]:
     """Exits with one line, and no traceback, for an error that the user can put right."""
     try:
         yield
-    except (UsageError, DivergedError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except (UsageError, DivergedError, PeerError) as error:
+        message, status = f"error: {error}", 2 if isinstance(error, UsageError) else 1
+        if (peers := sys.modules.get("hypdist.sharding.peers")) and peers.count() > 1:
+            peers.leave(message, status)
+        print(message, file=sys.stderr)
+        sys.exit(status)
     except KeyboardInterrupt:
         print("interrupted; a train command resumes from its last checkpoint", file=sys.stderr)
         sys.exit(130)
     except BrokenPipeError:  # The reader, such as head, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         sys.exit(141)
+
+
+def _discard_output() -> None:
+    """Python would try again to write what is left of it, as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def reserve_standard_output() -> None:
@@ -35,8 +43,14 @@ def reserve_standard_output() -> None:
 
 def write_result(text: str) -> None:
     """A line of standard output, from the leader alone, and in UTF-8 under any locale."""
-    from hypdist.sharding.processes import is_leader
+    from hypdist.sharding.peers import is_leader
 
     if is_leader():
-        sys.stdout.buffer.write(f"{text}\n".encode())
-        sys.stdout.buffer.flush()
+        try:
+            sys.stdout.buffer.write(f"{text}\n".encode())
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            _discard_output()
+            raise UsageError(f"cannot write to standard output: {error.strerror}") from None

@@ -3,10 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
+from hypdist.cli.reporting import reserve_standard_output
 from hypdist.config.settings import Placement
 from hypdist.errors import UsageError
+from hypdist.folders import require_disk
+
+
+@contextlib.contextmanager
+def joined(placement: Placement) -> Iterator[None]:
+    """With the other processes, which must run the same command, and which fail when this one does."""
+    from hypdist.sharding import peers
+
+    if placement.coordinator or placement.cluster:
+        reserve_standard_output()
+    placement.join()
+    with peers.together():
+        peers.agree({"the command": type(placement).__name__.lower()})
+        yield
 
 
 def start(placement: Placement, cache: Path | None) -> None:
@@ -14,6 +30,7 @@ def start(placement: Placement, cache: Path | None) -> None:
     from hypdist.sharding.mesh import use_cpu_cores
     from hypdist.training.programs import keep_programs
 
+    require_disk(cache, "--cache")
     # Several processes may share their cores, and must agree on the devices that each has.
     if not (placement.simulate or placement.coordinator or placement.cluster):
         with contextlib.suppress(UsageError):  # A program that has used JAX calls the command.

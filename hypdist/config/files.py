@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import glob
-import re
 import tomllib
 import types
 import typing
@@ -16,6 +15,7 @@ from typing import Any
 import tomli_w
 
 from hypdist.errors import UsageError, require_choice
+from hypdist.folders import address
 
 _NONE = "None"
 """TOML has no null, so this stands for it among numbers, as it does in a flag."""
@@ -76,8 +76,8 @@ def _converted(value: object, allowed: list[object], file: Path, where: str) -> 
 
 def located(path: Path | str) -> str:
     """So that it names the same files from any folder."""
-    if str(path) == "-" or re.match(r"\w\w+:/", str(path)):  # pathlib makes gs:/bucket of gs://bucket.
-        return re.sub(":/+", "://", str(path), count=1)
+    if str(path) == "-" or address(path):
+        return address(path) or "-"
     here = str(Path.cwd())
     return str(Path(here if Path(path).exists() else glob.escape(here)) / path)
 

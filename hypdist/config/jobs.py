@@ -2,41 +2,55 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
+from hypdist import __version__
 from hypdist.config import files
 from hypdist.config.defaults import unmarked
 from hypdist.config.resolution import PLAIN, Context, open_settings, refuse_unused, resolve
 from hypdist.config.settings import Config, values_of
 from hypdist.data import formats
-from hypdist.data.cache import Cache
+from hypdist.data.cache import digest
 from hypdist.data.hierarchy import Hierarchy
-from hypdist.data.rows import Label, Reading
-from hypdist.encoders.inputs import is_path
+from hypdist.data.rows import Label, Reading, ReadingOptions
+from hypdist.encoders.inputs import is_path, shared_cache
 from hypdist.encoders.own import OwnCode
 from hypdist.errors import UsageError
+from hypdist.folders import address
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Bookkeeping, Origin, Record
 from hypdist.runs.spec import RunSpec
+from hypdist.sharding import peers
 from hypdist.training import preparation
 from hypdist.training.job import Job
 
 
 def job_of(config: Config, own: OwnCode | None = None, classes: int | Sequence[Label] | None = None) -> Job:
-    own, folder, reading = own or OwnCode(), RunFolder(config.out), Reading(**values_of(Reading, config))
-    saved, cache = folder.saved(), Cache(config.cache and Path(config.cache))
+    own, folder = own or OwnCode(), RunFolder(config.out)
+    _agree_on_settings(config, own)
+    saved = folder.saved()
+    peers.agree({"the step that they find in --out": peers.count() > 1 and folder.latest_step()})
+    reading = Reading(
+        **values_of(ReadingOptions, config), literal=bool(saved and saved.origin.reading.literal)
+    )
+    cache = shared_cache(config.cache and Path(config.cache), [config.train, config.valid])
     hierarchy = (
         Hierarchy.read(Path(config.hierarchy)) if config.hierarchy else saved.hierarchy if saved else None
     )
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
     rows = preparation.read(cache, config.train, reading, own, classes)
+    if peers.count() > 1:
+        tree = hierarchy and digest(hierarchy.edges())[:12]
+        peers.agree({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
 
     context = Context(rows.statistics, rows.digest, jax.default_backend(), own.kind, saved, parent)
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)
+    peers.agree(spec.settings())
     origin = _origin(config, reading, saved)
     if saved:
         _require_same_run(folder, saved, spec, config.init_from)
@@ -53,9 +67,22 @@ def job_of(config: Config, own: OwnCode | None = None, classes: int | Sequence[L
         saved=saved,
         parent=None if saved else config.init_from,
         books=Bookkeeping.of(settings | {"profiled": config.profiled_steps(), "cache": cache.folder}),
+        cache=cache,
         implementation=config.implementation,
         repeat=None if own.kind else _repeating(config, spec),
     )
+
+
+def _agree_on_settings(config: Config, own: OwnCode) -> None:
+    """A host may keep its files where it likes, so those are compared later, by their content."""
+    settings = values_of(Config, config)
+    files = {
+        name: "none" if settings[name] is None else "one" for name in ("valid", "hierarchy", "init_from")
+    }
+    apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "left_open")
+    out = address(config.out) or os.path.abspath(config.out)  # noqa: PTH100
+    facts = {name: value for name, value in settings.items() if name not in apart} | files | {"out": out}
+    peers.agree(facts | {"own encoder": own.kind, "hypdist": __version__, "jax": jax.__version__})
 
 
 def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
@@ -64,7 +91,9 @@ def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
         Path(source) for source in (config.train, config.valid) if source is not None and is_path(source)
     ]
     reasons = {} if paths else {"format": "the rows come from no file"}
-    columns = [name for name, value in values_of(Reading, config).items() if value and name != "format"]
+    columns = [
+        name for name, value in values_of(ReadingOptions, config).items() if value and name != "format"
+    ]
     if columns and not any(formats.may_have_columns(path, reading) for path in paths):
         reasons |= dict.fromkeys(columns, "the rows are in a format without columns")
     if config.profiled_steps().start > spec.schedule.steps:
@@ -101,7 +130,7 @@ def _repeating(config: Config, spec: RunSpec) -> str | None:
     paths = {name: getattr(config, name) for name in ("train", "valid", "hierarchy", "init_from")}
     if not all(path is None or is_path(path) for path in paths.values()):
         return None
-    others = [*values_of(Reading, config), "checkpoint_every", "keep_checkpoints", "log_every"]
+    others = [*values_of(ReadingOptions, config), "checkpoint_every", "keep_checkpoints", "log_every"]
     values = {name: path and files.located(path) for name, path in paths.items()} | spec.settings()
     values |= {name: unmarked(getattr(config, name)) for name in others}
     options = values_of(Config, config)

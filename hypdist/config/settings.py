@@ -13,8 +13,9 @@ import tyro
 from hypdist.choices import Format, Optimizer, Precision, TableType
 from hypdist.config import files
 from hypdist.config.defaults import Marked, adaptive, is_adaptive
-from hypdist.data.rows import Reading
+from hypdist.data.rows import ReadingOptions
 from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
+from hypdist.folders import require_disk
 from hypdist.model.kinds import ENCODERS, HEADS, LOSSES, OWN_ENCODERS
 
 Implementation = Literal["auto", "xla", "pallas"]
@@ -59,11 +60,10 @@ class Placement:
     peer_timeout: int = 60
     """Seconds after which a silent process counts as dead, and the others exit."""
 
-    def make_mesh(self) -> Mesh:
-        """Also joins the other processes, so call it before any JAX operation."""
-        from hypdist.sharding import mesh, processes
+    def join(self) -> None:
+        """Joins the other processes, if there are any. Call it before any JAX operation."""
+        from hypdist.sharding import processes
 
-        shape = () if self.mesh is None else mesh_shape(self.mesh)
         require_positive(peer_timeout=self.peer_timeout, num_processes=self.num_processes)
         require_choice("cluster", self.cluster, (None, *get_args(Cluster)))
         by_hand = self.coordinator, self.num_processes, self.process_id
@@ -73,6 +73,14 @@ class Placement:
             raise UsageError(f"coordinator must look like HOST:PORT, not {self.coordinator!r}")
         if self.cluster or self.coordinator:
             processes.start(*by_hand, self.cluster, self.peer_timeout)
+
+    def make_mesh(self) -> Mesh:
+        """Also joins the other processes, so call it before any JAX operation."""
+        from hypdist.sharding import mesh, peers, processes
+
+        self.join()
+        shape = () if self.mesh is None else mesh_shape(self.mesh)
+        peers.agree({"mesh": "x".join(map(str, shape)) or None, "simulate": self.simulate})
         devices = None if self.simulate is None else mesh.simulate_devices(self.simulate)
         made = mesh.make_mesh(*shape, devices=devices)
         processes.avoid_cached_programs()
@@ -192,6 +200,7 @@ class Settings(Placement, Architecture):
             raise UsageError(f"opening_words must be 0 or more, not {self.opening_words}")
         if self.epochs is not None and self.steps is not None:
             raise UsageError("give epochs or steps, not both")
+        require_disk(self.cache, "--cache")
         self.profiled_steps()
 
     def profiled_steps(self) -> range:
@@ -216,7 +225,7 @@ _POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale in
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(Reading, Settings):
+class Config(ReadingOptions, Settings):
     """A whole training run."""
 
     train: Path

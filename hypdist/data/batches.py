@@ -17,12 +17,22 @@ from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import Share
 
 
+class Overflow(NamedTuple):
+    """The labels that do not fit a batch's width, so that one row with very many does not widen all."""
+
+    owners: np.ndarray | Array
+    """(parts,) int32: the batch's row that each part goes on from."""
+    labels: np.ndarray | Array
+    """(parts, width), as the batch's."""
+
+
 class Batch(NamedTuple):
     """One process's share of a batch."""
 
     features: EncoderInput
     labels: np.ndarray | Array
     """(batch, width) int32, filled up with −1. A row that only fills the batch has none."""
+    overflow: Overflow | None = None
 
 
 class Source(Protocol):
@@ -42,6 +52,8 @@ class Dataset:
     """The class of each name, or −1."""
     kept: np.ndarray | None = None
     """The rows that count as its examples, if not all do."""
+    fingerprint: str = ""
+    """The same for the same rows in the same order."""
 
     def __len__(self) -> int:
         return len(self.labels if self.kept is None else self.kept)
@@ -63,12 +75,28 @@ class Dataset:
         return max(1, int(self.labels.lengths().max()))
 
     def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
-        rows = np.resize(self.rows(indices), size)
-        width = min(self._most_labels, power_of_two(max(32, int(self.labels.lengths(rows).max()))))
-        labels = self.labels.padded(share.of(rows), width, -1)
-        labels[share.of(np.arange(size)) >= len(indices)] = -1
-        labels[labels >= 0] = self.class_ids[labels[labels >= 0]]
-        return Batch(self.features.read(rows[: len(indices)], size, share, epoch), labels)
+        rows = self.rows(indices)
+        lengths = self.labels.lengths(rows)
+        # At twice the mean, what overflows fills at most half as many rows again.
+        width = min(
+            self._most_labels, power_of_two(max(32, int(min(lengths.max(), 2 * lengths.sum() // size + 1))))
+        )
+        owners, entries = self.labels.entries(rows)
+        parts, columns = np.divmod(entries - self.labels.starts[rows][owners], width)
+        goes_on = (parts > 0) & (columns == 0)
+        extra = round_up(size // 2 + 1, share.devices) if goes_on.any() else 0
+        labels = np.full((size + extra, width), -1, np.int32)
+        places = np.where(parts > 0, size - 1 + np.cumsum(goes_on), owners)
+        labels[places, columns] = self.class_ids[self.labels.values[entries]]
+        overflow = None
+        if extra:
+            mine = share.of(np.arange(extra))
+            overflow = Overflow(
+                np.pad(owners[goes_on], (0, extra - goes_on.sum()))[mine], labels[size + mine]
+            )
+        return Batch(
+            self.features.read(rows, size, share, epoch), labels[share.of(np.arange(size))], overflow
+        )
 
 
 def batches_per_epoch(examples: int, batch_size: int) -> int:

@@ -1,28 +1,50 @@
-"""Arrays that are prepared once, and then mapped into memory by every process that needs them."""
+"""Arrays that are prepared once, and then mapped into memory by every process that needs them.
+
+No lock is used, as none need hold across hosts. An entry is built in a folder whose name no other has, and
+is published by renaming that folder. It never changes afterwards.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import hashlib
+import heapq
+import itertools
 import json
 import shutil
+import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-import filelock
 import numpy as np
 
 from hypdist.choices import Json
 from hypdist.errors import UsageError
-from hypdist.folders import default_cache
+from hypdist.folders import default_cache, require_disk, this_machine
+from hypdist.sharding import peers
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when the same source would be prepared differently."""
 
+_UNFINISHED = ".partial"
+_ABANDONED_SECONDS = 7 * 24 * 3600
+
+Item = TypeVar("Item")
 Arrays = dict[str, np.ndarray]
 Append = Callable[..., None]
 """Takes arrays by name, and adds each to the end of its file."""
+
+
+class Piece(NamedTuple):
+    """A part of an entry's work."""
+
+    turn: int
+    """Which of its process's turns it is from."""
+    arrays: Arrays
+    facts: Json = None
 
 
 def digest(content: object) -> str:
@@ -43,53 +65,153 @@ def file_stamps(paths: Iterable[Path]) -> list[list[object]] | None:
 @dataclasses.dataclass(frozen=True)
 class Cache:
     folder: Path | None = None
+    team: tuple[int, ...] = ()
+    """The processes that prepare together, and so must make the same calls. Empty for one on its own."""
 
-    def get(self, key: object, stamp: object, build: Callable[[Append], Json]) -> tuple[Arrays, Json]:
-        """The arrays that `build` appends and the JSON that it returns, made anew if `stamp` is new or None.
+    def __post_init__(self) -> None:
+        require_disk(self.folder, "--cache")
 
-        Of the processes that share the folder, one builds and the others wait for it.
-        """
-        root = self.folder or default_cache()
-        entry = root / digest([_VERSION, key])[:32]
+    def with_peers(self, sources: object) -> Cache:
+        """All processes call it. Those that see the same folder and have the same `sources` become a team."""
+        if peers.count() == 1:
+            return self
+        with self._root() as root:
+            (marker := root / f"here-{uuid.uuid4().hex}").touch()
+            try:
+                seen = [(root / name).exists() for name in peers.from_each(marker.name)]
+                views = peers.from_each(view := digest([seen, sources]))
+            finally:
+                marker.unlink()
+        team = tuple(index for index, other in enumerate(views) if other == view)
+        return Cache(self.folder, team if len(team) > 1 else ())
+
+    @property
+    def _rank(self) -> int:
+        return self.team.index(peers.index()) if self.team else 0
+
+    def has_turn(self, number: int) -> bool:
+        return not self.team or number % len(self.team) == self._rank
+
+    def turns(self, items: Iterable[Item]) -> Iterator[Item]:
+        """This process's share of the items, which the team takes in turn."""
+        return itertools.islice(items, self._rank, None, len(self.team) or 1)
+
+    @contextlib.contextmanager
+    def _root(self) -> Iterator[Path]:
+        root = Path(self.folder or default_cache())
         try:
             root.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(entry.with_suffix(".lock")):
-                if stamp is not None:
-                    with contextlib.suppress(OSError, ValueError):  # Absent, stale or damaged.
-                        return _open(entry, digest(stamp))
-                shutil.rmtree(entry, ignore_errors=True)
-                with _writing(entry) as (append, layout):
-                    index = {"stamp": digest(stamp), "facts": build(append), "arrays": layout}
-                (entry / "index.json").write_text(json.dumps(index))
-                return _open(entry, digest(stamp))
+            yield root
         except OSError as error:
             raise UsageError(
                 f"cannot write the cache in {root}: {error.strerror}; name another folder with --cache"
             ) from None
 
+    def get(
+        self,
+        key: object,
+        stamp: object,
+        build: Callable[[Append, Iterable[Piece]], Json],
+        pieces: Iterable[Piece] = (),
+    ) -> tuple[Arrays, Json]:
+        """The arrays that `build` appends and the JSON that it returns, made anew if `stamp` is new.
 
-@contextlib.contextmanager
-def _writing(entry: Path) -> Iterator[tuple[Append, dict[str, Json]]]:
+        `pieces` is this process's turns at the work, and is drawn only then. The team's first member builds
+        from those of all, in order. With no stamp, each process builds alone, and nothing is kept.
+        """
+        team = self.team if stamp is not None else ()
+        first, kind = not team or not self._rank, f"{digest([_VERSION, key])[:24]}-"
+        prefix = f"{kind}{digest(stamp)[:24]}-"
+        with self._root() as root:
+            name, entry = _find(root, prefix) if first and stamp is not None else (None, None)
+            new = f"{prefix}{_machine()}-{uuid.uuid4().hex}"
+            name, new = peers.from_each([name, new], team)[0]
+            if name:
+                return entry or _open(root / name)
+            (scratch := root / (new + _UNFINISHED)).mkdir(exist_ok=True)
+            try:
+                if team:
+                    pieces = self._pooled(scratch, pieces)
+                if first:
+                    entry = _build(scratch, build, pieces)
+                    if stamp is not None:
+                        _publish(scratch, root / new, kind, prefix)
+                peers.from_each(None, team)
+            finally:
+                if first:  # Mapped files outlive their names.
+                    shutil.rmtree(scratch, ignore_errors=True)
+            return entry or _open(root / new)
+
+    def _pooled(self, scratch: Path, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        """Does this process's turns now, and gives a way to read the whole team's."""
+        made = 0
+        for made, (turn, arrays, facts) in enumerate(pieces, 1):
+            notes = np.frombuffer(json.dumps([turn, facts]).encode(), np.uint8)
+            np.savez(scratch / f"{self._rank}-{made}.npz", notes, allow_pickle=False, **arrays)
+
+        def of_member(rank: int, count: int) -> Iterator[Piece]:
+            for number in range(1, count + 1):
+                with np.load(path := scratch / f"{rank}-{number}.npz") as archive:
+                    arrays = dict(archive)
+                path.unlink()
+                turn, facts = json.loads(arrays.pop("arr_0").tobytes())
+                yield Piece(turn, arrays, facts)
+
+        members = itertools.starmap(of_member, enumerate(peers.from_each(made, self.team)))
+        return heapq.merge(*members, key=lambda piece: piece.turn)
+
+
+def _machine() -> str:
+    return digest(this_machine())[:8]
+
+
+def _find(root: Path, prefix: str) -> tuple[str | None, tuple[Arrays, Json] | None]:
+    for path in sorted(root.glob(f"{prefix}*")):
+        if path.suffix != _UNFINISHED:
+            try:
+                return path.name, _open(path)
+            except ValueError:  # Damaged.
+                shutil.rmtree(path, ignore_errors=True)
+            except OSError:  # Being removed, or another user's.
+                pass
+    return None, None
+
+
+def _build(
+    folder: Path, build: Callable[[Append, Iterable[Piece]], Json], pieces: Iterable[Piece]
+) -> tuple[Arrays, Json]:
     layout: dict[str, Json] = {}
 
     def append(**arrays: np.ndarray) -> None:
         for name, array in arrays.items():
-            layout.setdefault(name, [array.dtype.str, [0, *array.shape[1:]]])[1][0] += len(array)
-            with (entry / name).open("ab") as file:
-                file.write(np.ascontiguousarray(array, layout[name][0]).reshape(-1).view(np.uint8).data)
+            dtype, shape = layout.setdefault(name, [array.dtype.str, [0, *array.shape[1:]]])
+            if shape[1:] != [*array.shape[1:]] or not np.can_cast(array.dtype, dtype):
+                raise UsageError(
+                    f"the examples must all have one shape and type: after {shape[0]:,} of {np.dtype(dtype)} "
+                    f"{tuple(shape[1:])} comes one of {array.dtype} {array.shape[1:]}; pad or convert them"
+                )
+            shape[0] += len(array)
+            with (folder / name).open("ab") as file:
+                file.write(np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data)
 
-    entry.mkdir()
-    try:
-        yield append, layout
-    except BaseException:
-        shutil.rmtree(entry)
-        raise
+    index = {"facts": build(append, pieces), "arrays": layout}
+    (folder / "index.json").write_text(json.dumps(index))
+    return _open(folder)
 
 
-def _open(entry: Path, stamp: str) -> tuple[Arrays, Json]:
+def _publish(scratch: Path, target: Path, kind: str, prefix: str) -> None:
+    """Also removes the entries that it outdates. Another host may be using its own, so those stay a while."""
+    scratch.rename(target)
+    for other in target.parent.glob(f"{kind}*"):
+        ours = f"-{_machine()}-" in other.name and other.suffix != _UNFINISHED
+        with contextlib.suppress(OSError):
+            abandoned = time.time() - other.stat().st_mtime > _ABANDONED_SECONDS
+            if (abandoned or (ours and not other.name.startswith(prefix))) and other != target:
+                shutil.rmtree(other)
+
+
+def _open(entry: Path) -> tuple[Arrays, Json]:
     index = json.loads((entry / "index.json").read_text())
-    if index["stamp"] != stamp:
-        raise ValueError("the source has changed")
     arrays = {
         name: np.asarray(np.memmap(entry / name, dtype, "r", shape=tuple(shape)))
         if all(shape)
@@ -97,15 +219,3 @@ def _open(entry: Path, stamp: str) -> tuple[Arrays, Json]:
         for name, (dtype, shape) in index["arrays"].items()
     }
     return arrays, index["facts"]
-
-
-class Offsets:
-    """Turns the row starts of one chunk after another into those of the whole."""
-
-    def __init__(self) -> None:
-        self._end: int | None = None
-
-    def __call__(self, starts: np.ndarray) -> np.ndarray:
-        starts = starts if self._end is None else starts[1:] + self._end
-        self._end = int(starts[-1])
-        return starts

@@ -14,6 +14,10 @@ from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 from hypdist.errors import UsageError
 from hypdist.parts import SMALL
+from hypdist.terminal import warn
+
+_FARTHEST = 1e6
+"""Where a standardised value is cut off, so that its square fits float32."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,12 @@ class Columns:
     mean: list[float] | None
     width: int | None
     """Of the training vectors, if they were dense."""
+    span: int | None = None
+    """Of the training rows, if they were sparse and had a header or a shape."""
+    id_range: list[int] | None = None
+    """Otherwise the least and the greatest id that they had."""
+    names: list[str] | None = None
+    """Of the columns, if they had any."""
 
     @property
     def centred(self) -> bool:
@@ -46,6 +56,13 @@ class Columns:
         if not sums[0].any():
             raise UsageError(f"the rows of {corpus.source} hold no features")
         rows, width = len(corpus), len(ids) if corpus.kind == "dense" else None
+        if (sums[2] > 1e60).any():
+            warn(
+                f"{corpus.source}: feature {ids[sums[2].argmax()]} has values beyond 1e30, which drown its "
+                "others; if they mark gaps, put 0 or the mean in their place"
+            )
+        span, names = corpus.declared.width, list(corpus.declared.columns) or None
+        source = span, None if width or span else ids[[0, -1]].tolist(), names
         kept = np.sort(np.argsort(-sums[0], kind="stable")[: width or max_features])
         counts, totals, squares = sums[:, kept]
         if width or counts.mean() > rows / 2:
@@ -53,34 +70,64 @@ class Columns:
             variance = squares / rows - mean**2
             varies = variance > 1e-13 * mean**2
             scale = varies / np.sqrt(np.where(varies, variance, 1) * len(kept))
-            return cls(ids[kept].tolist(), scale.tolist(), mean.tolist(), width)
+            return cls(ids[kept].tolist(), scale.tolist(), mean.tolist(), width, *source)
         small = rows < SMALL and len(corpus.ids) * corpus.labels.lengths().mean() < 2e7
         weight = _relevance(corpus, ids[kept], counts) if small else 1 + np.log((1 + rows) / (1 + counts))
-        return cls(
-            ids[kept].tolist(), (weight * np.sqrt(counts / np.where(counts, squares, 1))).tolist(), None, None
-        )
+        scale = weight * np.sqrt(counts / np.where(counts, squares, 1))
+        return cls(ids[kept].tolist(), scale.tolist(), None, None, *source)
 
     @functools.cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return np.array(self.terms), np.array(self.scale), np.array(self.mean or 0)
 
+    def warn_of_header(self, corpus: Corpus) -> None:
+        found, expected = corpus.declared.width, self.span or self.width
+        if corpus.declared.numbered and found and expected and found != expected:
+            warn(
+                f"the header of {corpus.source} counts {found} features, and training had {expected}; "
+                "the results mean something only if both files number them alike"
+            )
+
+    def _ids_as_trained(self, chunk: Corpus) -> np.ndarray:
+        """scikit-learn loads a LIBSVM file whose ids start at 1 into columns that start at 0."""
+        ids, expected = _ids(chunk), self.span or self.width
+        found = int(chunk.content.starts[1]) if chunk.kind == "dense" else chunk.declared.width
+        if chunk.declared.numbered or found is None:
+            if not found and len(ids) and ids.max() == expected and ids.min() > 0:
+                raise UsageError(
+                    f"{chunk.source} has the feature id {expected}, and this model's {expected} features "
+                    "count from 0; if the file counts from 1, save it counting from 0"
+                )
+            return ids
+        low, high = self.id_range or (self.terms[0], self.terms[-1])
+        if not expected and low > 0 and found == high:
+            return ids + 1
+        if self.id_range and (found != high + 1 or (low > 0 and chunk.content.values[ids == 0].any())):
+            raise UsageError(
+                f"{chunk.source} has {found} features a row, and this model's ids go from {low} to {high}; "
+                f"give it {high + 1} columns, so that column i is id i. In scikit-learn that is "
+                f"load_svmlight_file(file, n_features={high + 1}, zero_based=True)"
+            )
+        if expected and found != expected:
+            raise UsageError(f"{chunk.source} has {found} features a row, and this model takes {expected}")
+        return ids
+
     def encode_cached(self, cache: Cache, corpus: Corpus) -> Iterator[tuple[Ragged, np.ndarray]]:
-        return on_all_cores(self.encode, corpus.chunks("making features"))
+        return on_all_cores(self.encode, cache.turns(corpus.chunks("making features")))
 
     def encode(self, chunk: Corpus) -> tuple[Ragged, np.ndarray]:
         """As `Vocabulary.encode`. Dense rows need no ids."""
         if chunk.kind == "text":
             raise UsageError(f"{chunk.source} holds texts, and this model takes numeric features")
-        if chunk.kind == "dense" and self.width not in (None, found := chunk.content.starts[1]):
-            raise UsageError(f"{chunk.source} has {found} features a row, and this model takes {self.width}")
         terms, scale, mean = self._arrays
-        given, owners = _ids(chunk), np.repeat(np.arange(len(chunk)), chunk.content.lengths())
+        given, owners = self._ids_as_trained(chunk), np.repeat(np.arange(len(chunk)), chunk.content.lengths())
         ids = np.minimum(np.searchsorted(terms, given), len(terms) - 1)
         known = (terms[ids] == given) & (chunk.content.values != 0)
         ids, owners, values = ids[known], owners[known], chunk.content.values[known]
         if self.centred:
             matrix = np.bincount(owners * len(terms) + ids, values, len(chunk) * len(terms))
-            matrix = ((matrix.reshape(len(chunk), -1) - mean) * scale).astype(np.float32)
+            matrix = (matrix.reshape(len(chunk), -1) - mean) * scale
+            matrix = matrix.clip(-_FARTHEST, _FARTHEST).astype(np.float32)
             return Ragged.from_lengths(matrix.ravel(), [len(terms)] * len(chunk)), np.empty(0, np.int32)
         weights = Ragged.from_lengths(values * scale[ids], np.bincount(owners, minlength=len(chunk)))
         return weights.normalized(), ids.astype(np.int32)

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from hypdist.choices import Json, RowKind
-from hypdist.data import files, formats
-from hypdist.data.cache import Append, Cache, Offsets, file_stamps
-from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Label, Reading, Row, kind_of
+from hypdist.data import formats
+from hypdist.data.cache import Append, Cache, Piece, file_stamps
+from hypdist.data.labels import number_of
+from hypdist.data.ragged import Offsets, Ragged
+from hypdist.data.rows import Declared, Label, Reading, Row, kind_of
 from hypdist.errors import UsageError
 from hypdist.terminal import progress
 
@@ -24,19 +25,22 @@ CHUNK_ROWS, CHUNK_ENTRIES = 8192, 2**19
 
 
 class Names:
-    """Numbers labels in the order of their first appearance."""
+    """Numbers labels as they first appear. `by_value`, +1 and 1 are one, spelled as the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_value: bool = False) -> None:
         self.labels: list[Label] = []
-        self._ids: dict[str, int] = {}
+        self._ids: dict[object, int] = {}
+        self._by_value = by_value
+
+    def number(self, label: Label) -> int:
+        value = number_of(label) if self._by_value else None
+        index = self._ids.setdefault(str(label) if value is None else value, len(self.labels))
+        if index == len(self.labels):
+            self.labels.append(label)
+        return index
 
     def __call__(self, labels: Iterable[Label]) -> list[int]:
-        ids: dict[int, None] = {}
-        for label in labels:
-            ids[index := self._ids.setdefault(str(label), len(self.labels))] = None
-            if index == len(self.labels):
-                self.labels.append(label)
-        return list(ids)
+        return list(dict.fromkeys(map(self.number, labels)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Corpus:
     """UTF-8 bytes, or features' values."""
     ids: np.ndarray
     """Of sparse features, beside their values."""
+    declared: Declared = dataclasses.field(default_factory=Declared)
     digest: str = ""
     key: object = None
     """Under which the cache holds it, if it does."""
@@ -70,10 +75,20 @@ class Corpus:
             Ragged.of(labels, np.int32),
             Ragged.from_lengths(values, list(map(len, parts))),
             ids,
+            rows[0].declared,
         )
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def fingerprint(self) -> str:
+        """Of its rows in their order."""
+        arrays = (*vars(self.labels).values(), *vars(self.content).values(), self.ids)
+        whole = (
+            self.digest
+            or hashlib.sha256(b"".join([*map(bytes, arrays), repr(self.names).encode()])).hexdigest()
+        )
+        return f"{len(self):,} rows with the digest {whole[:12]}"
 
     def texts(self) -> list[str]:
         whole, starts = self.content.values.tobytes(), self.content.starts.tolist()
@@ -111,28 +126,60 @@ def from_files(
     cache: Cache, pattern: Path, reading: Reading, *, labelled: bool = True, text: bool = False
 ) -> Corpus:
     key = [Path(pattern).absolute(), dataclasses.astuple(reading), labelled, text]
-    rows = formats.read(pattern, reading, labelled=labelled, text=text)
-    return from_rows(cache, rows, str(pattern), key, file_stamps(files.expand(pattern)))
+    stamp = file_stamps(formats.sources_of(pattern))
+
+    def keep(number: int) -> bool:
+        return stamp is None or cache.has_turn(number // CHUNK_ROWS)
+
+    rows = formats.read(pattern, reading, labelled=labelled, text=text, keep=keep)
+    return from_rows(cache, rows, str(pattern), key, stamp, reading.literal)
 
 
-def from_rows(cache: Cache, rows: Iterable[Row], source: str, key: object, stamp: object) -> Corpus:
-    """`rows` are read only if the cache does not hold them under this key and stamp."""
+def from_rows(
+    cache: Cache, rows: Iterable[Row], source: str, key: object, stamp: object, literal: bool = False
+) -> Corpus:
+    """`rows` are this process's turns, of `CHUNK_ROWS` each. They are read only if the cache lacks them."""
 
-    def build(append: Append) -> dict[str, Json]:
-        names, label_starts, starts, count = Names(), Offsets(), Offsets(), 0
-        digest, chunk = hashlib.sha256(), None
+    def pieces() -> Iterator[Piece]:
+        count = 0
         with progress(None) as report:
-            for group in in_groups(rows):
-                chunk = Corpus.of(group, source, names)
-                append(labels=chunk.labels.values, label_starts=label_starts(chunk.labels.starts))
-                append(content=chunk.content.values, starts=starts(chunk.content.starts), ids=chunk.ids)
-                digest.update(b"".join(map(_as_bytes, group)))
-                report(count := count + len(group), f"reading {source}: {count:,} rows")
-        if chunk is None:
-            raise UsageError(f"{source} has no rows")
-        return {"kind": chunk.kind, "names": stored_names(chunk.names), "digest": digest.hexdigest()}
+            for turn, block in itertools.groupby(enumerate(rows), lambda pair: pair[0] // CHUNK_ROWS):
+                for group in in_groups(row for _, row in block):
+                    chunk = Corpus.of(group, source, Names(group[0].declared.numbered and not literal))
+                    arrays = {
+                        "labels": chunk.labels.values,
+                        "label_starts": chunk.labels.starts,
+                        "content": chunk.content.values,
+                        "starts": chunk.content.starts,
+                        "ids": chunk.ids,
+                        "digested": np.frombuffer(b"".join(map(_as_bytes, group)), np.uint8),
+                    }
+                    facts = {
+                        "kind": chunk.kind,
+                        "names": stored_names(chunk.names),
+                        "declared": chunk.declared,
+                    }
+                    yield Piece(turn, arrays, facts)
+                    report(count := count + len(group), f"reading {source}: {count:,} rows")
 
-    arrays, facts = cache.get(["rows", key], stamp, build)
+    def build(append: Append, pieces: Iterable[Piece]) -> dict[str, Json]:
+        label_starts, starts, digest, names, facts = Offsets(), Offsets(), hashlib.sha256(), None, None
+        for _, arrays, facts in pieces:
+            digest.update(arrays.pop("digested").data)
+            if isinstance(facts["names"], list):
+                names = names or Names(Declared(*facts["declared"]).numbered and not literal)
+                arrays["labels"] = np.fromiter(map(names.number, facts["names"]), np.int32)[arrays["labels"]]
+            offsets = {
+                "label_starts": label_starts(arrays["label_starts"]),
+                "starts": starts(arrays["starts"]),
+            }
+            append(**arrays | offsets)
+        if facts is None:
+            raise UsageError(f"{source} has no rows")
+        return facts | {"digest": digest.hexdigest()} | ({"names": names.labels} if names else {})
+
+    arrays, facts = cache.get(["rows", key], stamp, build, pieces())
+    width, columns, numbered = facts["declared"]
     return Corpus(
         source,
         facts["kind"],
@@ -140,6 +187,7 @@ def from_rows(cache: Cache, rows: Iterable[Row], source: str, key: object, stamp
         Ragged(arrays["labels"], arrays["label_starts"]),
         Ragged(arrays["content"], arrays["starts"]),
         arrays["ids"],
+        Declared(width, tuple(columns), numbered),
         facts["digest"],
         key,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,15 +13,16 @@ import jax
 import numpy as np
 
 from hypdist.data.batches import Batch
-from hypdist.data.cache import Append, Cache
+from hypdist.data.cache import Append, Cache, Piece, digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Names
 from hypdist.data.features import Arrays, EncoderInput, Features
-from hypdist.data.formats.records import checked_label
+from hypdist.data.labels import SAMPLE, marked, matrix_width, typed_labels, without_padding
 from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Label, Row, Sparse
+from hypdist.data.rows import Declared, Label, Row, Sparse
 from hypdist.errors import UsageError
 from hypdist.sharding.processes import Share
+from hypdist.terminal import warn
 
 SOURCE = "the data set"
 
@@ -31,10 +33,7 @@ Example = tuple[EncoderInput, list[Label]]
 
 
 def as_labels(value: object) -> list[Label]:
-    """One label, several, or None."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    values = value if isinstance(value, list | tuple | set) else [] if value is None else [value]
-    return [checked_label(one.item() if hasattr(one, "item") else one, SOURCE) for one in values]
+    return typed_labels(value, SOURCE)
 
 
 def split(element: object) -> Example:
@@ -49,12 +48,26 @@ def split(element: object) -> Example:
     raise UsageError(f"an element must be (features, label), or a dict with a 'label', not {element!r:.80}")
 
 
+def understood(examples: Iterable[Example], literal: bool) -> Iterator[Example]:
+    """With labels in place of the rows of a label matrix, and without padding."""
+    ahead, examples = itertools.tee(examples)
+    sample = (labels for _, labels in itertools.islice(ahead, SAMPLE) if labels)
+    width = None if literal else matrix_width(sample, SOURCE)
+    del ahead, sample  # Or `tee` would keep every example.
+    for features, labels in examples:
+        yield (
+            features,
+            marked(labels, width, SOURCE) if width else labels if literal else without_padding(labels),
+        )
+
+
 def as_rows(examples: Iterable[Example]) -> Iterator[Row]:
     """For hypdist's own encoders: each content is a text, a vector, or a row of a SciPy sparse matrix."""
     shapes = set()
     for content, labels in examples:
+        declared = Declared()
         if hasattr(content, "tocoo"):
-            entries = content.tocoo()
+            entries, declared = content.tocoo(), Declared(content.shape[-1])
             content = Sparse(entries.col.astype(np.int32), entries.data.astype(np.float32))
         elif not isinstance(content, str):
             content = np.asarray(content)
@@ -64,17 +77,22 @@ def as_rows(examples: Iterable[Example]) -> Iterator[Row]:
                     "other features need your own encoder="
                 )
             content = content.astype(np.float32)
-        shapes.add(content.shape if isinstance(content, np.ndarray) else isinstance(content, str))
+        shapes.add(content.shape if isinstance(content, np.ndarray) else (type(content) is Sparse, declared))
         if len(shapes) > 1:
             raise UsageError("the examples must be all texts, or all vectors of one length")
         numbers = content.values if isinstance(content, Sparse) else content
         if not isinstance(numbers, str) and not np.isfinite(numbers).all():
             raise UsageError("a feature is not finite")
-        yield Row(labels, content)
+        yield Row(labels, content, None, declared)
 
 
 def stack(features: Sequence[object]) -> EncoderInput:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *features, is_leaf=lambda x: isinstance(x, list))
+    try:
+        return jax.tree.map(
+            lambda *leaves: np.stack(leaves), *features, is_leaf=lambda x: isinstance(x, list)
+        )
+    except ValueError as error:
+        raise UsageError(f"the examples must all have one shape and type ({error}); pad them") from None
 
 
 def checked(dataset: GrainDataset) -> GrainDataset:
@@ -94,16 +112,33 @@ class Elements:
 
     dataset: GrainDataset
     classes: Classes | None = None
+    positions: np.ndarray | None = None
+    """Of the elements that passed its filters when it was read through."""
+    hashes: np.ndarray | None = None
+    """Of the labels that they had then."""
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def _examples(self, rows: np.ndarray, epoch: int) -> list[Example]:
         repeated = self.dataset.repeat()
-        elements = [repeated[epoch * len(self) + row] for row in rows.tolist()]
-        if any(element is None for element in elements):
-            raise UsageError("the data set filters out some elements; pass its to_iter_dataset() instead")
-        return list(map(split, elements))
+        if self.positions is None or self.hashes is None:
+            elements = [repeated[epoch * len(self) + row] for row in rows.tolist()]
+            if any(element is None for element in elements):
+                raise UsageError("the data set filters out some elements; leave out classes=")
+            return list(map(split, elements))
+        examples = []
+        for position, expected in zip(self.positions[rows].tolist(), self.hashes[rows].tolist(), strict=True):
+            element = repeated[epoch * len(self) + position]
+            example = None if element is None else split(element)
+            if example and _hash(example[1]) != expected:
+                warn(
+                    f"{SOURCE} changes its order or its labels between epochs, so its first epoch is "
+                    "repeated; leave the shuffling to the trainer"
+                )
+                example = None
+            examples.append(example or split(self.dataset[position]))
+        return examples
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Elements:
         return self
@@ -122,27 +157,48 @@ class Elements:
         return Batch(stack(features), np.where(share.of(np.arange(size)) < len(indices), ids, -1)[:, None])
 
 
-def scan(cache: Cache, dataset: GrainDataset, role: str) -> tuple[Features, Ragged, list[Label]]:
+def labels_digest(labels: Ragged, names: Sequence[Label]) -> str:
+    """Features may be random, so this stands for such a data set."""
+    return digest([names, hashlib.sha256(labels.values.tobytes() + labels.starts.tobytes()).hexdigest()])
+
+
+def _hash(labels: list[Label]) -> int:
+    return hash(tuple(labels))
+
+
+def scan(cache: Cache, dataset: GrainDataset, literal: bool) -> tuple[Features, Ragged, list[Label]]:
     """Reads a data set once, for its labels. Features that have no random access are written to the cache."""
     names = Names()
+    structure: Any = None
     labels: list[list[int]] = []
-    examples = map(split, dataset)
-    structure = None
+    found: list[tuple[int, int]] = []
 
-    def spool(append: Append) -> None:
+    def passing() -> Iterator[Example]:
+        for position, element in dataset.map_with_index(lambda *pair: pair):
+            found.append((position, _hash(given := split(element)[1])))
+            yield None, given
+
+    def spool(append: Append, _: Iterable[Piece]) -> None:
         nonlocal structure
+        examples = understood(map(split, dataset), literal)
         while group := list(itertools.islice(examples, 256)):
             labels.extend(names(given) for _, given in group)
-            leaves, structure = jax.tree.flatten(stack([features for features, _ in group]))
+            leaves, shape = jax.tree.flatten(stack([features for features, _ in group]))
+            if (structure := structure or shape) != shape:
+                raise UsageError(
+                    f"the examples must all have one shape and type, not {structure} and {shape}"
+                )
             append(**{str(index): leaf for index, leaf in enumerate(leaves)})
-        if not labels:
-            raise UsageError(f"{SOURCE} has no rows")
 
     if hasattr(dataset, "__getitem__"):
-        labels.extend(names(given) for _, given in examples)
-        if len(labels) == len(dataset):
-            return Elements(dataset), Ragged.of(labels, np.int32), names.labels
-        return scan(cache, dataset.to_iter_dataset(), role)  # It filters.
-    arrays, _ = cache.get(["elements", role], None, spool)
-    assert structure is not None
-    return Arrays(jax.tree.unflatten(structure, arrays.values())), Ragged.of(labels, np.int32), names.labels
+        labels.extend(names(given) for _, given in understood(passing(), literal))
+    else:
+        arrays, _ = cache.get("elements", None, spool)
+    if not labels:
+        raise UsageError(f"{SOURCE} has no rows")
+    features: Features = (
+        Elements(dataset, None, *np.array(found, np.int64).T)
+        if structure is None
+        else Arrays(jax.tree.unflatten(structure, arrays.values()))
+    )
+    return features, Ragged.of(labels, np.int32), names.labels

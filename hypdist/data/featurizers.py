@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from hypdist.choices import Json
-from hypdist.data.cache import Append, Cache, Offsets
+from hypdist.data.cache import Append, Cache, Piece
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Arrays, Bags, Features
-from hypdist.data.ragged import Ragged
+from hypdist.data.ragged import Offsets, Ragged
 from hypdist.data.vocabulary import Vocabulary
 
 Featurizer = Vocabulary | Columns
@@ -28,23 +29,35 @@ def restored(fields: dict[str, Json]) -> Featurizer:
 def fit(
     cache: Cache, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int, opening_words: int = 0
 ) -> Featurizer:
-    def build(_: Append) -> dict[str, Json]:
+    def fitted() -> Iterator[Piece]:  # Every process takes part in finding the terms.
         if corpus.kind == "text":
-            return stored(Vocabulary.fit(cache, corpus, ngrams, char_ngrams, max_features, opening_words))
-        return stored(Columns.fit(corpus, max_features))
+            found: Featurizer = Vocabulary.fit(
+                cache, corpus, ngrams, char_ngrams, max_features, opening_words
+            )
+        else:
+            found = Columns.fit(corpus, max_features)
+        if cache.has_turn(0):
+            yield Piece(0, {}, stored(found))
 
     key = ["featurizer", corpus.key, ngrams, char_ngrams, max_features, opening_words]
-    return restored(cache.get(key, corpus.digest, build)[1])
+    stamp = [corpus.digest, corpus.declared]
+    return restored(cache.get(key, stamp, lambda _, pieces: next(iter(pieces)).facts, fitted())[1])
 
 
 def features_of(cache: Cache, corpus: Corpus, featurizer: Featurizer, packed: bool) -> Features:
     """Those of a corpus that is in the cache go there too."""
 
-    def build(append: Append) -> None:
-        starts = Offsets()
-        for weights, ids in featurizer.encode_cached(cache, corpus):
-            append(weights=weights.values, starts=starts(weights.starts), ids=ids)
+    def pieces() -> Iterator[Piece]:
+        for turn, (weights, ids) in enumerate(featurizer.encode_cached(cache, corpus)):
+            yield Piece(turn, {"weights": weights.values, "starts": weights.starts, "ids": ids})
 
+    def build(append: Append, pieces: Iterable[Piece]) -> None:
+        starts = Offsets()
+        for _, arrays, _ in pieces:
+            append(**arrays | {"starts": starts(arrays["starts"])})
+
+    if isinstance(featurizer, Columns):
+        featurizer.warn_of_header(corpus)
     ids: np.ndarray
     if corpus.key is None:
         weights, ids = featurizer.encode(corpus)
@@ -52,7 +65,7 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Featurizer, packed: bo
         fields = stored(featurizer)
         # Without the terms, so that new rows replace the features of the old ones.
         key = ["features", corpus.key, {k: v for k, v in fields.items() if not isinstance(v, list)}]
-        arrays, _ = cache.get(key, [corpus.digest, _digest(fields)], build)
+        arrays, _ = cache.get(key, [corpus.digest, corpus.declared, _digest(fields)], build, pieces())
         weights, ids = Ragged(arrays["weights"], arrays["starts"]), arrays["ids"]
     return (
         Arrays(weights.values.reshape(len(corpus), -1)) if featurizer.centred else Bags(weights, ids, packed)

@@ -11,8 +11,9 @@ import numpy as np
 
 from hypdist.data.formats import delimited
 from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Label
+from hypdist.data.rows import Label, Reading
 from hypdist.errors import UsageError
+from hypdist.terminal import warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,32 +30,59 @@ class Hierarchy:
         named = delimited.has_header([line for _, line in top], [["child"], ["parent"]])
         wanted: list[Sequence[str]] = [["child"], ["parent"]] if named else [["1"], ["2"]]
         if not named and (
-            "parent" in top[0][1].lower() or top[0][1].strip(",;\t\n").count(delimited.delimiter_of(top)) > 1
+            "parent" in top[0][1].lower()
+            or len(delimited.split(top[0][1].strip(",;\t\n"), delimited.delimiter_of(path, top, Reading())))
+            > 2
         ):
             raise UsageError(f"{path}, line {top[0][0]}: name the hierarchy's columns child and parent")
         edges = []
-        for number, (child, parent) in delimited.columns(path, top, lines, wanted)[1]:
+        for number, (child, parent) in delimited.columns(path, top, lines, wanted, Reading())[1]:
             if not child:
                 raise UsageError(f"{path}, line {number}: the child is empty")
             edges.append((child, parent))
         if not edges:
             raise UsageError(f"{path} has a header but no rows")
-        return cls.of(edges, str(path))
+        hierarchy = cls.of(edges, str(path)).direct()
+        has_parent, has_child = hierarchy.parents.lengths() > 0, np.zeros(len(hierarchy.names), bool)
+        has_child[hierarchy.parents.values] = True
+        roots, leaves = np.sum(has_child & ~has_parent), np.sum(has_parent & ~has_child)
+        if roots > leaves:
+            warn(
+                f"{path} has more roots ({roots:,}) than leaves ({leaves:,}), so its columns may be "
+                "reversed; the child comes first, unless a header line says parent and child"
+            )
+        return hierarchy
 
     @classmethod
     def of(cls, edges: Iterable[Sequence[str]], where: str = "the hierarchy") -> Hierarchy:
-        """From (child, parent) pairs. An empty parent marks a root."""
+        """From (child, parent) pairs. An empty parent marks a root, and a node as its own is passed over."""
         ids: dict[str, int] = {}
         pairs = np.fromiter(
             (ids.setdefault(name, len(ids)) if name else -1 for edge in edges for name in edge), np.int64
         ).reshape(-1, 2)
-        pairs = pairs[pairs[:, 1] >= 0]
+        pairs = pairs[(pairs[:, 1] >= 0) & (pairs[:, 1] != pairs[:, 0])]
         children, parents = np.divmod(np.unique(pairs[:, 0] * len(ids) + pairs[:, 1]), len(ids))
         lengths = np.bincount(children, minlength=len(ids))
         hierarchy = cls(list(ids), Ragged.from_lengths(parents.astype(np.int32), lengths))
         if cycle := hierarchy._cycle():
             raise UsageError(f"{where} has a cycle: {' → '.join(cycle)}")
         return hierarchy
+
+    def direct(self) -> Hierarchy:
+        """Without the edges that others imply, of which a closure is full. They would shorten its paths."""
+        count, kept = len(self.names), np.ones(len(self.parents.values), bool)
+        several = np.flatnonzero(self.parents.lengths() > 1)
+        for nodes in np.array_split(several, 1 + len(several) // 10_000):
+            owners, entries = self.parents.entries(nodes)
+            edges = level = owners.astype(np.int64) * count + self.parents.values[entries]
+            beyond = edges[:0]
+            while len(level):
+                owners, above = self.parents.entries(level % count)
+                level = np.setdiff1d(level[owners] // count * count + self.parents.values[above], beyond)
+                beyond = np.concatenate([beyond, level])
+            kept[entries[np.isin(edges, beyond)]] = False
+        starts = np.concatenate([[0], np.cumsum(kept)])[self.parents.starts]
+        return Hierarchy(self.names, Ragged(self.parents.values[kept], starts))
 
     def _parents_of(self, node: int) -> list[int]:
         return self.parents.part(node, node + 1).values.tolist()

@@ -53,3 +53,15 @@ class Ragged:
         lengths = np.sqrt(np.add.reduceat(squares, self.starts[:-1][counts > 0]))
         divisors = np.repeat(np.where(lengths, lengths, 1), counts[counts > 0])
         return Ragged(np.divide(self.values, divisors, out=divisors).astype(np.float32), self.starts)
+
+
+class Offsets:
+    """Turns the row starts of one chunk after another into those of the whole."""
+
+    def __init__(self) -> None:
+        self._end: int | None = None
+
+    def __call__(self, starts: np.ndarray) -> np.ndarray:
+        starts = starts if self._end is None else starts[1:] + self._end
+        self._end = int(starts[-1])
+        return starts

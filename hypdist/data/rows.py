@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hypdist.choices import Format, RowKind
@@ -30,12 +30,31 @@ class Sparse(NamedTuple):
     values: np.ndarray  # float32
 
 
+class Declared(NamedTuple):
+    """What a source says of all its rows."""
+
+    width: int | None = None
+    """The count of sparse features, in a header or a matrix's shape."""
+    columns: tuple[str, ...] = ()
+    """The name of each dense feature."""
+    numbered: bool = False
+    """Whether labels and features are written as numbers, so that +1 is 1 and ids may start anywhere."""
+
+
 class Row(NamedTuple):
     labels: list[Label]
     content: Any
     """A text, a `Sparse`, or a float32 vector."""
     classes: int | None = None
-    """The label count in the file's header, if it has one."""
+    """The label count in the file's header, or the width of its label matrix."""
+    declared: Declared = Declared()
+
+
+class Rows(NamedTuple):
+    """A file's rows, told apart but not yet parsed, so that a process can pass over those of the others."""
+
+    items: Iterable[Any]
+    parse: Callable[[Any], Row]
 
 
 def kind_of(content: str | Sparse | np.ndarray) -> RowKind:
@@ -49,11 +68,11 @@ def as_label(text: str) -> Label:
 
 
 _LABEL_COLUMNS = ("label", "labels", "target_ind", "class", "category", "tags")
-_TEXT_COLUMNS = ("text", "title", "content", "sentence", "description")
+TEXT_COLUMNS = ("text", "title", "content", "sentence", "description")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadingOptions:
     """How to read a file. The defaults work it out from the file."""
 
     format: Format | None = None
@@ -65,21 +84,25 @@ class Reading:
     label_separator: str | None = None
     """What stands between the labels in one cell."""
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reading(ReadingOptions):
+    """With what the run or the command adds to the user's options."""
+
+    literal: bool = False
+    """Whether labels, delimiters and line ends are taken at face value, as the rows of some runs were."""
+    feature_columns: Sequence[str] = ()
+    """Those that the model was trained on."""
+    inherited: bool = False
+    """Whether the column options are the run's, and so may not suit this file."""
+    keep_blank: bool = False
+    """Whether a blank line is a row."""
+
     def wanted(self, labelled: bool) -> list[Sequence[str]]:
         """The columns to read, the labels' first, each as the names that it may have."""
         labels = _LABEL_COLUMNS if self.label_column is None else [self.label_column]
-        texts = [[name] for name in self.text_column.split(",")] if self.text_column else [_TEXT_COLUMNS]
+        texts = [[name] for name in self.text_column.split(",")] if self.text_column else [TEXT_COLUMNS]
         return [labels, *texts] if labelled else [*texts]
-
-    def labels_in(self, cell: str, column: str, where: str) -> list[Label]:
-        if self.label_separator:
-            return [label for part in cell.split(self.label_separator) if (label := part.strip())]
-        if self.label_column is None and column in ("labels", "tags") and not set(",;| ").isdisjoint(cell):
-            raise UsageError(
-                f"{where}: {cell[:60]!r} may be one label or several; pass --label-separator, "
-                f"or --label-column {column} to keep each cell whole"
-            )
-        return [cell] if cell else []
 
 
 def numbered(wanted: list[Sequence[str]]) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hypdist.cores import on_all_cores
-from hypdist.data.cache import Append, Cache
+from hypdist.data.cache import Append, Cache, Piece
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 
 CHARACTERS = "#"
-"""Starts the name of a character n-gram. No word has it."""
+"""Starts the name of a character n-gram. No word of letters has it."""
 
 OPENING = "^"
 """Starts the name of a word that is among a text's first."""
+
+UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f\u3005-\u3007"
+    "\u3040-\u312f\u31f0-\u31ff\u3400-\u9fff\ua000-\ua4cf\ua980-\ua9df\uf900-\ufaff\uff66-\uff9f"
+    "\U00020000-\U0003ffff]"
+)
+"""Scripts that put no space between words: Han, kana, Thai, Lao, Tibetan, Myanmar, Khmer and a few more."""
+
+_UNSPACED_RUN = 3
+
+_GAP, _LETTER, _MARK, _SYLLABLE, _SYMBOL, _DASH = range(6)
 
 _TEXT = pa.large_string()
 _PARTS = ("offsets", "text", "ids", "starts")
@@ -44,15 +56,25 @@ class Analyzer:
     opening_words: int
     marks: bool
     """Whether combining marks are part of a word. Without them, Hindi and Thai words fall apart."""
+    symbols: bool = False
+    """Whether a symbol is a word, and so is each character of a script without spaces."""
 
     def __call__(self, texts: Sequence[str]) -> Found:
-        words, rows = self._words(texts)
+        words, rows, kinds, touching = self._words(texts)
         parts = [(words, rows), *_runs(words, rows, self.ngrams, " ")]
+        if (alone := kinds == _SYLLABLE).any():  # Their words are somewhere among these runs.
+            stretches = np.cumsum(~(touching & alone & np.roll(alone, 1)))[alone]
+            row_of = np.zeros(stretches[-1] + 1, np.int32)
+            row_of[stretches] = rows[alone]
+            runs = _runs(words.filter(alone), stretches, _UNSPACED_RUN, " ")
+            parts += [(items, row_of[owners]) for items, owners in runs]
         if self.opening_words:
             opening = np.arange(len(rows)) - np.searchsorted(rows, rows) < self.opening_words
             parts.append((_joined(OPENING, words.filter(opening)), rows[opening]))
         direct = np.concatenate([owners for _, owners in parts])
         strings, pieces = [items for items, _ in parts], None
+        if (kinds != _LETTER).any():
+            words, rows = words.filter(kinds == _LETTER), rows[kinds == _LETTER]
         if self.char_ngrams and len(words):  # Each distinct word is cut up once.
             distinct, word_ids = numbered([words])
             pieces = _pieces(distinct, self.char_ngrams)
@@ -76,25 +98,44 @@ class Analyzer:
         starts = np.searchsorted(keys, np.arange(len(texts) + 1, dtype=kind) << bits)
         return Found(terms.take(order), Ragged((keys & (1 << bits) - 1).astype(np.int32, copy=False), starts))
 
-    def _in_words(self, character: str) -> bool:
-        marked = self.marks and character < "\U00010000" and unicodedata.category(character)[0] == "M"
-        return character.isalnum() or character == "_" or marked
+    def _kind(self, character: str) -> int:
+        category = unicodedata.category(character)
+        if category[0] == "M" and (self.symbols or (self.marks and character < "\U00010000")):
+            return _MARK
+        if character.isalnum() or character == "_":
+            return _SYLLABLE if self.symbols and UNSPACED.match(character) else _LETTER
+        if self.symbols and character in "-\u2010\u2011\u2013":
+            return _DASH
+        return _SYMBOL if self.symbols and (category[0] == "S" or character in "#%&*@") else _GAP
 
-    def _words(self, texts: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
-        """The words in order, and the text of each."""
+    def _words(self, texts: Sequence[str]) -> tuple[pa.Array, np.ndarray, np.ndarray, np.ndarray]:
+        """The words in order; and for each its text, its kind, and whether it touches the one before."""
         # Arrow's own case and letters differ from Python's: for a final sigma, for İ, and by Unicode version.
         lowered = [unicodedata.normalize("NFC", text).lower() for text in texts]
         codes = np.frombuffer(" ".join(["", *lowered, ""]).encode("utf-32-le"), np.uint32)
-        letters = np.zeros(codes.max() + 1, bool)
-        letters[codes] = True
-        letters[letters] = [self._in_words(chr(code)) for code in np.flatnonzero(letters).tolist()]
-        inside = letters.take(codes)
-        edges = np.flatnonzero(inside[1:] != inside[:-1]) + 1  # Where each word begins, and ends.
-        rows = np.searchsorted(np.cumsum([len(text) + 1 for text in lowered]), edges[::2], side="right")
+        table = np.zeros(codes.max() + 1, np.int8)
+        table[codes] = 1
+        table[table > 0] = [self._kind(chr(code)) for code in np.flatnonzero(table).tolist()]
+        kinds = table.take(codes)
+        # A dash is a sign where it touches a word on one side only, as in A- and -5.
+        dashes = np.flatnonzero(kinds == _DASH)
+        before, after = (np.isin(kinds[dashes + side], (_LETTER, _MARK, _SYLLABLE)) for side in (-1, 1))
+        kinds[dashes] = np.where(before != after, _SYMBOL, _GAP)
+        marks = np.flatnonzero(kinds == _MARK)
+        if len(marks):  # A mark belongs to the character before it.
+            bases = np.maximum.accumulate(np.where(np.diff(marks, prepend=-1) > 1, marks, 0)) - 1
+            kinds[marks] = np.maximum(kinds[bases], _LETTER)
+            marks = marks[kinds[bases] != _GAP]
+        breaks = (kinds[1:] != kinds[:-1]) | (kinds[1:] > _LETTER)
+        breaks[marks - 1] = False
+        edges = np.flatnonzero(breaks) + 1  # Where each word or gap begins.
+        chosen = np.flatnonzero(kinds[edges])
+        starts = edges[chosen]
+        rows = np.searchsorted(np.cumsum([len(text) + 1 for text in lowered]), starts, side="right")
         text = np.frombuffer(codes.tobytes().decode("utf-32-le").encode(), np.uint8)
         offsets = edges if len(text) == len(codes) else _character_starts(text)[edges]
-        words_and_gaps = _strings(np.append(offsets, len(text)), text)
-        return words_and_gaps.take(np.arange(0, len(edges), 2)), rows.astype(np.int32)
+        words = _strings(np.append(offsets, len(text)), text).take(chosen)
+        return words, rows.astype(np.int32), kinds[starts], kinds[starts - 1] != _GAP
 
 
 def numbered(parts: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
@@ -135,22 +176,30 @@ def _pieces(words: pa.Array, most: int) -> Ragged:
 
 def terms_of(cache: Cache, corpus: Corpus, analyze: Analyzer) -> Iterator[Found]:
     """Chunk by chunk. They go in the cache, so that counting them and making features share one analysis."""
-    found = on_all_cores(lambda chunk: analyze(chunk.texts()), corpus.chunks("finding terms"))
+
+    def found(chunks: Iterable[Corpus]) -> Iterator[Found]:
+        return on_all_cores(lambda chunk: analyze(chunk.texts()), chunks)
+
     if corpus.key is None:
-        yield from found
+        yield from found(corpus.chunks("finding terms"))
         return
 
-    def build(append: Append) -> list[list[int]]:
-        sizes = []
-        for terms, rows in found:
+    def pieces() -> Iterator[Piece]:
+        for turn, (terms, rows) in enumerate(found(cache.turns(corpus.chunks("finding terms")))):
             _, offsets, text = (np.frombuffer(buffer or b"", np.uint8) for buffer in terms.buffers())
             offsets = offsets[: 8 * (len(terms) + 1)].view(np.int64)
             parts = offsets, text[: offsets[-1]], rows.values, rows.starts
-            append(**dict(zip(_PARTS, parts, strict=True)))
-            sizes.append(list(map(len, parts)))
+            yield Piece(turn, dict(zip(_PARTS, parts, strict=True)))
+
+    def build(append: Append, pieces: Iterable[Piece]) -> list[list[int]]:
+        sizes = []
+        for piece in pieces:
+            append(**piece.arrays)
+            sizes.append([len(piece.arrays[name]) for name in _PARTS])
         return sizes
 
-    arrays, sizes = cache.get(["terms", corpus.key, dataclasses.astuple(analyze)], corpus.digest, build)
+    key = ["terms", corpus.key, dataclasses.astuple(analyze)]
+    arrays, sizes = cache.get(key, corpus.digest, build, pieces())
     for stops, lengths in zip(np.cumsum(sizes, axis=0), sizes, strict=True):
         spans = zip(_PARTS, stops, lengths, strict=True)
         offsets, text, ids, starts = (arrays[name][stop - length : stop] for name, stop, length in spans)

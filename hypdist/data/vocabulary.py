@@ -16,11 +16,14 @@ from hypdist.cores import on_all_cores
 from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
-from hypdist.data.terms import CHARACTERS, Analyzer, Found, numbered, terms_of
+from hypdist.data.terms import CHARACTERS, UNSPACED, Analyzer, Found, numbered, terms_of
 from hypdist.errors import UsageError
 
 _CHARACTER_WEIGHT = 0.5
 """Against a word's 1, since each word has many."""
+
+_ACCIDENTS = 10
+"""With fewer for each text, such runs are rather rare names."""
 
 
 class _Counts(NamedTuple):
@@ -35,6 +38,13 @@ class _Counts(NamedTuple):
 
     def take(self, indices: np.ndarray) -> _Counts:
         return _Counts(self.terms.take(indices), self.texts[indices])
+
+    def without_accidents(self, rows: int) -> _Counts:
+        """In long texts without spaces, most runs that occur once straddle two words, and only add noise."""
+        accidents = self.texts == 1
+        runs = pc.match_substring_regex(self.terms.filter(accidents), f"^{UNSPACED.pattern}.* ")
+        accidents[accidents] = runs.to_numpy(zero_copy_only=False)
+        return self.take(np.flatnonzero(~accidents)) if accidents.sum() > _ACCIDENTS * rows else self
 
     def commonest(self, size: int) -> _Counts:
         """Ties go by the term, so that the result is the same in every process."""
@@ -56,6 +66,7 @@ class Vocabulary:
     char_ngrams: int = 0
     marks: bool = False
     opening_words: int = 0
+    symbols: bool = False
 
     centred = False
 
@@ -73,7 +84,8 @@ class Vocabulary:
 
         To bound memory, the rarer half is forgotten whenever five times that many, or a million, are held.
         """
-        analyze, limit = Analyzer(ngrams, char_ngrams, opening_words, True), max(5 * max_features, 10**6)
+        analyze = Analyzer(ngrams, char_ngrams, opening_words, marks=True, symbols=True)
+        limit = max(5 * max_features, 10**6)
 
         def count(found: Found) -> _Counts:
             return _Counts(found.terms, np.bincount(found.rows.values, minlength=len(found.terms)))
@@ -85,13 +97,13 @@ class Vocabulary:
             if sum(len(part.texts) for part in parts[1:]) > len(parts[0].texts):
                 counts = _Counts.merged(parts)
                 parts = [counts.commonest(limit // 2) if len(counts.texts) > limit else counts]
-        counts = _Counts.merged(parts).commonest(max_features)
+        counts = _Counts.merged(parts).without_accidents(len(corpus)).commonest(max_features)
         if not len(counts.texts):
             raise UsageError(f"the texts of {corpus.source} hold no words; check the text column")
         terms, texts = counts.take(pc.sort_indices(counts.terms).to_numpy())
         idf = 1 + np.log((1 + len(corpus)) / (1 + texts))
         idf[pc.starts_with(terms, CHARACTERS).to_numpy(zero_copy_only=False)] *= _CHARACTER_WEIGHT
-        return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words)
+        return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words, True)
 
     @functools.cached_property
     def _tools(self) -> tuple[dict[str, int], np.ndarray]:
@@ -101,15 +113,15 @@ class Vocabulary:
     def _analyzer(self, corpus: Corpus) -> Analyzer:
         if corpus.kind != "text":
             raise UsageError(f"{corpus.source} holds {corpus.kind} features, and this model takes texts")
-        return Analyzer(self.ngrams, self.char_ngrams, self.opening_words, self.marks)
+        return Analyzer(self.ngrams, self.char_ngrams, self.opening_words, self.marks, self.symbols)
 
     def encode(self, chunk: Corpus) -> tuple[Ragged, np.ndarray]:
         """Each row's weights, which have length 1, and their features' ids in order."""
         return self._weighted(self._analyzer(chunk)(chunk.texts()))
 
     def encode_cached(self, cache: Cache, corpus: Corpus) -> Iterator[tuple[Ragged, np.ndarray]]:
-        """`encode` for each chunk of a corpus that is in the cache."""
-        return on_all_cores(self._weighted, terms_of(cache, corpus, self._analyzer(corpus)))
+        """`encode` for this process's chunks of a corpus that is in the cache."""
+        return on_all_cores(self._weighted, cache.turns(terms_of(cache, corpus, self._analyzer(corpus))))
 
     def _weighted(self, found: Found) -> tuple[Ragged, np.ndarray]:
         (known, idf), terms = self._tools, found.terms.to_numpy(zero_copy_only=False).tolist()

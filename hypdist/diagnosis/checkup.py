@@ -8,7 +8,6 @@ import functools
 import os
 import shutil
 import uuid
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -26,9 +25,11 @@ from hypdist.errors import UsageError
 from hypdist.kernels import verdicts
 from hypdist.runs import checkpoints
 from hypdist.runs.folder import RunFolder, versions
+from hypdist.runs.places import make_folder
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.processes import Share, from_each, is_leader, on_leader, to_devices
+from hypdist.sharding.peers import from_each, is_leader, on_leader
+from hypdist.sharding.processes import Share, to_devices
 from hypdist.training.state import training_blueprint
 
 
@@ -84,8 +85,8 @@ def examine(
                 ok, detail = True, check()
         except Exception as error:  # Whatever a driver raises is the finding.
             ok, detail = False, str(error).strip().partition("\n")[0][:300] or type(error).__name__
-        if not (each := from_each(ok)).all() and ok:
-            ok, detail = False, f"it failed on the processes {np.flatnonzero(~each).tolist()}"
+        if not all(each := from_each(ok)) and ok:
+            ok, detail = False, f"it failed on the processes {np.flatnonzero(np.logical_not(each)).tolist()}"
         yield Check(name, ok, detail, None if ok else remedy)
 
 
@@ -101,7 +102,7 @@ def _devices(mesh: Mesh, simulated: bool) -> str:
 def _versions() -> str:
     found = {"hypdist": __version__, "jaxlib": jax.lib.__version__} | versions()
     text = ", ".join(f"{name} {version}" for name, version in found.items())
-    if len(set(from_each(np.uint32(zlib.crc32(text.encode()))).tolist())) > 1:
+    if len(set(from_each(text))) > 1:
         raise UsageError(f"the processes have different versions; this one has {text}")
     return text
 
@@ -125,7 +126,7 @@ def _round_trip(mesh: Mesh, spec: RunSpec, out: Path) -> str:
 
     def create() -> None:
         with folder.writing():
-            folder.path.mkdir(parents=True)
+            make_folder(folder.path)
 
     on_leader(create)
     try:
@@ -135,7 +136,7 @@ def _round_trip(mesh: Mesh, spec: RunSpec, out: Path) -> str:
         checkpoints.restore(folder, 1, blueprint)  # It compares every array's checksum.
     finally:
         if is_leader():
-            folder.path.rmtree()
+            folder.path.rmtree(missing_ok=True)
             for path in made:
                 with contextlib.suppress(OSError):
                     path.rmdir()

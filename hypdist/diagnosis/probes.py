@@ -24,8 +24,8 @@ from hypdist.kernels.selection import Implementation
 from hypdist.losses import cross_entropy
 from hypdist.losses.plan import Options
 from hypdist.model.kinds import build_head
+from hypdist.sharding.gathering import on_host
 from hypdist.sharding.mesh import DATA, MODEL
-from hypdist.sharding.table import on_host
 
 HEAD, DIM = "poincare-busemann", 64
 TOLERANCE: dict[Precision, float] = {"highest": 1e-4, "bfloat16x3": 1e-3, "bfloat16": 3e-2}

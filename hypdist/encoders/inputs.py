@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from hypdist.data import corpus, elements, files, formats
+from hypdist.data import corpus, elements, files, formats, values
 from hypdist.data.batches import Dataset
-from hypdist.data.cache import Cache
+from hypdist.data.cache import Cache, file_stamps
 from hypdist.data.classes import Classes
+from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus, Names
 from hypdist.data.elements import GrainDataset
 from hypdist.data.features import Arrays, Features
@@ -24,6 +27,8 @@ from hypdist.data.vocabulary import Vocabulary
 from hypdist.encoders.own import Featurize, OwnSpec
 from hypdist.encoders.spec import EncoderSpec
 from hypdist.errors import UsageError
+from hypdist.sharding import peers
+from hypdist.terminal import warn
 
 
 def is_path(source: object) -> bool:
@@ -34,8 +39,15 @@ def read_corpus(cache: Cache, source: Path | GrainDataset, reading: Reading, rol
     """Files, or a Grain data set of texts or vectors."""
     if is_path(source):
         return corpus.from_files(cache, Path(source), reading)
-    rows = elements.as_rows(map(elements.split, elements.checked(source)))
-    return corpus.from_rows(cache, rows, elements.SOURCE, role, None)
+    examples = elements.understood(map(elements.split, elements.checked(source)), reading.literal)
+    return corpus.from_rows(cache, elements.as_rows(examples), elements.SOURCE, role, None)
+
+
+def shared_cache(folder: Path | None, sources: Sequence[Path | GrainDataset | None]) -> Cache:
+    """For reading these sources along with the other processes that have the very same files."""
+    paths = [Path(source) for source in sources if source is not None and is_path(source)]
+    stamps = [(path.absolute(), file_stamps(formats.sources_of(path))) for path in paths]
+    return Cache(folder).with_peers(stamps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,46 +63,96 @@ class Inputs:
         """Whether examples go to the user's encoder as they are."""
         return isinstance(self.encoder, OwnSpec) and self.featurizer is None and self.featurize is None
 
-    def dataset(self, features: Features, labels: Ragged, names: Sequence[Label]) -> Dataset:
-        return Dataset(features, labels, names, self.classes.ids(names))
+    def dataset(
+        self, features: Features, labels: Ragged, names: Sequence[Label], fingerprint: str
+    ) -> Dataset:
+        return Dataset(features, labels, names, self.classes.ids(names), fingerprint=fingerprint)
+
+    def _reading(self, reading: Reading) -> Reading:
+        return dataclasses.replace(reading, feature_columns=self._columns or ())
+
+    @property
+    def _columns(self) -> list[str] | None:
+        return self.featurizer.names if isinstance(self.featurizer, Columns) else None
+
+    def _names(self, rows: Corpus) -> Sequence[Label]:
+        """The labels of these rows, as the classes spell them."""
+        classes, names = self.classes, rows.names
+        if isinstance(names, range):
+            if not rows.declared.numbered:
+                return classes.of_columns(len(names), rows.source)
+            if isinstance(classes.labels, range) and len(names) != len(classes):
+                warn(
+                    f"the header of {rows.source} counts {len(names)} labels, and training had "
+                    f"{len(classes)}; the results mean something only if both files number them alike"
+                )
+            return names
+        names, told = list(names), False
+        for index in np.flatnonzero(classes.ids(names) < 0):
+            if (known := classes.lookalike(name := names[index])) is None:
+                continue
+            if rows.declared.numbered or (rows.kind != "text" and isinstance(name, int)):
+                names[index] = known
+            elif not told:
+                told = True
+                warn(
+                    f"{rows.source} has the label {name}, and training had {known}. They are written "
+                    "differently, so they are two classes; if they are one, write them alike"
+                )
+        return names
 
     def _featurized(self, texts: Sequence[str]) -> Arrays:
         features = (self.featurize or elements.stack)(texts)
         if any(getattr(leaf, "shape", ())[:1] != (len(texts),) for leaf in jax.tree.leaves(features)):
             raise UsageError(f"featurize must return arrays with one row for each of the {len(texts)} texts")
+        if peers.count() > 1:  # Python's hash() differs between processes. The last bits of floats may too.
+            heads = (np.asarray(leaf[:1000]) for leaf in jax.tree.leaves(features))
+            exact = b"".join((head if head.dtype.kind in "iu" else head != 0).tobytes() for head in heads)
+            peers.agree({"the checksum of the features that they make": zlib.crc32(exact)})
         return Arrays(features)
 
-    def of_corpus(self, rows: Corpus) -> Dataset:
-        features = (
-            self._featurized(rows.texts())
-            if self.featurize is not None and rows.kind == "text"
-            else self.encoder.features(self.cache, rows, self.featurizer)
-        )
-        return self.dataset(features, rows.labels, rows.names)
+    def of_corpus(self, rows: Corpus, role: str = "input") -> Dataset:
+        fingerprint = rows.fingerprint() if rows.digest or peers.count() > 1 else ""
+        peers.agree({f"the {role} rows or their order": fingerprint})
+        if self.featurize is not None and rows.kind == "text":
+            features: Features = self._featurized(rows.texts())
+        else:
+            features = self.encoder.features(self.cache, rows, self.featurizer)
+        return self.dataset(features, rows.labels, self._names(rows), fingerprint)
 
     def of_source(self, source: Path | GrainDataset, reading: Reading, role: str) -> Dataset:
         if is_path(source) or not self.raw:
-            return self.of_corpus(read_corpus(self.cache, source, reading, role))
-        return self.dataset(*elements.scan(self.cache, elements.checked(source), role))
+            return self.of_corpus(read_corpus(self.cache, source, self._reading(reading), role), role)
+        features, labels, names = elements.scan(self.cache, elements.checked(source), reading.literal)
+        fingerprint = f"labels with the digest {elements.labels_digest(labels, names)[:12]}"
+        peers.agree({f"the {role} rows": fingerprint})
+        return self.dataset(features, labels, names, fingerprint)
 
-    def of_values(self, values: Any, labels: Sequence[list[Label]]) -> Iterator[Dataset]:
+    def of_values(self, given: Any, labels: Sequence[list[Label]]) -> Iterator[Dataset]:
+        peers.agree({"the count of examples": len(labels)})
+        given = values.examples(given, self._columns)
         if self.featurize is not None or self.raw:
             names = Names()
             ids = Ragged.of(list(map(names, labels)), "int32")
-            yield self.dataset(self._featurized(values), ids, names.labels)
+            peers.agree({"the labels' digest": elements.labels_digest(ids, names.labels)[:12]})
+            yield self.dataset(self._featurized(given), ids, names.labels, "")
             return
-        for group in corpus.in_groups(elements.as_rows(zip(values, labels, strict=True))):
-            yield self.of_corpus(Corpus.of(group, "the input"))
+        for group in corpus.in_groups(elements.as_rows(zip(given, labels, strict=True))):
+            yield self.of_corpus(Corpus.of(group, values.SOURCE))
 
     def of_file(self, path: Path, reading: Reading, labelled: bool) -> Iterator[Dataset]:
         """One process streams the file. Several share one prepared copy, and each reads its part of that."""
-        text = isinstance(self.featurizer, Vocabulary)
-        if jax.process_count() > 1:
+        text, reading = isinstance(self.featurizer, Vocabulary), self._reading(reading)
+        if peers.count() > 1:
             if path == files.STDIN:
                 raise UsageError("several processes cannot share standard input; name a file")
-            yield self.of_corpus(corpus.from_files(self.cache, path, reading, labelled=labelled, text=text))
+            shared = dataclasses.replace(self, cache=shared_cache(self.cache.folder, [path]))
+            yield shared.of_corpus(
+                corpus.from_files(shared.cache, path, reading, labelled=labelled, text=text)
+            )
             return
         rows = formats.read(path, reading, labelled=labelled, text=text)
         for part in files.as_available(rows, 1024) if path == files.STDIN else [rows]:
             for group in corpus.in_groups(part):
-                yield self.of_corpus(Corpus.of(group, str(path)))
+                names = Names(group[0].declared.numbered and not reading.literal)
+                yield self.of_corpus(Corpus.of(group, str(path), names))

@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.data.elements import as_labels
+from hypdist.data import values
 from hypdist.data.rows import Label
 from hypdist.encoders.own import Featurize, OwnCode
 from hypdist.errors import UsageError, require_positive
@@ -18,10 +18,11 @@ from hypdist.inference.loading import Checkpoint, open_run
 from hypdist.inference.ranker import Prediction, Ranker
 from hypdist.model.module import Model
 from hypdist.runs import exports
+from hypdist.sharding import peers
 from hypdist.sharding.mesh import make_mesh
 
 Examples = Any
-"""A list of texts or of a Grain data set's features, or a NumPy or SciPy matrix."""
+"""A list of texts or of a Grain data set's features, or a NumPy or SciPy matrix, or a data frame."""
 
 
 class Classifier:
@@ -47,26 +48,25 @@ class Classifier:
         data set a list of its elements' features.
         """
         require_positive(top_k=top_k)
-        if not (count := _count(texts)):
+        if not (count := values.count(texts)):
             return []
         return list(self._ranker.predict(self._ranker.inputs.of_values(texts, [[]] * count), top_k))
 
     def evaluate(self, texts: Examples, labels: Sequence[object]) -> dict[str, float]:
-        """The metrics of `hypdist eval`. Each entry of `labels` is a label, or a list of them."""
-        if not _count(texts) == len(labels) > 0:
-            raise UsageError(f"evaluate needs a label for each text, not {len(labels)} for {_count(texts)}")
-        return self._ranker.evaluate(self._ranker.inputs.of_values(texts, list(map(as_labels, labels))))
+        """The metrics of `hypdist eval`.
+
+        Each entry of `labels` is a label, or a list of them that may be filled up with −1. It may also be a
+        matrix of 0 and 1, dense or sparse, with a column for each of `self.labels`.
+        """
+        if not (count := values.count(texts)) == (given := values.count(labels)) > 0:
+            raise UsageError(f"evaluate needs a label for each text, not {given} for {count}")
+        lists = values.label_lists(labels, self._ranker.record.classes)
+        return self._ranker.evaluate(self._ranker.inputs.of_values(texts, lists))
 
     def export(self, out: Path | str) -> None:
-        """Writes the model into a new local folder, which `load` opens without Orbax."""
-        with jax.set_mesh(self._ranker.mesh):
-            exports.write(Path(out), self._ranker.record, self.model)
-
-
-def _count(texts: Examples) -> int:
-    if isinstance(texts, str):
-        raise UsageError("expected a list of texts; put this one in a list")
-    return texts.shape[0] if hasattr(texts, "shape") else len(texts)
+        """Writes the model into a new or empty folder, which `load` opens without Orbax."""
+        with peers.together(), jax.set_mesh(self._ranker.mesh):
+            exports.write(out, self._ranker.record, self.model)
 
 
 def load(
@@ -86,4 +86,5 @@ def load(
         checkpoint: "latest", "best", or a step.
     """
     own = OwnCode(encoder, featurize)
-    return Classifier(open_run(run_dir, make_mesh() if mesh is None else mesh, own, checkpoint))
+    with peers.together():
+        return Classifier(open_run(run_dir, make_mesh() if mesh is None else mesh, own, checkpoint))

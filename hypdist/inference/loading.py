@@ -9,7 +9,8 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.data.cache import Cache
+from hypdist.data.cache import Cache, digest
+from hypdist.data.corpus import stored_names
 from hypdist.encoders.inputs import Inputs
 from hypdist.encoders.own import OwnCode
 from hypdist.errors import UsageError
@@ -19,7 +20,7 @@ from hypdist.runs import exports
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.processes import on_leader
+from hypdist.sharding.peers import agree, count, on_leader
 
 Checkpoint = Literal["latest", "best"] | int
 
@@ -41,7 +42,12 @@ def open_head(run_dir: Path | str, mesh: Mesh, checkpoint: Checkpoint) -> Ranker
 
 
 def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoint: Checkpoint) -> Ranker:
-    exported, mesh = folder.weights.exists(), with_auto_axes(mesh)
+    exported, mesh = folder.is_export, with_auto_axes(mesh)
+    labels = digest(stored_names(record.classes.labels))[:12] if count() > 1 else None
+    agree(
+        record.spec.settings()
+        | {"labels": labels, "checkpoint": checkpoint, "export": exported and folder.checksum()}
+    )
     if exported and checkpoint != "latest":
         raise UsageError(
             f"checkpoint {checkpoint} has no effect: {folder.path} is an export, with one set of weights. "

@@ -28,36 +28,39 @@ class Metrics:
         self._classes, self._hierarchy = classes, hierarchy
         self._ratios: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
         self._counts = collections.Counter({"examples": 0, "unseen_labels": 0, "unlabelled": 0})
+        self.knows_no_label = True
 
     def add(self, dataset: Dataset, rows: np.ndarray, ranked: np.ndarray) -> None:
         """`ranked` has the best class ids for each of these rows of `dataset`, which all have a label."""
-        sizes = dataset.labels.lengths(rows)
-        names = dataset.labels.padded(rows, sizes.max(), -1)
-        given = names >= 0
-        labels = np.where(given, dataset.class_ids[names], -1)
+        sizes, (owners, entries) = dataset.labels.lengths(rows), dataset.labels.entries(rows)
+        names = dataset.labels.values[entries]
+        labels = dataset.class_ids[names]
         known = self._classes.counts is not None
         counts = np.where(labels >= 0, 1 if self._classes.counts is None else self._classes.counts[labels], 0)
         labels[counts == 0] = -1
-        self._counts.update(examples=len(rows), unseen_labels=int(np.sum(given & (labels < 0))))
-        matches = labels[:, :, None] == ranked[:, None, :]
-        rank = np.where(matches.any(axis=2), matches.argmax(axis=2), np.inf)  # Of each label, from 0.
+        self._counts.update(examples=len(rows), unseen_labels=int(np.sum(labels < 0)))
+        self.knows_no_label &= bool((labels < 0).all())
+        matches = labels[:, None] == ranked[owners]
+        rank = np.where(matches.any(axis=1), matches.argmax(axis=1), np.inf)  # Of each label, from 0.
+        weights = inverse_propensity(counts, max(self._classes.rows, 3))
+        heaviest = weights[np.lexsort((-weights, owners))]
+        places = entries - dataset.labels.starts[rows][owners]
 
         for k in RANKS:
             hits = rank < k
             ideal = np.cumsum(1 / np.log2(np.arange(k) + 2))[np.minimum(sizes, k) - 1]
             self._ratios[f"p@{k}"] += hits.sum() / k, len(rows)
-            self._ratios[f"r@{k}"] += np.sum(hits.sum(axis=1) / sizes), len(rows)
-            self._ratios[f"ndcg@{k}"] += np.sum(hits / np.log2(rank + 2) / ideal[:, None]), len(rows)
+            self._ratios[f"r@{k}"] += np.sum(np.bincount(owners, hits) / sizes), len(rows)
+            self._ratios[f"ndcg@{k}"] += np.sum(hits / np.log2(rank + 2) / ideal[owners]), len(rows)
             if known:
-                weights = given * inverse_propensity(counts, max(self._classes.rows, 3))
-                self._ratios[f"psp@{k}"] += np.sum(hits * weights), np.sort(weights)[:, -k:].sum()
+                self._ratios[f"psp@{k}"] += np.sum(hits * weights), heaviest[places < k].sum()
         for name, (low, high) in _FREQUENCIES.items() if known else ():
             among = (low <= counts) & (counts < high)
-            self._ratios[f"accuracy/{name}"] += np.sum(among & (rank < sizes[:, None])), among.sum()
+            self._ratios[f"accuracy/{name}"] += np.sum(among & (rank < sizes[owners])), among.sum()
         if self._hierarchy is not None:
-            wrong = rank.min(axis=1) > 0
-            owners, columns = np.nonzero(given[wrong])
-            truths = self._hierarchy.nodes(dataset.names[i] for i in names[wrong][owners, columns])
+            wrong = np.bincount(owners, rank == 0) == 0
+            truths = self._hierarchy.nodes(dataset.names[i] for i in names[wrong[owners]])
+            owners = (np.cumsum(wrong) - 1)[owners[wrong[owners]]]
             guesses = self._hierarchy.nodes(self._classes.labels[i] for i in ranked[wrong, 0])[owners]
             placed, nearest = (truths >= 0) & (guesses >= 0), np.full(wrong.sum(), np.inf)
             np.minimum.at(nearest, owners[placed], self._hierarchy.distances(truths[placed], guesses[placed]))

@@ -20,12 +20,15 @@ from hypdist.data.rows import Label
 from hypdist.encoders.bag import sharded_bag
 from hypdist.encoders.inputs import Inputs
 from hypdist.encoders.sums import sums
+from hypdist.errors import UsageError
 from hypdist.inference.metrics import RANKS, Metrics
 from hypdist.losses import top_k
 from hypdist.model.module import Model
 from hypdist.runs.record import Record
 from hypdist.sharding.layout import round_up
+from hypdist.sharding.peers import agree
 from hypdist.sharding.processes import Share, to_devices
+from hypdist.terminal import warn
 
 _Arguments = tuple[nnx.GraphDef, int, bool, nnx.State, EncoderInput]
 
@@ -46,6 +49,7 @@ class Ranker:
     mesh: Mesh
 
     def predict(self, datasets: Iterable[Dataset], k: int) -> Iterator[Prediction]:
+        agree({"top_k": k})
         for dataset in datasets:
             for _, scores, ids in self._rank(dataset, k, probabilities=True):
                 for row, probabilities in zip(ids.tolist(), scores.tolist(), strict=True):
@@ -57,13 +61,21 @@ class Ranker:
             metrics.skip(dataset.unlabelled)
             for rows, _, ids in self._rank(dataset, max(RANKS), probabilities=False):
                 metrics.add(dataset, rows, ids)
-        return metrics.result()
+        result = metrics.result()
+        if metrics.knows_no_label:
+            warn("training saw none of the labels that are evaluated; check their column and their spelling")
+        return result
 
     def _rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
         """Each batch's rows, scores and class ids."""
         for rows, arguments in self._batches(dataset, k, probabilities):
             with jax.set_mesh(self.mesh):
                 scores, ids = jax.device_get(_rank_batch(*arguments))
+            if not (finite := np.isfinite(scores[: len(rows)]).all(axis=1)).all() and probabilities:
+                raise UsageError(
+                    f"the scores of example {rows[finite.argmin()] + 1} of a group of {len(dataset)} are not "
+                    "finite; look for huge or missing values among its features"
+                )
             yield rows, scores[: len(rows)], ids[: len(rows)]
 
     def trace_evaluation(self, dataset: Dataset) -> jax.stages.Traced:

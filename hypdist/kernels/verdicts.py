@@ -18,7 +18,7 @@ import jax
 from hypdist import __version__
 from hypdist.folders import default_cache
 from hypdist.kernels.job import Job
-from hypdist.sharding.processes import on_leader
+from hypdist.sharding import peers
 
 
 class Verdict(NamedTuple):
@@ -70,11 +70,15 @@ def reached(job: Job, trial: Callable[[], Verdict]) -> Verdict:
     def decide() -> Verdict:
         return _through_cache(job, trial, cache, afresh)
 
+    if job.shared and peers.count() == 1:
+        return noted(
+            Verdict(False, "the processes can agree on a trial only after jax.distributed.initialize")
+        )
     if afresh or job not in _known:
         # The caller is being traced, perhaps under a mesh. Neither reaches a new thread.
         with ThreadPoolExecutor(1) as thread:
             _known[job] = Verdict(
-                *(thread.submit(on_leader, decide) if job.shared else thread.submit(decide)).result()
+                *(thread.submit(peers.on_leader, decide) if job.shared else thread.submit(decide)).result()
             )
     return noted(_known[job])
 

@@ -47,6 +47,14 @@ class LossSpec(Part):
         """The streamed loss of a batch, not yet run: the step may update the head while it runs."""
         raise NotImplementedError
 
+    def in_parts(self, owners: Array, labels: Array, rows: int) -> tuple[Array, Array, Array]:
+        """Where a row's labels are cut into parts: owners, labels and weights whose losses sum to the row's.
+
+        The first `rows` are the batch's own. This holds for any loss that is a mean over a row's labels.
+        """
+        counts = jnp.sum(labels >= 0, axis=1)
+        return owners, labels, counts / jnp.maximum(jax.ops.segment_sum(counts, owners, rows), 1)[owners]
+
     def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:
         """Of each row's best classes `ids`, given their unscaled logits."""
         raise NotImplementedError
@@ -97,6 +105,15 @@ class BinarySpec(LossSpec):
             logit_bias=self.logit_bias(given.inputs[0]),
             precision=self.precision,
             implementation=given.implementation,
+        )
+
+    def in_parts(self, owners: Array, labels: Array, rows: int) -> tuple[Array, Array, Array]:
+        """Each further part scores the negatives again, so the loss of no labels is taken off for it."""
+        weights = (labels[:, 0] >= 0).astype(jnp.float32)
+        return (
+            jnp.concatenate([owners, owners[rows:]]),
+            jnp.concatenate([labels, jnp.full_like(labels[rows:], -1)]),
+            jnp.concatenate([weights, -weights[rows:]]),
         )
 
     def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:

@@ -16,8 +16,9 @@ from matplotlib.figure import Figure
 from hypdist.errors import UsageError
 from hypdist.inference.ranker import Ranker
 from hypdist.plots import curves, disk
-from hypdist.runs.folder import RunFolder, replace
-from hypdist.sharding.processes import on_leader
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.places import make_folder, place, replace
+from hypdist.sharding.peers import on_leader
 from hypdist.terminal import console
 
 _PLAIN_TEXT: Any = {
@@ -45,13 +46,13 @@ def save_pictures(
     folder = RunFolder(run_dir)
     folder.read()  # Names what is wrong with a folder that is no run.
     pictures: dict[str, Callable[[], Figure]] = {}
-    if lines := folder.logged():
+    if lines := folder.comparable():
         pictures["curves"] = functools.partial(curves.draw, lines)
     if lines and not folder.latest_step():
         console().print(f"{folder.path} has no checkpoint yet, so its classes are not drawn")
     else:
         pictures["classes"] = functools.partial(disk.draw, ranker())
-    target = folder.path / "plots" if out is None else RunFolder(out).path
+    target = folder.path / "plots" if out is None else place(out)
     for name, draw in pictures.items():
         on_leader(functools.partial(_write, path := target / f"{name}.{kind}", rendered(draw, kind)))
         yield path
@@ -59,7 +60,7 @@ def save_pictures(
 
 def _write(path: epath.Path, content: bytes) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         replace(path, content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; choose another --out") from None

@@ -17,12 +17,16 @@ from orbax.checkpoint import v1 as ocp
 from hypdist.errors import DivergedError, UsageError
 from hypdist.model.blueprint import Arrays, Blueprint, arrays_of
 from hypdist.runs.folder import RunFolder
-from hypdist.sharding.processes import from_each, is_leader, on_leader
+from hypdist.runs.places import make_folder, names_in, remove
+from hypdist.runs.unmerged import readable
+from hypdist.sharding.peers import from_each, is_leader, on_leader
 from hypdist.terminal import console
 
 policies = ocp.training.preservation_policies
 
 _CHUNK, _LARGE = 2**24, 2**28
+
+_SLOWEST_BYTES_A_SECOND = 10**7
 
 
 class DamagedError(UsageError):
@@ -58,6 +62,8 @@ def chunk_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
 
 def _saving(arrays: Arrays) -> ocp.Context:
     context = ocp.Context()
+    size = sum(x.size * x.dtype.itemsize for x in arrays.values())
+    context.asynchronous.timeout_secs += size // _SLOWEST_BYTES_A_SECOND
     options = context.array.saving
     options.use_compression = False  # Weights hardly shrink, and compressing holds a second copy.
     options.scoped_storage_options_creator = lambda _, x: options.StorageOptions(
@@ -91,6 +97,7 @@ class Saver:
         self.wait()
         if not finite:
             raise DivergedError(f"a weight is not finite after step {step}")
+        self._folder.require_claim()
         try:
             path = _path(self._folder, step)
             with _saving(arrays):
@@ -128,15 +135,15 @@ class Saver:
         with folder.writing():
             for checkpoint, keep in zip(found, kept, strict=True):
                 if not keep:
-                    _retire(folder, checkpoint.step).rmtree()
+                    remove(_retire(folder, checkpoint.step))
 
     def _remove_unfinished(self) -> None:
         with self._folder.writing():
-            self._folder.checkpoints.mkdir(exist_ok=True)
+            make_folder(self._folder.checkpoints)
             whole = set(map(str, self._folder.steps()))
-            for path in self._folder.checkpoints.iterdir():
-                if path.name not in whole and re.fullmatch(r"\d+(\..*tmp.*)?", path.name):
-                    path.rmtree()
+            for name in names_in(self._folder.checkpoints):
+                if name not in whole and re.fullmatch(r"\d+(\..*tmp.*)?", name):
+                    remove(self._folder.checkpoints / name)
 
 
 def _retire(folder: RunFolder, step: int) -> epath.Path:
@@ -149,7 +156,7 @@ def _retire(folder: RunFolder, step: int) -> epath.Path:
 
 def _rename(folder: RunFolder, step: int, suffix: str) -> epath.Path:
     path = _path(folder, step)
-    (target := path.with_name(f"{step}.{suffix}")).rmtree(missing_ok=True)
+    remove(target := path.with_name(f"{step}.{suffix}"))
     return path.rename(target)
 
 
@@ -161,19 +168,19 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
     context.pytree.loading.partial_load = True
     context.memory.read_concurrent_bytes = _LARGE + max(map(_shard_bytes, shapes.values()))
     # Without Orbax's barrier, a process that alone meets a damaged shard can still tell the others.
-    context.multiprocessing.active_processes = {jax.process_index()}
-    context.multiprocessing.primary_host = jax.process_index()
+    context.multiprocessing.primary_host = here = ocp.multihost.process_index()  # Not JAX's, on a TPU pod.
+    context.multiprocessing.active_processes = {here}
     try:
-        with context:
-            saved = ocp.metadata(path)
+        with context, readable(path) as source:
+            saved = ocp.metadata(source)
             # Orbax would cut or pad any axis without a word.
             mismatch = blueprint.mismatch({name: tuple(x.shape) for name, x in saved.metadata.items()})
-            arrays = {} if mismatch else ocp.load(path, shapes)
+            arrays = {} if mismatch else ocp.load(source, shapes)
     except Exception as error:
         cause = _cause(error)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
             raise
-    if from_each(cause is not None).any():
+    if any(from_each(cause is not None)):
         raise DamagedError(f"cannot read {path}: {cause or 'another process found it damaged'}")
     if mismatch:
         raise UsageError(f"{path} {mismatch}")

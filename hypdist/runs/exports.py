@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,35 +18,51 @@ from hypdist.errors import UsageError
 from hypdist.model.blueprint import Blueprint, arrays_of
 from hypdist.model.module import Model
 from hypdist.runs.folder import RunFolder
+from hypdist.runs.places import is_vacant, place, staged
 from hypdist.runs.record import Record
-from hypdist.sharding.processes import on_leader
+from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.sharding.table import unpadded
 
 
-def write(out: Path, record: Record, model: Model) -> None:
-    weights = unpadded(model, arrays_of(nnx.state(model)))
+def write(out: Path | str, record: Record, model: Model) -> None:
+    target = place(out)
+
+    def require_vacant() -> None:
+        if not is_vacant(target):
+            raise UsageError(f"{target} exists already; export into a new or empty folder")
 
     def write_files() -> None:
-        if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-            raise UsageError(f"{out} exists already; export into a new or empty folder")
         try:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=out.absolute().parent) as scratch:
-                folder = RunFolder(Path(scratch) / "export")
-                folder.write(record)
+            with staged(target, last="config.json") as scratch:  # Without that file it is no export.
+                folder = RunFolder(scratch)
                 arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
                 safetensors.numpy.save_file(arrays, folder.weights)
+                folder.write(record, checksum=_checksum(Path(folder.weights)))
                 shutil.copymode(folder.path / "config.json", folder.weights)  # It is made private.
-                folder.path.replace(out.absolute())
+                require_vacant()
         except (OSError, safetensors.SafetensorError) as error:
-            raise UsageError(f"cannot write {out}: {error}") from None
+            raise UsageError(f"cannot write {target}: {error}") from None
 
+    on_leader(require_vacant)
+    weights = unpadded(model, arrays_of(nnx.state(model)), keep=is_leader())
     on_leader(write_files)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read(folder: RunFolder, blueprint: Blueprint) -> nnx.State:
     try:
-        saved = safetensors.numpy.load_file(folder.weights)
+        with contextlib.ExitStack() as stack:
+            path = Path(folder.weights)
+            if not folder.local:
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "weights"
+                folder.weights.copy(path)
+            saved = safetensors.numpy.load_file(path)
+            if (expected := folder.checksum()) and expected != _checksum(path):
+                raise UsageError(f"{folder.weights} is not what was exported; copy or export it again")
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot read {folder.weights}: {error}") from None
     saved = {f"model.{name}": array for name, array in saved.items()}

@@ -1,4 +1,4 @@
-"""The files of a run or an export. Like Orbax, it uses etils.epath, so it may be in a bucket."""
+"""The files of a run or an export."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from etils import epath
 
 from hypdist import __version__
 from hypdist.choices import Json
@@ -22,18 +20,22 @@ from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
 from hypdist.errors import UsageError
 from hypdist.runs.migrations import FORMAT, upgraded
+from hypdist.runs.places import is_local, make_folder, names_in, place, replace, require_usable_by_orbax
 from hypdist.runs.record import Origin, Record
 from hypdist.runs.spec import RunSpec, joined
 
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "grain")
 
+ROWS = "valid_rows"
+"""In a line of scores: which rows they are of."""
+
 
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
-        # pathlib makes gs:/bucket of gs://bucket.
-        name = re.sub(r"^(gs|s3|az):/+", r"\1://", str(path))
-        self.local = not re.match(r"\w+://", name)
-        self.path = epath.Path(name)
+        self.path = place(path)
+        self.local = is_local(self.path)
+        self.require_claim: Callable[[], None] = lambda: None
+        """Raises if another run has taken the folder over. `locked` sets it."""
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.repeat = self.path / "repeat.toml"
@@ -44,6 +46,7 @@ class RunFolder:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         try:
+            self.require_claim()
             yield
         except OSError as error:
             raise UsageError(
@@ -56,32 +59,56 @@ class RunFolder:
 
     def steps(self) -> list[int]:
         """Those with a whole checkpoint. Orbax renames a local one when it is whole, and marks any other."""
-        found = self.checkpoints.iterdir() if self.checkpoints.is_dir() else []
-        whole = (path for path in found if self.local or (path / "commit_success.txt").exists())
-        return sorted(int(path.name) for path in whole if path.name.isdecimal())
+        names = filter(str.isdecimal, names_in(self.checkpoints))
+        return sorted(
+            int(n) for n in names if self.local or (self.checkpoints / n / "commit_success.txt").exists()
+        )
+
+    @property
+    def is_export(self) -> bool:
+        return self.weights.exists() and not self.steps()
 
     def latest_step(self) -> int:
         """The step of the newest checkpoint, or 0."""
         return max(self.steps(), default=0)
 
-    def logged(self) -> list[dict[str, float]]:
+    def logged(self) -> list[dict[str, Json]]:
         """The lines of metrics.jsonl, but for any that a crash cut short."""
         lines = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with contextlib.suppress(ValueError):
-                lines.append(json.loads(line))
+        for number, text in enumerate(
+            self.metrics.read_bytes().splitlines() if self.metrics.exists() else [], 1
+        ):
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            figures = (
+                [value for name, value in line.items() if name != ROWS] if isinstance(line, dict) else [None]
+            )
+            if not all(isinstance(value, int | float) for value in figures) or "step" not in line:
+                raise UsageError(
+                    f"{self.metrics}, line {number}: expected a step, and numbers; remove this line"
+                )
+            lines.append(line)
         return lines
 
-    def validation(self, step: int) -> dict[str, float]:
-        """The scores that were last logged for this step, if any."""
+    def comparable(self) -> list[dict[str, Json]]:
+        """`logged` by step, with the scores of only the rows that were validated on last."""
+        lines = self.logged()
+        rows = next((line.get(ROWS) for line in reversed(lines) if "valid/p@1" in line), None)
+        kept = (line for line in lines if "valid/p@1" not in line or line.get(ROWS) == rows)
+        return sorted(kept, key=lambda line: line["step"])
+
+    def validation(self, step: int, rows: str | None = None) -> dict[str, float]:
+        """The scores that were last logged for this step, if any: on these `rows`, if they are given."""
         lines = [line for line in self.logged() if line["step"] == step and "valid/p@1" in line]
-        last = lines[-1] if lines else {}
+        last = next((line for line in reversed(lines) if rows in (None, line.get(ROWS))), {})
         return {name.removeprefix("valid/"): value for name, value in last.items() if "/" in name}
 
     def scores(self) -> dict[int, float]:
         """Each checkpoint's validation p@1, or without validation minus its loss."""
         steps = set(self.steps())
-        lines = [line for line in self.logged() if line["step"] in steps]
+        lines = [line for line in self.comparable() if line["step"] in steps]
         validated = {int(line["step"]): line["valid/p@1"] for line in lines if "valid/p@1" in line}
         return validated or {int(line["step"]): -line["loss"] for line in lines if "loss" in line}
 
@@ -121,11 +148,14 @@ class RunFolder:
             counts and np.array(counts["classes"]),
             counts["rows"] if counts else 0,
         )
-        featurizer, hierarchy = features and featurizers.restored(features), edges and Hierarchy.of(edges)
+        featurizer, hierarchy = (
+            features and featurizers.restored(features),
+            edges and Hierarchy.of(edges).direct(),
+        )
         return Record(spec, classes, featurizer, hierarchy, origin, header.get("backend"))
 
-    def write(self, record: Record, repeat: str | None = None) -> None:
-        """`repeat` is kept only by a run that has had such a file from its first step."""
+    def write(self, record: Record, repeat: str | None = None, checksum: str | None = None) -> None:
+        """Only a run that had `repeat` from its first step keeps it. An export has a `checksum`."""
         classes = record.classes
         header = {
             "hypdist_format": FORMAT,
@@ -133,7 +163,7 @@ class RunFolder:
             "origin": dataclasses.asdict(record.origin),
             "backend": record.backend,
             "versions": {"hypdist": __version__} | versions(),
-        }
+        } | ({"weights_sha256": checksum} if checksum else {})
         files: dict[str, Json] = {
             "config": header,
             "labels": stored_names(classes.labels),
@@ -144,16 +174,21 @@ class RunFolder:
             "hierarchy": record.hierarchy and record.hierarchy.edges(),
         }
         with self.writing():
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path)
             for name, content in files.items():
                 text = json.dumps(content, indent=1 if name == "config" else None, ensure_ascii=False)
                 replace(self.path / f"{name}.json", text.encode(errors="backslashreplace"))
             if repeat and (self.repeat.exists() or not self.latest_step()):
                 replace(self.repeat, repeat.encode(errors="backslashreplace"))
 
+    def checksum(self) -> str | None:
+        return self._read_json("config.json").get("weights_sha256")
+
     def saved(self) -> Record | None:
         """The run that can be resumed here, if any. Raises if the folder holds something else."""
+        require_usable_by_orbax(self.path)
         if self.latest_step():
+            self.logged()
             return self.read()
         if self.weights.exists():
             raise UsageError(f"{self.path} holds an exported model; choose another --out")
@@ -163,13 +198,6 @@ class RunFolder:
         if taken and not ("config.json" in taken and "hypdist_format" in self._read_json("config.json")):
             raise UsageError(f"{self.path} has a {taken[0]} that is not hypdist's; choose another --out")
         return None
-
-
-def replace(path: epath.Path | Path, content: bytes) -> None:
-    """Replaces the file in one step, so that a crash leaves the old one."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
 
 
 def versions() -> dict[str, str]:

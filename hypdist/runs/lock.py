@@ -1,4 +1,8 @@
-"""Keeps a second run out of a folder that is in use, in ways that end with the process that holds it."""
+"""Keeps a second run out of a folder that is in use, in ways that end with the process that holds it.
+
+A file lock may hold on one host only, or nowhere. So there is also a lease: a file that its holder keeps
+changing, and that a newcomer watches for three beats. No clocks are compared.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +13,38 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 
 import filelock
 
 from hypdist.errors import UsageError
+from hypdist.folders import this_machine
 from hypdist.runs.folder import RunFolder
+from hypdist.runs.places import make_folder, names_in
 
 BEAT_SECONDS = 5.0
 
 
 @contextlib.contextmanager
-def locked(folder: RunFolder) -> Iterator[None]:
-    """The system's file lock where there is one, and a lease elsewhere: in buckets, and on some Lustre."""
+def locked(folder: RunFolder) -> Iterator[str]:
+    """Gives the lease's token."""
     with contextlib.ExitStack() as stack:
         with folder.writing():
-            folder.path.mkdir(parents=True, exist_ok=True)
-            if not (folder.local and _file_lock(folder, stack)):
-                stack.enter_context(_lease(folder))
-        yield
+            make_folder(folder.path)
+            here = this_machine() if folder.local and _file_lock(folder, stack) else "nowhere"
+            lease = stack.enter_context(_Lease(folder, here))
+        yield lease.token
+
+
+def require_shared(folder: RunFolder, token: str) -> None:
+    """For the run's other processes. A network's file system may be slow to show them the lease."""
+    deadline = time.monotonic() + 2 * BEAT_SECONDS
+    while "lease" not in names_in(folder.path) or not (_read(folder) or "").startswith(token):
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"{folder.path} here is not the folder that process 0 writes; all hosts must share --out"
+            )
+        time.sleep(0.2)
 
 
 def _in_use(folder: RunFolder) -> UsageError:
@@ -40,40 +58,91 @@ def _file_lock(folder: RunFolder, stack: contextlib.ExitStack) -> bool:
     except filelock.Timeout:
         raise _in_use(folder) from None
     except OSError as error:
-        if error.errno != errno.ENOSYS:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
         return False
     return True
 
 
-@contextlib.contextmanager
-def _lease(folder: RunFolder) -> Iterator[None]:
-    """The holder keeps changing a file. A newcomer watches it for three beats, so no clocks are compared."""
-    path, token, done = folder.path / "lease", uuid.uuid4().hex, threading.Event()
-
-    def read() -> str:
-        return path.read_text() if path.exists() else "free"
-
-    def beat() -> None:
-        for count in itertools.count():
-            with contextlib.suppress(OSError):  # The run's own writes report a lasting fault.
-                path.write_text(f"{token} {count}")
-            if done.wait(BEAT_SECONDS):
-                return
-
-    if (seen := read()) != "free":
-        time.sleep(3 * BEAT_SECONDS)
-        if read() not in (seen, "free"):
-            raise _in_use(folder)
-    path.write_text(token)
-    time.sleep(BEAT_SECONDS / 5)  # Of two that start together, the later writer stays.
-    if read() != token:
-        raise _in_use(folder)
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
+def _read(folder: RunFolder) -> str | None:
     try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        path.unlink(missing_ok=True)
+        return (folder.path / "lease").read_text()
+    except FileNotFoundError:
+        return None
+
+
+class _Lease:
+    """`here` names the machine on which its holder also has the file lock."""
+
+    def __init__(self, folder: RunFolder, here: str) -> None:
+        self._folder, self._path, self._here = folder, folder.path / "lease", here
+        self.token = uuid.uuid4().hex
+        self._beats, self._done, self._renewing = itertools.count(), threading.Event(), threading.Lock()
+        self._renewed, self._lost = time.monotonic(), False
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> _Lease:
+        seen = _read(self._folder)
+        if seen is not None and self._here != "nowhere" and seen.endswith(f" {self._here}"):
+            self._write()  # Its holder is dead, or it would have the lock.
+        elif seen is not None or not self._create():
+            for _ in range(0 if seen is None else 15):
+                time.sleep(BEAT_SECONDS / 5)
+                if _read(self._folder) not in (seen, None):
+                    raise _in_use(self._folder)
+            self._write()
+            time.sleep(BEAT_SECONDS / 5)  # Of two that start together, the later writer stays.
+            if not self._is_ours():
+                raise _in_use(self._folder)
+        self._folder.require_claim = self._require
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        self._folder.require_claim = lambda: None
+        with contextlib.suppress(OSError):
+            if self._is_ours():
+                self._path.unlink()
+
+    def _create(self) -> bool:
+        """A disk lets only one create a file, even over a network."""
+        if self._folder.local:
+            try:
+                Path(self._path).touch(exist_ok=False)
+            except FileExistsError:
+                raise _in_use(self._folder) from None
+            self._write()
+        return self._folder.local
+
+    def _write(self) -> None:
+        text = f"{self.token} {next(self._beats):012} {self._here}"
+        if (
+            self._folder.local and self._is_ours()
+        ):  # In place, so that it is never empty, even on a full disk.
+            with Path(self._path).open("r+", encoding="utf-8") as file:
+                file.write(text)
+        else:
+            self._path.write_text(text)
+        self._renewed = time.monotonic()
+
+    def _is_ours(self) -> bool:
+        return (_read(self._folder) or "").startswith(self.token)
+
+    def _renew(self) -> None:
+        with self._renewing, contextlib.suppress(OSError):  # The run's own writes report a lasting fault.
+            self._lost = self._lost or not self._is_ours()
+            if not self._lost:
+                self._write()
+
+    def _beat(self) -> None:
+        while not self._done.wait(BEAT_SECONDS):
+            self._renew()
+
+    def _require(self) -> None:
+        """A process that was frozen or cut off may find that another has gone on in its place."""
+        if time.monotonic() - self._renewed > 2 * BEAT_SECONDS:
+            self._renew()
+        if self._lost:
+            raise UsageError(f"another run has taken over {self._folder.path}, so this one stops")

@@ -12,7 +12,9 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from hypdist.runs.folder import RunFolder, replace
+from hypdist.choices import Json
+from hypdist.runs.folder import ROWS, RunFolder
+from hypdist.runs.places import make_folder, names_in, replace
 from hypdist.terminal import console, progress
 
 _SHOWN = ("p@1", "p@3", "p@5", "r@5", "ndcg@5", "tree_distance", "examples", "unseen_labels", "unlabelled")
@@ -30,9 +32,10 @@ class Logs(contextlib.ExitStack):
         kept = [line for line in folder.logged() if line["step"] <= start]
         with folder.writing():
             replace(folder.metrics, text := "".join(json.dumps(line) + "\n" for line in kept).encode())
-            folder.events.mkdir(exist_ok=True)
-            for old in folder.events.glob("events.out.*"):
-                old.unlink()
+            make_folder(folder.events)
+            for name in names_in(folder.events):
+                if name.startswith("events.out."):
+                    (folder.events / name).unlink()
             self._local = (
                 folder if folder.local else RunFolder(self.enter_context(tempfile.TemporaryDirectory()))
             )
@@ -53,18 +56,18 @@ class Logs(contextlib.ExitStack):
         with contextlib.suppress(OSError):  # Every write was flushed, so any fault has been reported.
             self._events.close()
 
-    def _write_event(self, line: dict[str, float]) -> None:
+    def _write_event(self, line: dict[str, Json]) -> None:
         values = [
             Summary.Value(tag=name, simple_value=value)
             for name, value in line.items()
-            if name not in ("step", "time")
+            if name not in ("step", "time", ROWS)
         ]
         event = Event(
             step=int(line["step"]), wall_time=line.get("time", time.time()), summary=Summary(value=values)
         )
         self._events.write_event(event)
 
-    def _write(self, step: int, metrics: dict[str, float]) -> None:
+    def _write(self, step: int, metrics: dict[str, Json]) -> None:
         line = {"step": step} | metrics | {"time": round(time.time(), 3)}
         with self._folder.writing():
             with Path(self._local.metrics).open("a", encoding="utf-8") as file:
@@ -84,7 +87,7 @@ class Logs(contextlib.ExitStack):
         speed = f"{metrics['examples_per_second']:,.0f} examples/s"
         self._report(step, f"step {step}/{self._total}  loss {metrics['loss']:.4f}  {speed}")
 
-    def validation(self, step: int, metrics: dict[str, float]) -> None:
-        self._write(step, {f"valid/{name}": value for name, value in metrics.items()})
+    def validation(self, step: int, metrics: dict[str, float], rows: str) -> None:
+        self._write(step, {**{f"valid/{name}": value for name, value in metrics.items()}, ROWS: rows})
         shown = "  ".join(f"{name} {round(metrics[name], 4)}" for name in _SHOWN if name in metrics)
         console().print(f"step {step}  valid: {shown}")

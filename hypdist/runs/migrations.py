@@ -88,7 +88,7 @@ def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
         "chosen": sorted(chosen),
         "ignored": {name: value for name, value in given.items() if name not in kept and value is not None},
         "parent": [config["init_from"]] if config.get("init_from") else [],
-        "reading": reading,
+        "reading": reading | {"literal": True},  # The digest is of the rows as they were read then.
     }
     return {"spec": spec.sections(), "origin": origin, "backend": header.get("backend")}
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from hypdist.cores import usable_cores
@@ -35,11 +36,12 @@ def make_mesh(
             f"add --simulate {size}, or in Python first call hypdist.testing.simulate_devices({size})"
         )
     if len({getattr(device, "slice_index", 0) for device in devices[:size]}) > 1:
-        # jax.make_mesh refuses several slices, as the hosts of a GPU cluster are. Neighbours share `model`.
-        return Mesh(
-            np.reshape(devices[:size], (data, model)), (DATA, MODEL), axis_types=(AxisType.Explicit,) * 2
-        )
-    return jax.make_mesh((data, model), (DATA, MODEL), devices=devices[:size])
+        grid = np.reshape(
+            devices[:size], (data, model)
+        )  # As the hosts of a GPU cluster. Neighbours share `model`.
+    else:  # On a TPU slice, an axis of the mesh may be a part of a physical one.
+        grid = mesh_utils.create_device_mesh((data, model), devices[:size], allow_split_physical_axes=True)
+    return Mesh(grid, (DATA, MODEL), axis_types=(AxisType.Explicit,) * 2)
 
 
 def with_auto_axes(mesh: Mesh) -> Mesh:

@@ -1,20 +1,19 @@
-"""Several processes on one mesh: starting them, and what each of them does."""
+"""Several processes on one mesh: starting them, and the share of a batch that each takes."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
+import importlib.util
+import os
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.typing import ArrayLike
 
 from hypdist.errors import UsageError
-from hypdist.sharding.layout import Result, Tree
+from hypdist.sharding.layout import Tree
+from hypdist.sharding.visible import own_gpus
 
 
 def start(
@@ -23,6 +22,8 @@ def start(
     """Joins the other processes, once. Only `cluster` lets JAX look around for them."""
     if jax.distributed.is_initialized():
         return
+    if cluster == "k8s" and importlib.util.find_spec("kubernetes") is None:
+        raise UsageError("--cluster k8s needs Kubernetes' client; install hypdist's extra k8s")
     # JAX's own service would swallow SIGTERM, which the trainer handles along with Ctrl-C.
     jax.config.update("jax_enable_preemption_service", False)
     local = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]:"))
@@ -39,43 +40,15 @@ def start(
     except (ValueError, KeyError, RuntimeError) as error:
         how = f"--cluster {cluster}" if cluster else f"--coordinator {coordinator}"
         raise UsageError(f"cannot join the other processes with {how}: {error!r:.300}") from None
+    if cluster and (gpus := own_gpus(os.environ)):
+        for platform in ("cuda", "rocm"):
+            jax.config.update(f"jax_{platform}_visible_devices", gpus)
 
 
 def avoid_cached_programs() -> None:
     """On CPUs only the leader finds its programs in JAX's persistent cache, and the first step then hangs."""
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         jax.config.update("jax_enable_compilation_cache", False)
-
-
-def is_leader() -> bool:
-    """The first process writes the run folder's own files, and prints."""
-    return jax.process_index() == 0
-
-
-def on_leader(function: Callable[[], Result]) -> Result:
-    """The leader calls `function` while the rest wait. All get its JSON result, or its `UsageError`."""
-    if jax.process_count() == 1:
-        return function()
-    try:
-        outcome: dict[str, object] = {"result": function() if is_leader() else None}
-    except UsageError as error:
-        outcome = {"error": str(error)}
-    message = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
-    with jax.set_mesh(None):
-        size = multihost_utils.broadcast_one_to_all(np.int32(len(message)))
-        received = multihost_utils.broadcast_one_to_all(np.resize(message, int(size)))
-    outcome = json.loads(received.astype(np.uint8).tobytes())
-    if "error" in outcome:
-        raise UsageError(outcome["error"])
-    return outcome["result"]
-
-
-def from_each(value: ArrayLike) -> np.ndarray:
-    """Every process's value, stacked."""
-    if jax.process_count() == 1:
-        return np.asarray([value])
-    with jax.set_mesh(None):
-        return multihost_utils.process_allgather(np.asarray(value))
 
 
 class Share(NamedTuple):

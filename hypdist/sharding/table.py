@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.experimental import multihost_utils
 from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError, require_positive
 from hypdist.sharding.draws import Draw, class_spec, draw_table
+from hypdist.sharding.gathering import on_host
 from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, spec_of
 from hypdist.sharding.mesh import MODEL
 from hypdist.sharding.rows import NO_ROW, positions, take_rows
@@ -112,13 +112,11 @@ class ShardedTable(nnx.Module):
         for name, old in self.table().items():
             padded = np.zeros(old.shape, old.dtype)
             padded[tuple(map(slice, expected[name]))] = weights[name]
-            getattr(self, name).set_value(jax.device_put(padded, old.sharding if old.committed else None))
-
-
-def on_host(array: Array) -> np.ndarray:
-    """The whole array. If it spans processes, all of them must ask."""
-    whole = array.is_fully_addressable or array.is_fully_replicated
-    return np.asarray(array if whole else multihost_utils.process_allgather(array, tiled=True))
+            if old.is_fully_addressable:
+                new = jax.device_put(padded, old.sharding if old.committed else None)
+            else:  # `device_put` would gather every process's copy on each device, to compare them.
+                new = jax.make_array_from_callback(old.shape, old.sharding, padded.__getitem__)
+            getattr(self, name).set_value(new)
 
 
 def _take(module: ShardedTable, layout: Layout, dim: int, table: Array, ids: Array) -> Array:
@@ -177,9 +175,9 @@ def tables_in(model: nnx.Module) -> dict[tuple[str | int, ...], ShardedTable]:
     return {path: node for path, node in nnx.iter_modules(model) if isinstance(node, ShardedTable)}  # type: ignore[misc]
 
 
-def unpadded(model: nnx.Module, arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
+def unpadded(model: nnx.Module, arrays: Mapping[str, Array], keep: bool = True) -> dict[str, np.ndarray]:
     """Arrays that are named by their dotted paths in `model`, on the host and without its tables' padding."""
-    whole = {name: on_host(array) for name, array in arrays.items()}
+    whole = {name: on_host(array, keep) for name, array in arrays.items()}
     for path, table in tables_in(model).items():
         for parameter in table.class_dims:
             name = ".".join(map(str, (*path, parameter)))

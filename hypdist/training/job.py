@@ -30,24 +30,35 @@ class Job:
     parent: Path | None
     """The run that a new one starts from."""
     books: Bookkeeping
+    cache: Cache
+    """Shared with the processes that prepare along with this one."""
     implementation: Implementation
     repeat: str | None
     """The text of the file that repeats the run."""
 
     @property
     def inputs(self) -> Inputs:
+        """For one process on its own."""
         record, cache = self.record, Cache(self.books.cache)
         return Inputs(record.spec.model.encoder, record.classes, record.featurizer, self.own.featurize, cache)
+
+    @property
+    def _preparing(self) -> Inputs:
+        return dataclasses.replace(self.inputs, cache=self.cache)
 
     def training_data(self) -> Source:
         """This makes the features, which takes time."""
         content = self.rows.content
-        return self.inputs.of_corpus(content).labelled() if isinstance(content, Corpus) else content
+        return (
+            self._preparing.of_corpus(content, "training").labelled()
+            if isinstance(content, Corpus)
+            else content
+        )
 
     def validation_data(self) -> Dataset | None:
         if self.valid is None:
             return None
-        dataset = self.inputs.of_source(self.valid, self.record.origin.reading, "valid")
+        dataset = self._preparing.of_source(self.valid, self.record.origin.reading, "validation")
         if not len(dataset.labelled()):
             raise UsageError(f"no row of {name_of(self.valid)} has a label")
         return dataset

@@ -16,11 +16,14 @@ from hypdist.model.blueprint import Blueprint
 from hypdist.runs.checkpoints import Saver
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.logs import Logs
+from hypdist.runs.places import staged
 from hypdist.runs.record import Bookkeeping
-from hypdist.sharding.processes import Share, is_leader, on_leader, to_devices
+from hypdist.sharding.peers import is_leader
+from hypdist.sharding.processes import Share, to_devices
 from hypdist.terminal import console
 from hypdist.training import signals
 from hypdist.training.step import Report
+from hypdist.training.validation import Scores, Validation
 
 
 def run(
@@ -31,9 +34,10 @@ def run(
     state: nnx.State,
     steps: range,
     stream: Iterator[Batch],
-    evaluate: Callable[[nnx.State], dict[str, float]] | None,
+    validation: Validation | None,
+    earlier: dict[int, Scores],
 ) -> nnx.State:
-    """Takes these steps, counted from 0, or stops at a signal."""
+    """Takes these steps, counted from 0, or stops at a signal. `earlier` scores are logged first."""
     start, total, mesh = steps.start, steps.stop, blueprint.mesh
     saver, window = Saver(folder, blueprint, books.keep_checkpoints), Window()
     previous, profiled, devices = None, books.profiled, len(Share.on(mesh).parts)
@@ -44,16 +48,19 @@ def run(
         stack.callback(saver.wait)
 
         def validate(step: int, state: nnx.State) -> None:
-            scores = evaluate(state) if evaluate else None
-            if logs and scores:
-                logs.validation(step, scores)
+            if validation:
+                scores = validation(blueprint.model(state))
+                if logs:
+                    logs.validation(step, scores, validation.rows)
 
-        if start and start % books.checkpoint_every == 0 and not on_leader(lambda: folder.validation(start)):
-            validate(start, state)
+        for step, scores in earlier.items():
+            if logs and validation and step <= start:
+                logs.validation(step, scores, validation.rows)
         window.restart()
         for step, batch in enumerate(window.timed(stream), start + 1):
             if step in profiled and step == max(profiled.start, start + 1):
-                profiler.enter_context(jax.profiler.trace(str(folder.events)))
+                traces = folder.events if folder.local else profiler.enter_context(staged(folder.events))
+                profiler.enter_context(jax.profiler.trace(str(traces)))
             flags = np.full(devices, max(caught, default=0), np.int32)
             state, report = advance(state, *to_devices(mesh, (batch, flags)))
             # Waiting for the step before keeps the devices one step ahead; more would only queue.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +25,7 @@ from hypdist.errors import UsageError
 from hypdist.parts import Statistics
 from hypdist.runs.record import Record
 from hypdist.runs.spec import RunSpec
+from hypdist.terminal import warn
 
 
 class TrainingRows(NamedTuple):
@@ -50,23 +50,34 @@ def read(
 ) -> TrainingRows:
     """`given` is the classes, if the caller named them."""
     if own.kind == "own" and not is_path(source):
-        rows = _raw_elements(cache, source, given)
+        rows = _raw_elements(cache, source, given, reading.literal)
     elif given is not None:
         raise UsageError("classes= goes with a Grain data set and encoder=, without featurize=")
     else:
-        corpus = read_corpus(cache, source, reading, "train")
+        corpus = read_corpus(cache, source, reading, "training")
         rows = TrainingRows(corpus, Classes.fit(corpus.names, corpus.labels), corpus.digest)
+        _warn_of_twins(rows.classes, corpus.source)
     if not rows.statistics.rows:
         raise UsageError(f"no row of {name_of(source)} has a label; name their column with --label-column")
     return rows
+
+
+def _warn_of_twins(classes: Classes, source: str) -> None:
+    for label in () if isinstance(classes.labels, range) else classes.labels:
+        # 7.0 is what a data frame makes of 7. Codes such as 1.10 beside 1.1 are more often meant.
+        odd = isinstance(label, str) and (label.endswith(".0") or label.startswith("+"))
+        if odd and classes.ids([twin := str(label).removesuffix(".0").removeprefix("+")])[0] >= 0:
+            warn(f"{source} has the labels {twin} and {label}; if they are one class, write them alike")
+            return
 
 
 def name_of(source: Path | GrainDataset) -> str:
     return str(source) if is_path(source) else elements.SOURCE
 
 
-def _raw_elements(cache: Cache, source: GrainDataset, given: int | Sequence[Label] | None) -> TrainingRows:
-    """Its features may be random, so its digest is of labels."""
+def _raw_elements(
+    cache: Cache, source: GrainDataset, given: int | Sequence[Label] | None, literal: bool
+) -> TrainingRows:
     dataset = elements.checked(source)
     if given is not None:
         classes = Classes(range(given) if isinstance(given, int) else elements.as_labels(list(given)))
@@ -75,11 +86,10 @@ def _raw_elements(cache: Cache, source: GrainDataset, given: int | Sequence[Labe
         return TrainingRows(
             elements.Elements(dataset, classes), classes, digest([len(dataset), classes.labels])
         )
-    features, labels, names = elements.scan(cache, dataset, "train")
+    features, labels, names = elements.scan(cache, dataset, literal)
     classes = Classes.fit(names, labels)
-    content = hashlib.sha256(labels.values.tobytes() + labels.starts.tobytes()).hexdigest()
     labelled = Dataset(features, labels, names, classes.ids(names)).labelled()
-    return TrainingRows(labelled, classes, digest([names, content]))
+    return TrainingRows(labelled, classes, elements.labels_digest(labels, names))
 
 
 def featurizer_for(

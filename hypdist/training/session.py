@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Callable
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.data.batches import Dataset, Source, batch_of, batches
-from hypdist.data.cache import digest
+from hypdist.data.batches import Source, batch_of, batches
 from hypdist.encoders.bag import sharded_bag
 from hypdist.errors import DivergedError, UsageError
 from hypdist.inference.loading import open_run
 from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint, frozen_layers
 from hypdist.runs import checkpoints
-from hypdist.runs.lock import locked
-from hypdist.runs.logs import Logs
-from hypdist.sharding.processes import Share, from_each, is_leader, on_leader, to_devices
+from hypdist.runs.lock import locked, require_shared
+from hypdist.sharding.peers import agree, from_each, is_leader, on_leader
+from hypdist.sharding.processes import Share, to_devices
 from hypdist.terminal import console
 from hypdist.training import loop
 from hypdist.training.backends import traced_step
@@ -30,6 +27,7 @@ from hypdist.training.job import Job
 from hypdist.training.programs import Ahead
 from hypdist.training.state import training_blueprint
 from hypdist.training.transfer import transfer
+from hypdist.training.validation import Validation, revisit
 
 
 def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
@@ -41,7 +39,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
             for traced in () if job.saved else blueprint.trace_initial():
                 ahead.compile(traced)
         data, valid = job.training_data(), job.validation_data()
-        _require_same_run_everywhere(job, data, valid)
+        validation = None if valid is None else Validation(job, mesh, valid)
 
         stack.enter_context(jax.set_mesh(mesh))
         batch_size = min(spec.data.batch_size, len(data))
@@ -53,12 +51,14 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         state = None
         if job.parent:
             state, summary = transfer(open_run(job.parent, mesh, job.own), job.parent, record, blueprint)
+            agree({"what they find in --init-from": summary})
             _say(f"starting from {job.parent}; {summary}")
 
-        def claim() -> None:
-            stack.enter_context(locked(folder))
+        def claim() -> str:
+            token = stack.enter_context(locked(folder))
             if not job.saved and folder.latest_step():
                 raise UsageError(f"another run has just written {folder.path}; repeat the command")
+            return token
 
         def ranker(state: nnx.State) -> Ranker:
             return Ranker(blueprint.model(state), record, job.inputs, mesh)
@@ -67,10 +67,12 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
             with contextlib.suppress(checkpoints.DamagedError):
                 finished = ranker(checkpoints.restore(folder, total, blueprint))
                 _say(f"{folder.path} has finished its {total} steps")
-                _revisit(job, finished, valid, claim)
+                revisit(job, finished, validation, claim)
                 return finished
-        on_leader(claim)
+        require_shared(folder, on_leader(claim))
+        from_each(None)
         ahead.compile(step)
+        earlier = validation.missing() if validation else {}  # Before the state takes its memory.
         start, restored = checkpoints.restore_newest(folder, blueprint)
         state = restored or state or blueprint.initial()
         on_leader(lambda: folder.write(record, job.repeat))
@@ -78,13 +80,12 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         if reason:
             _say(reason)
         stream = batches(data, batch_size, share, range(start, total), spec.data.seed)
-        evaluate = None if valid is None else lambda state: ranker(state).evaluate([valid])
         if valid is not None:
             ahead.compile(ranker(state).trace_evaluation(valid))
         ahead.wait()
         try:
             state = loop.run(
-                folder, job.books, blueprint, advance, state, range(start, total), stream, evaluate
+                folder, job.books, blueprint, advance, state, range(start, total), stream, validation, earlier
             )
         except DivergedError as error:
             raise DivergedError(
@@ -98,35 +99,6 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
 def _say(text: str) -> None:
     if is_leader():
         console().print(text)
-
-
-def _revisit(job: Job, finished: Ranker, valid: Dataset | None, claim: Callable[[], None]) -> None:
-    """A finished run may be read-only, so it is written only for new scores or a new hierarchy."""
-    scores, total = {} if valid is None else finished.evaluate([valid]), job.record.spec.schedule.steps
-
-    def note() -> None:
-        trees = [record and record.hierarchy for record in (job.saved, job.record)]
-        old, new = (tree and tree.edges() for tree in trees)
-        logged = job.folder.validation(total)
-        shared = logged.keys() & scores.keys()
-        same = shared and all(math.isclose(logged[name], scores[name], abs_tol=1e-4) for name in shared)
-        if old != new or (scores and not same):
-            claim()
-            job.folder.write(finished.record, job.repeat)
-            if scores:
-                with Logs(job.folder, total, total) as logs:
-                    logs.validation(total, scores)
-
-    on_leader(note)
-
-
-def _require_same_run_everywhere(job: Job, data: Source, valid: Dataset | None) -> None:
-    fingerprint = int(digest([job.record.spec.sections(), job.record.num_features])[:7], 16)
-    facts = from_each(np.array([fingerprint, len(data), len(valid or ())], np.int32))
-    if (facts != facts[0]).any():
-        raise UsageError(
-            "the processes have different data or settings; give each the same files and options"
-        )
 
 
 def _summary(job: Job, data: Source, blueprint: Blueprint) -> str:

@@ -55,6 +55,15 @@ def compiled_step(
         labels: Array = jax.lax.with_sharding_constraint(batch.labels, P())
         model, optimizer, real = both["model"], both["optimizer"], labels[:, 0] >= 0
         spec, bag, touched, sample = model.spec, sharded_bag(model.encoder), {}, None
+        weights, owners, shares = real / jnp.maximum(real.sum(), 1), None, real
+        if batch.overflow is not None:
+            more = jax.lax.with_sharding_constraint(batch.overflow, P())
+            owners, labels, shares = spec.loss.in_parts(
+                jnp.concatenate([jnp.arange(len(real)), more.owners]),
+                jnp.concatenate([labels, more.labels]),
+                len(real),
+            )
+            weights = weights[owners] * shares
         if spec.loss.sampled_classes:
             key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), _SAMPLING), optimizer.step[...])
             sample = sample_classes(key, labels, model.head.num_classes, spec.loss.sampled_classes)
@@ -69,16 +78,18 @@ def compiled_step(
             model: Model, h: Array | None
         ) -> tuple[Array, tuple[Array, Array, Array, Updated | None]]:
             x, radius, capped = model.lifted(model.activations(batch.features) if h is None else h)
+            x = x if owners is None else x[owners]
             call = spec.loss.call(Scoring((model.head, x, labels, model.c()), sample, implementation))
-            weights = real / jnp.maximum(real.sum(), 1)
             if head:
                 loss, updated = update_while_scoring(call, weights, head.tables, head.update)
                 return loss, (updated.losses, radius, capped, updated)
             losses = streamed_losses(*call)
-            return jnp.sum(jnp.where(real, weights * losses, 0)), (losses, radius, capped, None)
+            return jnp.sum(jnp.where(weights != 0, weights * losses, 0)), (losses, radius, capped, None)
 
         with touched_rows(model, optimizer, touched):
-            (grads, d_h), (*figures, updated) = nnx.grad(mean_loss, argnums=(0, 1), has_aux=True)(model, h)
+            (grads, d_h), (losses, *figures, updated) = nnx.grad(mean_loss, argnums=(0, 1), has_aux=True)(
+                model, h
+            )
             optimizer.update(model, grads)
         square = jnp.zeros(())
         if head:
@@ -88,7 +99,8 @@ def compiled_step(
         if bag and embedding and entries:
             square += sums.update(bag, embedding, entries, d_h)
             grads = _without(grads, "encoder", bag)
-        totals = (jnp.sum(jnp.where(real, value, 0)) for value in (1, *figures))
+        loss = jnp.sum(jnp.where(weights != 0, shares * losses, 0))
+        totals = [real.sum(), loss, *(jnp.sum(jnp.where(real, value, 0)) for value in figures)]
         length = jnp.sqrt(square + optax.tree.norm(grads, squared=True))
         return nnx.state(both), Report._make([*totals, length, model.c(), signals.max()])
 

@@ -1,5 +1,6 @@
 import concurrent.futures
 import os
+import threading
 import time
 
 import numpy as np
@@ -49,17 +50,37 @@ def test_chunks_change_nothing(tmp_path, monkeypatch):
     np.testing.assert_equal(prepared(Cache(tmp_path / "parts")), whole)
 
 
-def test_one_builds_while_the_others_wait(cache):
-    builds = []
+def test_hosts_that_build_one_entry_at_once_each_get_a_whole_one(cache):
+    barrier = threading.Barrier(3, timeout=30)
 
-    def build(append):
-        builds.append(append(numbers=np.arange(2)))
-        time.sleep(0.2)
-        append(numbers=np.arange(3))
+    def prepare(host):
+        def build(append, _):
+            for _ in range(2):
+                append(numbers=np.full(2, host))
+                barrier.wait()
+            return host
+
+        return cache.get("key", 1, build)
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(lambda _: cache.get("key", 1, build)[0]["numbers"].tolist(), range(3)))
-    assert found == [[0, 1, 0, 1, 2]] * 3 and len(builds) == 1
+        found = [*pool.map(prepare, range(3)), cache.get("key", 1, None)]
+    assert all(arrays["numbers"].tolist() == [host] * 4 for arrays, host in found)
+
+
+def test_an_entry_outdates_only_those_of_its_own_host(cache, monkeypatch):
+    for host, stamp in ("a", 1), ("b", 2), ("b", 3):
+        monkeypatch.setattr("hypdist.data.cache.this_machine", lambda host=host: host)
+        cache.get("key", stamp, lambda *_, stamp=stamp: stamp)
+    assert [cache.get("key", stamp, lambda *_: "anew")[1] for stamp in (1, 3, 2)] == [1, 3, "anew"]
+
+
+def test_a_build_that_fails_or_has_no_stamp_leaves_nothing(cache):
+    with pytest.raises(
+        ValueError, match=r"one shape and type: after 1 of int8 \(2,\) comes one of int8 \(3,\)"
+    ):
+        cache.get("key", 1, lambda append, _: [append(x=np.ones((1, n), np.int8)) for n in (2, 3)])
+    arrays, _ = cache.get("key", None, lambda append, _: append(x=np.arange(3)))
+    assert arrays["x"].tolist() == [0, 1, 2] and not any(cache.folder.iterdir())
 
 
 def test_a_cache_that_cannot_be_written_names_the_option(tmp_path):

@@ -46,7 +46,7 @@ def test_other_scripts():
         "हिन्दी",
     ]
     vocabulary = Vocabulary.fit(Cache(), corpus("東京都に住む"), 1, 3, 99)
-    assert bag(vocabulary, "明日東京都へ").keys() == {"#東京", "#京都", "#東京都"}
+    assert bag(vocabulary, "明日東京都へ").keys() == {"東", "京", "都", "東 京", "京 都", "東 京 都"}
 
 
 def test_sparse_features_do_not_depend_on_their_units_or_the_size_of_their_ids():

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -237,8 +238,153 @@ def test_texts_to_predict(saved):
     for lines in (["one, two", "three"], ["1 2 3", "4 5:6"], ["title", "text"], ["a, title, b"], []):
         assert texts(saved("\n\n".join(lines))) == lines
     assert texts(saved("text\none, two\n")) == ["one, two"]
+    assert texts(saved("id,text\n1,one\n")) == texts(saved("Friday\nlabel,text\na,one\n")) == ["one"]
     assert texts(saved("label\ttext\n\tone\na\t\n")) == ["one", ""]
     assert texts(saved("a\tb\n"), format="lines") == ["a\tb"]
     for content in ("label;body\na;one\n", "label\na\n"):
         with pytest.raises(ValueError, match="needs 'text'"):
             texts(saved(content))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "call, text, or email",
+        "it\tpurrs",
+        "call,text,email",
+        "class, title, and rank",
+        "label, then ship",
+        "a\rb",
+    ],
+)
+def test_a_plain_line_is_never_taken_for_a_header(saved, first):
+    for lines in ([first, "it purrs", "it barks"], ["it purrs", first, "it barks"]):
+        assert texts(saved("\n".join(lines) + "\n")) == lines
+
+
+def test_what_may_be_a_header_is_refused_or_reported(saved, capsys):
+    with pytest.raises(ValueError, match="line 1: this may be a header or a text; pass --format"):
+        texts(saved("call, text, or email\none, two, or three\n"))
+    with pytest.raises(ValueError, match="--format lines"):
+        texts(saved("cat\tit purrs\ndog\tit barks\n"))
+    assert texts(saved("text\nit purrs\n", "rows.csv")) == ["it purrs"] and not capsys.readouterr().err
+    assert texts(saved("text\nit purrs\n")) == ["it purrs"] and "--format lines" in capsys.readouterr().err
+
+
+def test_each_row_gets_an_answer(saved, capsys):
+    assert texts(saved('text\nit purrs\n""\ntext\n\n', "rows.csv")) == ["it purrs", "", "text"]
+    assert not capsys.readouterr().err
+    for content in ("a\n\nb\n", "id,text\n1,a\n,\n3,b\n", '{"text": "a"}\n\n{"text": "b"}\n'):
+        assert texts(saved(content), keep_blank=True) == ["a", "", "b"]
+    assert texts(saved("a\n\nb\n")) == ["a", "b"]
+    assert "line 2: blank rows get no answer; --keep-blank" in capsys.readouterr().err
+
+
+def test_the_runs_column_numbers_hold_for_a_table_alone(saved):
+    run = {"label_column": "1", "text_column": "2", "inherited": True}
+    for content, name in [
+        ("cat,it purrs\ndog,it barks\n", "rows.txt"),
+        ("cat, it purrs\ndog, it barks\n", "rows.csv"),
+        ("it purrs\nit barks\n", "rows.csv"),
+        ("text,id\nit purrs,1\nit barks,2\n", "rows.csv"),
+        ('{"a": 1, "text": "it purrs"}\n{"a": 1, "text": "it barks"}\n', "rows.txt"),
+    ]:
+        assert texts(saved(content, name), **run) == ["it purrs", "it barks"]
+    assert texts(saved("it purrs, often\n"), **run) == ["it purrs, often"]
+
+
+def test_the_delimiter_of_a_table_with_no_header(saved):
+    numbers = {"label_column": "1", "text_column": "2"}
+    assert read(saved("fruit|food,apple pear\n"), label_separator="|", **numbers) == [
+        (["fruit", "food"], "apple pear")
+    ]
+    assert read(saved("cat,it purrs; often\n"), **numbers) == [(["cat"], "it purrs; often")]
+    assert read(saved('cat,"a;b, c"\n'), **numbers) == [(["cat"], "a;b, c")]
+    for content, message in [
+        ("fruit|food,apple pear\n", "line 1: the columns may be split at the comma or at the bar"),
+        ("cat,it purrs, often\n", "line 1: the text seems to go on after a comma"),
+        ("cat,it purrs,often\ndog,it barks\n", "line 2: expected 3 comma-separated fields and found 2"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(saved(content), **numbers)
+
+
+def test_a_carriage_return_inside_a_text(saved):
+    for content in (
+        "label,text\ncat,it\rpurrs\n",
+        "label\ttext\r\ncat\tit\rpurrs\r\n",
+        "__label__cat it\rpurrs\n",
+    ):
+        assert read(saved(content)) == [(["cat"], "it\rpurrs")]
+    assert read(saved('label,text\rcat,"it\npurrs"\rdog,b\r')) == [(["cat"], "it\npurrs"), (["dog"], "b")]
+    with pytest.raises(ValueError, match="line 1: a carriage return seems to end a row"):
+        read(saved("__label__a one\r__label__b two\n"))
+
+
+@pytest.mark.parametrize(
+    "cell, labels",
+    [
+        (str(["fruit", "it's, é"]), ["fruit", "it's, é"]),
+        (json.dumps(["東", "😀"]), ["東", "😀"]),
+        (str(np.array(["a b", "c"])), ["a b", "c"]),
+        (str([np.str_("a"), np.int64(4)]), ["a", 4]),
+        (str(np.array([3, 14, -1])), [3, 14]),
+        (str(("a",)), ["a"]),
+        ("[]", []),
+        *((text, [text]) for text in ("[bold]", "(0, 10]", "(1)", "[1.5]")),
+    ],
+)
+def test_a_list_that_a_data_frame_wrote_into_a_cell(tmp_path, cell, labels):
+    with (path := tmp_path / "rows.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("label", "text"), (cell, "a")])
+    assert read(path) == [(labels, "a")]
+
+
+def test_lists_that_are_a_label_matrix_or_padded(tmp_path):
+    def labels(column):
+        table = pyarrow.table({"text": ["a"] * len(column), "labels": column})
+        pyarrow.parquet.write_table(table, path := tmp_path / "rows.parquet")
+        return [(row.labels, row.classes) for row in formats.read(path, Reading())]
+
+    assert labels([[0, 0, 1], [1, 1, 0]]) == labels([[0.0, 0, 1], [1, 1, 0]]) == [([2], 3), ([0, 1], 3)]
+    assert labels([[False, True], [True, False]]) == [([1], 2), ([0], 2)]
+    assert labels([[0, 1], [5, -1], [-1, -1], [-1]]) == [
+        ([0, 1], None),
+        ([5], None),
+        ([], None),
+        ([-1], None),
+    ]
+    with pytest.raises(ValueError, match="may also be a matrix of two classes"):
+        labels([[0, 1], [1, 0]])
+
+
+def test_numbers_in_parquet_and_in_numpys_and_scipys_files(tmp_path):
+    x, y = np.float32([[0, 1.5], [2, 0]]), ["a", "b"]
+    for columns in ({"emb": x.tolist(), "id": [7, 8]}, {"id": [7, 8], "f": [0, 2], "g": x[:, 1]}):
+        pyarrow.parquet.write_table(pyarrow.table(columns | {"label": y}), tmp_path / "rows.parquet")
+        np.testing.assert_equal(read(tmp_path / "rows.parquet"), [(["a"], x[0]), (["b"], x[1])])
+    np.testing.assert_equal(read(tmp_path / "rows.parquet", feature_columns=["g", "f"])[0][1], [1.5, 0])
+
+    np.save(tmp_path / "dense.npy", x)
+    np.testing.assert_equal(texts(tmp_path / "dense.npy"), x)
+    with pytest.raises(ValueError, match=r"no labels; save them beside it as dense.labels.npy"):
+        read(tmp_path / "dense.npy")
+    np.save(tmp_path / "dense.labels.npy", y)
+    np.testing.assert_equal(read(tmp_path / "*.npy"), [(["a"], x[0]), (["b"], x[1])])
+
+    scipy.sparse.save_npz(tmp_path / "sparse.npz", scipy.sparse.coo_array(x))
+    scipy.sparse.save_npz(tmp_path / "sparse.labels.npz", scipy.sparse.csc_matrix([[1, 0, 1], [0, 1, 0]]))
+    assert read(tmp_path / "sparse.npz") == [([0, 2], {1: 1.5}), ([1], {0: 2})]
+
+
+def test_tokens_are_joined_and_other_tools_formats_are_named(saved):
+    assert read(saved('{"label": "a", "text": ["it", "purrs"]}')) == [(["a"], "it purrs")]
+    for content, message in [
+        ('{"label": "a", "text": [101, 2054]}', "line 1: text seems to hold token ids"),
+        ("% Made today\n@RELATION pets\n@attribute a numeric\n@data\n1\n", "ARFF"),
+        ("1::2.0,3::1.0 4:1\n", "line 1: .* is a label with a weight"),
+        ("label\ttext\n1::2.0\ta\n", "row 1: '1::2.0' is a label with a weight"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(saved(content))
+    assert read(saved("label\ttext\nstd::map\ta\n")) == [(["std::map"], "a")]

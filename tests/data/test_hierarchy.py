@@ -26,7 +26,7 @@ def test_tables_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     "content, message",
     [
-        ("a,a\n", "cycle: a → a"),
+        ("a,b\nb,a\n", "cycle: . → . → ."),
         ("leaf,a\na,b\nb,c\nc,a\nc,top\n", "cycle: (a → b → c → a|b → c → a → b|c → a → b → c)$"),
         ("child,parent\n,a\n", "line 2: the child is empty"),
         ("parent_id,id\n1,2\n", "line 1: name the hierarchy's columns"),
@@ -71,3 +71,31 @@ def test_tops_are_on_the_highest_level_where_the_labels_part():
     labels = ["cat", "plant", "odd", "life", "stranger"]
     assert tree.tops(labels) == ["animal", "plant", "animal", None, None]
     assert tree.tops(["cat", "a"]) == ["all", "b"]
+
+
+PETS = "cat feline, feline mammal, dog canine, canine mammal"
+
+
+@pytest.mark.parametrize("more", ["", ", cat mammal, dog mammal", ", cat cat, mammal mammal, cat mammal"])
+def test_a_closure_and_a_node_as_its_own_parent_change_no_distance(tmp_path, capsys, more):
+    (path := tmp_path / "tree").write_text((PETS + more).replace(", ", "\n").replace(" ", "\t"))
+    tree = Hierarchy.read(path)
+    assert tree.distances(tree.nodes(["cat"]), tree.nodes(["dog"])).tolist() == [4]
+    assert capsys.readouterr().err == ""
+
+
+def test_only_implied_edges_go():
+    rng = np.random.default_rng(0)
+    reach = edges = np.tril(rng.random((30, 30)) < 0.2, -1)
+    for _ in range(5):
+        reach = reach | reach @ reach
+    direct = Hierarchy.of((str(a), str(b)) for a, b in np.argwhere(edges)).direct().edges()
+    assert {(int(a), int(b)) for a, b in direct if b} == {*map(tuple, np.argwhere(edges & ~(reach @ reach)))}
+
+
+def test_reversed_columns_are_reported(tmp_path, capsys):
+    (path := tmp_path / "tree").write_text(
+        "\n".join(",".join(pair.split()[::-1]) for pair in PETS.split(", "))
+    )
+    Hierarchy.read(path)
+    assert "more roots (2) than leaves (1), so its columns may be reversed" in capsys.readouterr().err

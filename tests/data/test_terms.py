@@ -1,6 +1,7 @@
 """The compiled analysis, against the definition that stored runs were trained with."""
 
 import collections
+import itertools
 import re
 import unicodedata
 
@@ -8,7 +9,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hypdist.data import corpus, featurizers
+from hypdist.data import corpus, featurizers, terms
 from hypdist.data.cache import Cache
 from hypdist.data.rows import Row
 from hypdist.data.terms import Analyzer
@@ -16,22 +17,51 @@ from hypdist.data.terms import Analyzer
 MARKS = "".join(c for c in map(chr, range(0x300, 0x10000)) if unicodedata.category(c)[0] == "M")
 
 
-def defined(text, ngrams, char_ngrams, opening_words, marks):
-    words = re.findall(rf"[\w{MARKS * marks}]+", unicodedata.normalize("NFC", text).lower())
+def words_of(text):
+    """With symbols: each word, and its kind, found one character at a time."""
+
+    def wordy(character):
+        return character.isalnum() or character == "_" or unicodedata.category(character)[0] == "M"
+
+    words, last, text = [], None, f" {text} "
+    for before, here, after in zip(text, text[1:], text[2:], strict=False):
+        category = unicodedata.category(here)[0]
+        sign = here in "-‐‑–" and wordy(before) != wordy(after)
+        kind = "symbol" if sign or category == "S" or here in "#%&*@" else "letters" if wordy(here) else None
+        kind = "syllable" if here.isalnum() and terms.UNSPACED.match(here) else kind
+        if last and (category == "M" or kind == last == "letters"):
+            words[-1][0] += here
+        else:
+            words += [[here, kind, last]] * bool(kind)
+            last = kind
+    return words
+
+
+def defined(text, ngrams, char_ngrams, opening_words, marks, symbols=False):
+    text = unicodedata.normalize("NFC", text).lower()
+    words = spelled = re.findall(rf"[\w{MARKS * marks}]+", text)
+    if symbols:
+        parts = words_of(text)
+        words, spelled = [part[0] for part in parts], [part[0] for part in parts if part[1] == "letters"]
     found = {" ".join(words[i : i + n]) for n in range(1, ngrams + 1) for i in range(len(words) - n + 1)}
     found |= {f"^{word}" for word in words[:opening_words]}
-    for word in (f"<{word}>" for word in words):
+    for n, i in itertools.product((2, 3), range(len(words))) if symbols else ():
+        if [part[1:] for part in parts[i + 1 : i + n]] == [["syllable", "syllable"]] * (n - 1):
+            found.add(" ".join(words[i : i + n]))
+    for word in (f"<{word}>" for word in spelled):
         found |= {f"#{word[i : i + n]}" for n in range(2, char_ngrams + 1) for i in range(len(word) - n + 1)}
     return sorted(found)
 
 
-AWKWARD = st.text("aB _-'\0\n\xa0ΣİßǅΩ²٣é\u0301\u0338=हि東😀𝐀\U000e0100", max_size=12)
+AWKWARD = st.text("aB _-'\0\n\xa0ΣİßǅΩ²٣é\u0301\u0338=हि東京ไที่+#😀𝐀\U000e0100", max_size=12)
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(
     st.lists(AWKWARD | st.text(max_size=20), min_size=1, max_size=5),
-    st.tuples(st.integers(1, 4), st.sampled_from([0, 2, 4, 10]), st.integers(0, 3), st.booleans()),
+    st.tuples(
+        st.integers(1, 4), st.sampled_from([0, 2, 4, 10]), st.integers(0, 3), st.booleans(), st.booleans()
+    ),
 )
 @example(["ΟΔΟΣ ΟΔΟΣ.Α İx", "", "?!"], (2, 4, 1, True))
 @example([""], (2, 4, 1, True))
@@ -61,3 +91,15 @@ def test_many_chunks_give_the_commonest_terms_and_each_rows_features(tmp_path, m
     assert vocabulary.terms == sorted(sorted(counts, key=lambda term: (-counts[term], term))[:50])
     found = [[vocabulary.terms[i] for i in ids] for ids in np.split(bags.ids, bags.weights.starts[1:-1])]
     assert found == [[term for term in row if term in vocabulary.terms] for row in terms]
+
+
+def test_symbols_tell_texts_apart():
+    texts = ["A+", "A-", "B+", "B-", "A", "C", "C++", "C#", "5", "-5", "$5", "5%", "<5", ">5", "👍", "👎"]
+    rows = Analyzer(2, 0, 0, True, True)(texts).rows
+    assert len({row.tobytes() for row in np.split(rows.values, rows.starts[1:-1])}) == len(texts)
+    assert Analyzer(1, 0, 0, True, True)(["non-fat - (raw), ok?"]).terms.to_pylist() == [
+        "fat",
+        "non",
+        "ok",
+        "raw",
+    ]

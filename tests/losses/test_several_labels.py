@@ -2,6 +2,8 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
+from flax import nnx
 
 import hypdist
 from tests.cases import Case, assert_close, linear_head_with_logits, on_mesh, unpadded
@@ -63,3 +65,16 @@ def test_one_bad_label_spoils_only_its_row():
     head, x = linear_head_with_logits([0.0, 0.0]), np.zeros((2, 1))
     losses = jax.jit(hypdist.binary_cross_entropy)(head, x, np.array([[0, 2], [0, 1]]))
     np.testing.assert_allclose(losses, [np.nan, 2 * np.log(2)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("loss", [hypdist.cross_entropy, hypdist.binary_cross_entropy])
+def test_a_label_matrix_is_read_as_one(loss):
+    head, x = hypdist.heads.LinearHead(3, 4, rngs=nnx.Rngs(0)), np.eye(3, dtype=np.float32)
+    marks = np.array([[0, 1, 0, 1], [0, 0, 1, 0], [0, 0, 0, 0]])
+    expected = loss(head, x, ids := np.array([[1, 3, -1, -1], [2, -1, -1, -1], [-1] * 4]))
+    for labels in (marks, marks > 0, marks * 1.0, scipy.sparse.csr_matrix(marks)):
+        np.testing.assert_allclose(loss(head, x, labels), expected, rtol=1e-5)
+    for labels in (marks, ids):
+        np.testing.assert_allclose(jax.jit(loss)(head, x, labels), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="pass a matrix as booleans"):
+        loss(hypdist.heads.LinearHead(3, 2, rngs=nnx.Rngs(0)), x, marks[:, :2])

@@ -6,82 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
-import numpy as np
 import pytest
 
 import hypdist
 from hypdist.cli import main
 from hypdist.runs.folder import RunFolder
-from tests.cases import assert_close
-from tests.small_run import logged, tensorboard, weights, write_rows
+from tests.processes import HYPDIST, PIPES, STEPS, assert_like, ended, succeed, training, wait_for_a_step
+from tests.small_run import logged, write_rows
 from tools import kills, launch
 
 pytestmark = pytest.mark.slow
-
-HYPDIST = [sys.executable, "-m", "hypdist"]
-PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-STEPS = 40
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("processes")
-    write_rows(folder / "train.tsv")
-    write_rows(folder / "valid.tsv", 9, seed=1)
-    with pytest.MonkeyPatch.context() as patch:  # With jax 0.12, a cached step would hang the second run.
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(folder / "compiled"))
-        yield folder
-
-
-def training(folder, out, *more):
-    options = f"--dim 4 --batch-size 8 --steps {STEPS} --log-every 1 --checkpoint-every 20 --negatives 4"
-    files = [
-        "train",
-        str(folder / "train.tsv"),
-        "--valid",
-        str(folder / "valid.tsv"),
-        "--out",
-        str(folder / out),
-    ]
-    return [*files, *options.split(), *more]
-
-
-def ended(processes, timeout=240):
-    """Each process's (status, output, errors)."""
-    try:
-        streams = [process.communicate(timeout=timeout) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return [(process.returncode, *texts) for process, texts in zip(processes, streams, strict=True)]
-
-
-def succeed(processes):
-    results = ended(processes)
-    assert not any(status for status, *_ in results), results
-    return results
-
-
-def wait_for_a_step(run, processes):
-    deadline = time.monotonic() + 240
-    while not RunFolder(run).logged():
-        assert time.monotonic() < deadline and processes[0].poll() is None, ended(processes, 1)
-        time.sleep(0.01)
-
-
-@pytest.fixture(scope="module")
-def alone(folder):
-    main(training(folder, "alone", "--mesh", "1x1"))
-    return folder / "alone"
-
-
-def assert_like(run, alone):
-    for name in ("loss", "valid/p@1"):
-        np.testing.assert_allclose(logged(run, name), logged(alone, name), rtol=1e-3, atol=1e-5)
-    assert tensorboard(run, "loss") == list(range(1, STEPS + 1))
-    assert_close(weights(hypdist.load(run)), weights(hypdist.load(alone)), 1e-4)
 
 
 def test_two_processes_found_by_slurm_follow_one(folder, alone):
@@ -155,7 +90,7 @@ def test_when_one_dies_or_freezes_the_other_exits(folder, victim, number):
     finally:
         processes[victim].kill()
         processes[victim].communicate()
-    assert status < 0 or status > 128  # What tools/slurm.sbatch requeues.
+    assert status < 0 or status > 128
 
 
 def test_killed_runs_end_as_if_left_alone(capsys):

@@ -105,7 +105,7 @@ def test_new_validation_rows_and_a_new_hierarchy_take_effect_on_a_finished_run(w
     for count in (9, 9, 10):
         valid = write_rows(tmp_path / "valid.tsv", count)
         hypdist.train(dataclasses.replace(settings, valid=valid, hierarchy=tmp_path / "tree"))
-    assert logged(settings.out, "valid/examples") == [(12, 9), (12, 10)]
+    assert logged(settings.out, "valid/examples") == [(step, rows) for rows in (9, 10) for step in (4, 8, 12)]
     assert logged(settings.out, "loss") == logged(whole[0].out, "loss")
     assert ("001", "top") in RunFolder(settings.out).read().hierarchy.edges()
 

@@ -20,7 +20,8 @@ from hypdist.config.jobs import job_of
 from hypdist.config.settings import Config
 from hypdist.data.batches import batches
 from hypdist.errors import DivergedError
-from hypdist.runs.folder import RunFolder, replace
+from hypdist.runs.folder import RunFolder
+from hypdist.runs.places import replace
 from hypdist.sharding.processes import Share
 from recipes import icd10, wordnet
 from tools.compare.search import Point

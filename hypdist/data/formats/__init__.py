@@ -1,102 +1,119 @@
-"""One reader for each file format, and the choice among them."""
+"""One reader for each file format, and what holds for the rows of all."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hypdist.choices import Format
-from hypdist.data import files
+from hypdist.data import files, labels
 from hypdist.data.formats import delimited, fasttext, npz, records, sparse
-from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, kind_of, numbered
+from hypdist.data.formats.guessing import BY_SUFFIX, fitted_to, guess
+from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, Rows, kind_of
 from hypdist.errors import UsageError
 
-_BY_SUFFIX: dict[str, Format] = {
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".npz": "npz",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".libsvm": "libsvm",
-    ".svm": "libsvm",
-}
+
+def paths_of(pattern: Path) -> list[Path]:
+    """The files with rows. A glob may also match the labels that stand beside them."""
+    paths = files.expand(pattern)
+    return [path for path in paths if not path.name.endswith(npz.LABEL_FILES)] or paths
 
 
-def read(pattern: Path, reading: Reading, *, labelled: bool = True, text: bool = False) -> Iterator[Row]:
+def sources_of(pattern: Path) -> list[Path]:
+    """Every file that `read` may open."""
+    return [found for path in paths_of(pattern) for found in (path, npz.label_file(path)) if found]
+
+
+def read(
+    pattern: Path,
+    reading: Reading,
+    *,
+    labelled: bool = True,
+    text: bool = False,
+    keep: Callable[[int], bool] = lambda _: True,
+) -> Iterator[Row]:
     """The rows of a file, or of the files that match a glob, one at a time.
 
     Without `labelled`, no labels are needed and plain lines will do. `text` says that the rows are
-    expected to be texts, so that a line such as "1 2 3" is one.
+    expected to be texts, so that a line such as "1 2 3" is one. `keep` chooses rows by their number from 0.
     """
-    first = None
-    for path in files.expand(pattern):
-        for number, row in enumerate(_read_file(path, reading, labelled, text), 1):
+    first, total = None, itertools.count()
+    for path in paths_of(pattern):
+        items, parse = _read_file(path, reading, labelled, text)
+        for number, (item, index) in enumerate(zip(items, total, strict=False), 1):
+            if not (kept := keep(index)) and first:
+                continue
+            row = parse(item)
             kind = kind_of(row.content)
-            shape = f"{len(row.content)} dense features" if kind == "dense" else kind, row.classes
+            shape = len(row.content) if kind == "dense" else kind, row.classes, row.declared.columns
             first = first or (path, shape)
             if shape != first[1]:
-                found, expected = (f"{a}{f' for {b} classes' if b else ''}" for a, b in (shape, first[1]))
-                raise UsageError(f"{path} holds {found}, but {first[0]} holds {expected}")
+                here = f"{path}, row {number}" if path == first[0] else path
+                raise UsageError(f"{here} holds {_named(*shape)}, but {first[0]} holds {_named(*first[1])}")
             if len(row.labels) > MAX_LABELS or (kind == "text" and len(row.content) > MAX_LINE):
                 raise UsageError(
                     f"{path}, row {number}: a row may have {MAX_LABELS:,} labels and {MAX_LINE:,} "
                     "characters at most"
                 )
-            yield row
+            if labelled and not reading.literal:
+                labels.refuse_weights(row.labels, f"{path}, row {number}")
+            if kept:
+                yield row
+
+
+def _named(kind: str | int, classes: int | None, columns: tuple[str, ...]) -> str:
+    content = kind if isinstance(kind, str) else f"{kind} dense features"
+    return (
+        content + f" ({', '.join(columns):.200})" * bool(columns) + f" for {classes} classes" * bool(classes)
+    )
 
 
 def may_have_columns(pattern: Path, reading: Reading) -> bool:
     """Whether the options that name columns can apply to one of these files. A pipe is not looked at."""
 
     def chosen(path: Path) -> Format:
-        named = reading.format or _BY_SUFFIX.get(files.suffix(path))
+        named = reading.format or BY_SUFFIX.get(files.suffix(path))
         if named or not path.is_file():
             return named or "csv"
-        return _guess(path, [line for _, line in delimited.peek(path)[0]], reading, True, False)
+        return guess(path, delimited.peek(path)[0], reading, True, False)
 
-    return any(chosen(path) not in ("xc", "libsvm", "fasttext", "lines") for path in files.expand(pattern))
+    return any(chosen(path) not in ("xc", "libsvm", "fasttext", "lines") for path in paths_of(pattern))
 
 
-def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Iterator[Row]:
-    chosen = reading.format or _BY_SUFFIX.get(files.suffix(path))
-    if chosen == "parquet":
-        return records.read_parquet(path, reading, labelled)
-    if chosen == "npz":
-        return npz.read(path, reading, labelled)
-    top, lines = delimited.peek(path)
-    chosen = chosen or _guess(path, [line for _, line in top], reading, labelled, text)
-    if chosen == "jsonl":
-        return records.read_jsonl(path, lines, reading, labelled)
+def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Rows:
+    chosen = reading.format or BY_SUFFIX.get(files.suffix(path))
+    top, lines = ([], iter(())) if chosen in ("parquet", "npz") else delimited.peek(path, reading.literal)
+    if not labelled:
+        reading = fitted_to(path, top, reading)
+    chosen = chosen or guess(path, top, reading, labelled, text)
     if chosen == "xc":
         return sparse.read_xc(path, lines)
     if chosen == "libsvm":
         return sparse.read_libsvm(path, lines)
     if chosen in ("fasttext", "lines"):
-        return fasttext.read(path, lines)
-    return delimited.read(path, top, lines, reading, labelled)
+        return fasttext.read(path, lines, reading, labelled)
+    if chosen == "parquet":
+        rows = records.read_parquet(path, reading, labelled)
+    elif chosen == "npz":
+        rows = npz.read(path, reading, labelled)
+    elif chosen == "jsonl":
+        rows = records.read_jsonl(path, lines, reading, labelled)
+    else:
+        rows = delimited.read(path, top, lines, reading, labelled)
+    return _with_lists_understood(path, rows) if labelled and not reading.literal else rows
 
 
-def _guess(path: Path, top: list[str], reading: Reading, labelled: bool, text: bool) -> Format:
-    first = next((line for line in top if not line.startswith("#")), "")
-    if not first.lstrip().startswith("{") and delimited.has_header(top, reading.wanted(labelled)):
-        # Among plain lines, "title" or "content" alone is just a text.
-        named = reading.text_column or files.suffix(path) in (".csv", ".tsv")
-        if (
-            named
-            or delimited.has_header(top, reading.wanted(True))
-            or delimited.has_header(top[:1], [["text"]])
-        ):
-            return "csv"
-    if re.match(r'\s*(\[\s*)?\{\s*"', first) or files.suffix(path) == ".json":
-        return "jsonl"
-    if any(fasttext.LABEL.search(line) for line in top):
-        return "fasttext"
-    if not text and sparse.HEADER.fullmatch(first):
-        return "xc"
-    if not text and any(sparse.LOOKS_SPARSE.fullmatch(line) for line in top):
-        return "libsvm"
-    tabular = (
-        "\t" in "".join(top) or delimited.has_header(top[:1], [["label"]]) or numbered(reading.wanted(False))
-    )
-    return "csv" if labelled or tabular or not text else "lines"
+def _with_lists_understood(path: Path, rows: Rows) -> Rows:
+    """A list of labels may be a row of a matrix of 0 and 1, or be filled up with −1."""
+    ahead, items = itertools.tee(rows.items)
+    sample = map(rows.parse, itertools.islice(ahead, labels.SAMPLE))
+    width = labels.matrix_width((row.labels for row in sample if row.labels and not row.classes), str(path))
+
+    def parse(item: object) -> Row:
+        row = rows.parse(item)
+        if width:
+            return row._replace(labels=labels.marked(row.labels, width, str(path)), classes=width)
+        return row if len(row.labels) < 2 else row._replace(labels=labels.without_padding(row.labels))
+
+    return Rows(items, parse)

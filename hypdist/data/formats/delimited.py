@@ -15,7 +15,17 @@ from pathlib import Path
 
 from hypdist.data import files
 from hypdist.data.files import Line
-from hypdist.data.rows import MAX_LINE, Reading, Row, column_name, find_columns, missing_columns, numbered
+from hypdist.data.labels import in_cell
+from hypdist.data.rows import (
+    MAX_LINE,
+    Reading,
+    Row,
+    Rows,
+    column_name,
+    find_columns,
+    missing_columns,
+    numbered,
+)
 from hypdist.errors import UsageError
 
 DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
@@ -23,15 +33,16 @@ DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 TITLE_ROWS = 10
 """How far down the header may stand, not counting blank lines."""
 
+_QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 _IN_QUOTES = re.compile(r'(?:[^"]++|"")*+')
 
 Cells = tuple[int, list[str]]
 """A row, with the number of its first line."""
 
 
-def peek(path: Path) -> tuple[list[Line], Iterator[Line]]:
+def peek(path: Path, literal: bool = False) -> tuple[list[Line], Iterator[Line]]:
     """A file's first lines that are not blank, and all its lines. It does not wait for a pipe that pauses."""
-    piped, lines = path == files.STDIN, files.lines(path)
+    piped, lines = path == files.STDIN, files.lines(path, literal)
     groups = files.as_available(lines, 1000) if piped else ([line] for line in lines)
     taken: list[Line] = []
     top: list[Line] = []
@@ -44,10 +55,10 @@ def peek(path: Path) -> tuple[list[Line], Iterator[Line]]:
 
 
 def has_header(top: Iterable[str], wanted: list[Sequence[str]]) -> bool:
-    return _header(enumerate(top), wanted) is not None
+    return header_of(enumerate(top), wanted) is not None
 
 
-def _header(top: Iterable[Line], wanted: list[Sequence[str]]) -> tuple[int, str] | None:
+def header_of(top: Iterable[Line], wanted: list[Sequence[str]]) -> tuple[int, str] | None:
     """The header's line number and delimiter. The usual names come first, in case a title looks like one."""
     for names, (number, line), delimiter in itertools.product(
         ([options[:1] for options in wanted], wanted), top, DELIMITERS
@@ -58,60 +69,107 @@ def _header(top: Iterable[Line], wanted: list[Sequence[str]]) -> tuple[int, str]
     return None
 
 
-def read(
-    path: Path, top: list[Line], lines: Iterator[Line], reading: Reading, labelled: bool
-) -> Iterator[Row]:
-    wanted = reading.wanted(labelled)
-    names, rows = columns(path, top, lines, wanted)
-    for number, cells in rows:
-        labels = reading.labels_in(cells[0], names[0], f"{path}, line {number}") if labelled else []
-        yield Row(labels, " ".join(cells[labelled:]))
+def read(path: Path, top: list[Line], lines: Iterator[Line], reading: Reading, labelled: bool) -> Rows:
+    names, rows = columns(path, top, lines, reading.wanted(labelled), reading, labelled)
+
+    def parse(row: Cells) -> Row:
+        number, cells = row
+        labels = in_cell(cells[0], names[0], reading, f"{path}, line {number}") if labelled else []
+        return Row(labels, " ".join(cells[labelled:]))
+
+    return Rows(rows, parse)
 
 
 def columns(
-    path: Path, top: list[Line], lines: Iterator[Line], wanted: list[Sequence[str]]
+    path: Path,
+    top: list[Line],
+    lines: Iterator[Line],
+    wanted: list[Sequence[str]],
+    reading: Reading,
+    labelled: bool = True,
 ) -> tuple[list[str], Iterator[Cells]]:
     """The names of the wanted columns, and each row's cells in them. Numbers stand for a missing header."""
     header: list[str] = []
     positions: list[int] = []
+
+    def rows_of(lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
+        return files.without_blanks(path, _rows(path, lines, delimiter, labelled), bool, reading, labelled)
+
     if numbered(wanted) and top:
-        delimiter, positions = delimiter_of(top), [int(options[0]) - 1 for options in wanted]
-        first = next(rows := _rows(path, lines, delimiter), (0, []))
+        delimiter, positions = delimiter_of(path, top, reading), [int(options[0]) - 1 for options in wanted]
+        first = next(rows := rows_of(lines, delimiter), (0, []))
         rows, width = itertools.chain([first], rows), max(len(first[1]), max(positions) + 1)
-    elif found := _header(top, wanted):
+        least = max(positions) + 1
+        if not reading.literal:  # With no header, only the rows' agreement shows that a text is whole.
+            least = max(least, max((i + 1 for i, cell in enumerate(first[1]) if cell), default=0))
+            _require_whole_text(path, top, delimiter, max(positions))
+    elif found := header_of(top, wanted):
         start, delimiter = found
-        rows = _rows(path, itertools.dropwhile(lambda line: line[0] < start, lines), delimiter)
+        rows = rows_of(itertools.dropwhile(lambda line: line[0] < start, lines), delimiter)
         header = [column_name(cell) for cell in next(rows)[1]]
         positions = [at for at in find_columns(wanted, header, str(path)) if at is not None]
         width = max(i for i, name in enumerate(header) if name) + 1
+        least = max(positions, default=0) + 1
     if len(positions) < len(wanted):
         beginning = f"it starts with {top[0][1].strip()[:80]!r}" if top else "it is empty"
-        raise missing_columns(wanted, f"the header line of {path}", beginning)
+        remedy = "" if labelled else ". If each line is one text, pass --format lines"
+        raise missing_columns(wanted, f"the header line of {path}", beginning + remedy)
 
     def chosen() -> Iterator[Cells]:
         for number, cells in rows:
-            if len(cells) <= max(positions) or any(cells[width:]):
+            cells = cells or [""] * width
+            if len(cells) < least or any(cells[width:]):
                 kind = DELIMITERS[delimiter]
                 raise UsageError(
                     f"{path}, line {number}: expected {width} {kind}-separated fields and found "
                     f"{len(cells)}; a field that holds a {kind} or a line break needs quotes around it"
                 )
             # Files joined with cat repeat their header.
-            if not (
-                header and column_name(cells[0]) == header[0] and list(map(column_name, cells)) == header
-            ):
+            repeated = header and column_name(cells[0]) == header[0] and [*map(column_name, cells)] == header
+            if not repeated or (len(header) == 1 and not labelled):  # A text may be the word "text".
                 yield number, [cells[position] for position in positions]
 
     return [header[position] if header else "" for position in positions], chosen()
 
 
-def delimiter_of(top: list[Line]) -> str:
-    """For a table with no header. Commas come last, because texts have them."""
-    return next((delimiter for delimiter in "\t;|" if all(delimiter in line for _, line in top)), ",")
+def split(line: str, delimiter: str) -> list[str]:
+    """A line's fields, roughly, and without what is in quotes."""
+    return _QUOTED.sub('""', line.rstrip("\n")).split(delimiter)
 
 
-def _rows(path: Path, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
-    """Each row that is not blank.
+def is_prose(line: str, delimiter: str) -> bool:
+    """A sentence has a space after its first comma or semicolon, and a table seldom does."""
+    return delimiter in ",;" and "".join(split(line, delimiter)[1:2]).startswith(" ")
+
+
+def delimiter_of(path: Path, top: list[Line], reading: Reading) -> str:
+    """For a table with no header."""
+    if reading.literal:
+        return next((delimiter for delimiter in "\t;|" if all(delimiter in line for _, line in top)), ",")
+    found = [one for one in DELIMITERS if all(len(split(line, one)) > 1 for _, line in top)]
+    found = [one for one in found if one != reading.label_separator] or found
+    found = [one for one in found if not any(is_prose(line, one) for _, line in top)] or found
+    if len(found) > 1 and "\t" not in found:
+        raise UsageError(
+            f"{path}, line {top[0][0]}: the columns may be split at the {DELIMITERS[found[0]]} or at the "
+            f"{DELIMITERS[found[1]]}; add a header line, or pass --label-separator if one parts the labels"
+        )
+    return found[0] if found else "\t" if "\t" in top[0][1] else ","
+
+
+def _require_whole_text(path: Path, top: list[Line], delimiter: str, last: int) -> None:
+    for number, line in top:
+        if is_prose(delimiter.join(split(line, delimiter)[last:]), delimiter) and not is_prose(
+            line, delimiter
+        ):
+            raise UsageError(
+                f"{path}, line {number}: the text seems to go on after a {DELIMITERS[delimiter]}; "
+                "put quotes around it, or add a header line"
+            )
+
+
+def _rows(path: Path, lines: Iterator[Line], delimiter: str, labelled: bool) -> Iterator[Cells]:
+    """Each row. A blank one has no cells.
 
     A field counts as quoted only if its quote closes at its end. That reads a spreadsheet's quoting, and
     also a plain dump in which a text merely starts with a quotation mark, which the csv module cannot.
@@ -154,5 +212,5 @@ def _rows(path: Path, lines: Iterator[Line], delimiter: str) -> Iterator[Cells]:
                     ahead.popleft()
             cells.append(match[2] if quoted is None else quoted.replace('""', '"'))
         cells = [cell.strip() for cell in cells]
-        if any(cells):
-            yield number, cells
+        # Writers put "" for an empty text in a table of one column, to tell it from a blank line.
+        yield number, cells if any(cells) or (not labelled and '"' in text) else []

@@ -6,17 +6,25 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from hypdist.data import files
 from hypdist.data.files import Line
-from hypdist.data.rows import Row
+from hypdist.data.rows import Reading, Row, Rows
 from hypdist.errors import UsageError
 
 LABEL = re.compile(r"(?<!\S)__label__(\S*)")
 
 
-def read(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
-    for number, line in lines:
-        if line.strip():
-            parts = LABEL.split(line)
-            if "" in parts[1::2]:
-                raise UsageError(f"{path}, line {number}: __label__ needs a name right after it")
-            yield Row([*parts[1::2]], "".join(parts[::2]).strip())
+def read(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) -> Rows:
+    def parse(numbered: Line) -> Row:
+        number, line = numbered
+        parts = LABEL.split(line)
+        if "" in parts[1::2]:
+            raise UsageError(f"{path}, line {number}: __label__ needs a name right after it")
+        if "\r__label__" in line:
+            raise UsageError(
+                f"{path}, line {number}: a carriage return seems to end a row, and other rows end in a line "
+                "feed; save the file with one kind of line ending"
+            )
+        return Row([*parts[1::2]], "".join(parts[::2]).strip())
+
+    return Rows(files.without_blanks(path, lines, lambda line: line.strip(), reading, labelled), parse)

@@ -11,25 +11,27 @@ import numpy as np
 
 from hypdist.data import files
 from hypdist.data.files import Line
-from hypdist.data.rows import MAX_FEATURES, MAX_ID, Label, Row, Sparse, as_label
+from hypdist.data.labels import refuse_weights
+from hypdist.data.rows import MAX_FEATURES, MAX_ID, Declared, Label, Row, Rows, Sparse, as_label
 from hypdist.errors import UsageError
 
 HEADER = re.compile(r"\s*([0-9]{1,30})\s+([0-9]{1,30})\s+([0-9]{1,30})\s*")
 LOOKS_SPARSE = re.compile(
-    r"\s*+(?:[^\s:,]++(?:, ?[^\s:,]++)*+\s++)?(?:(?:qid|[0-9]++):[-+.,\w]++\s++)++(?:#.*\s)?"
+    r"\s*+(?:(?:[^\s:,]|::)++(?:, ?(?:[^\s:,]|::)++)*+\s++)?(?:(?:qid|[0-9]++):[-+.,\w]++\s++)++(?:#.*\s)?"
 )
 
 _PAIR = re.compile(r"[0-9]+:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _PAIRS = re.compile(rf"(?>{_PAIR.pattern}(?:\s+|\Z))*+")
 
 
-def read_libsvm(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
-    for number, line in lines:
-        if line := line.partition("#")[0].strip():
-            yield Row(*_parse(line, MAX_ID, f"{path}, line {number}"))
+def read_libsvm(path: Path, lines: Iterator[Line]) -> Rows:
+    def parse(line: Line) -> Row:
+        return Row(*_parse(line[1], MAX_ID, f"{path}, line {line[0]}"), None, Declared(numbered=True))
+
+    return Rows(((n, bare) for n, line in lines if (bare := line.partition("#")[0].strip())), parse)
 
 
-def read_xc(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
+def read_xc(path: Path, lines: Iterator[Line]) -> Rows:
     lines = (line for line in lines if not line[1].startswith("#"))
     start, first = next((line for line in lines if line[1].strip()), (1, ""))
     header = HEADER.fullmatch(first)
@@ -46,29 +48,37 @@ def read_xc(path: Path, lines: Iterator[Line]) -> Iterator[Row]:
         filled = (line.strip() and not line.startswith("#") for _, line in files.lines(path))
         return path.is_file() and sum(map(bool, filled)) - 1 < rows
 
-    count = 0
-    for number, line in lines:
-        if not line.strip() and (count == rows or not blanks_are_rows()):
-            continue
-        where, count = f"{path}, line {number}", count + 1
-        if count > rows:
-            raise UsageError(f"{where}: expected the file to end, as its header counts {rows} rows")
-        labels, content = _parse(line.strip(), features, where)
+    def counted() -> Iterator[Line]:
+        count = 0
+        for number, line in lines:
+            if not line.strip() and (count == rows or not blanks_are_rows()):
+                continue
+            if (count := count + 1) > rows:
+                raise UsageError(
+                    f"{path}, line {number}: expected the file to end, as its header counts {rows} rows"
+                )
+            yield number, line
+        if count < rows:
+            raise UsageError(
+                f"{path}, line {start}: expected {rows} rows, as this header says, and found {count}"
+            )
+
+    def parse(line: Line) -> Row:
+        labels, content = _parse(line[1].strip(), features, where := f"{path}, line {line[0]}")
         for label in labels:
             if isinstance(label, str) or not 0 <= label < classes:
                 raise UsageError(
                     f"{where}: expected labels from 0 to {classes - 1}, as the header counts {classes}, "
                     f"not {label!s:.60}"
                 )
-        yield Row(labels, content, classes)
-    if count < rows:
-        raise UsageError(
-            f"{path}, line {start}: expected {rows} rows, as this header says, and found {count}"
-        )
+        return Row(labels, content, classes, Declared(features, numbered=True))
+
+    return Rows(counted(), parse)
 
 
 def _parse(line: str, features: int, where: str) -> tuple[list[Label], Sparse]:
     words = line.split(maxsplit=1)
+    refuse_weights(words[:1], where)
     names = ""
     while words and ":" not in words[0] and (not names or names.endswith(",")):
         names, words = names + words[0], "".join(words[1:]).split(maxsplit=1)

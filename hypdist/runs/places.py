@@ -1,0 +1,123 @@
+"""Writing to a disk or a bucket. Like Orbax, it goes through etils.epath."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from etils import epath
+
+from hypdist.errors import UsageError
+from hypdist.folders import address
+
+_STAGING = ".partial-"
+
+
+class _DiskPath(type(epath.Path())):  # type: ignore[misc]
+    """epath reads a folder's own name as a part of the pattern, so Orbax finds nothing under `run[1]`."""
+
+    def glob(self, pattern: str) -> Iterator[Self]:
+        return (self / name for name in glob.glob(pattern, root_dir=self))  # noqa: PTH207
+
+
+def place(path: object) -> epath.Path:
+    if not (url := address(path)):
+        if address(epath.Path(whole := os.path.abspath(str(path)))):  # noqa: PTH100
+            raise UsageError(f"Orbax takes {whole} for a bucket's address; reach it through a symbolic link")
+        return _DiskPath(str(path))
+    if not url.startswith(("gs:", "s3:", "az:")):
+        raise UsageError(f"cannot use {url}: give a folder, or a bucket such as gs://bucket/run")
+    if odd := re.search(r"[][*?#]", url):
+        raise UsageError(f"cannot use {url}: in a bucket's path, {odd[0]} has a meaning of its own")
+    found = epath.Path(url)
+    try:
+        if hasattr(found._backend, "fs"):  # fsspec would remember listings, which other processes outdate.
+            found._backend.fs(url).dircache.use_listings_cache = False
+    except ImportError as error:
+        raise UsageError(f"cannot use {url}: {error}") from None
+    return found
+
+
+def require_usable_by_orbax(folder: epath.Path) -> None:
+    """It would fail only at the first checkpoint, or even write that somewhere else."""
+    if not is_local(folder):
+        if not str(folder).startswith("gs:"):
+            raise UsageError(f"Orbax writes checkpoints to a disk or to gs://, and not to {folder}")
+    elif odd := re.search(r"\\|gs:/|\.__lock/|[\ud800-\udfff]", folder.resolve().as_posix() + "/"):
+        raise UsageError(
+            f"Orbax cannot keep checkpoints under a path with {odd[0]!r} in it; choose another --out"
+        )
+
+
+def is_local(path: epath.Path | Path) -> bool:
+    return not address(path)
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """A bucket has no empty folder, so one that is not there is empty."""
+    return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+
+
+def make_folder(folder: epath.Path) -> None:
+    if is_local(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def remove(path: epath.Path) -> None:
+    """Of a symbolic link only the link goes, as what it leads to was put there by the user."""
+    if is_local(path) and (Path(path).is_symlink() or not path.is_dir()):
+        Path(path).unlink(missing_ok=True)
+    else:
+        path.rmtree(missing_ok=True)
+
+
+def replace(path: epath.Path | Path, content: bytes) -> None:
+    """In one step, so that a crash leaves the old file, and two writers leave a whole one."""
+    if not is_local(path):
+        path.write_bytes(content)
+        return
+    partial = path.with_name(f"{_STAGING}{uuid.uuid4().hex}")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def is_vacant(folder: epath.Path) -> bool:
+    """Whether it holds nothing, but for what a killed writer left."""
+    return (
+        all(name.startswith(_STAGING) for name in names_in(folder))
+        if folder.is_dir()
+        else not folder.exists()
+    )
+
+
+@contextlib.contextmanager
+def staged(folder: epath.Path, last: str = "") -> Iterator[Path]:
+    """Gives a local folder whose files then move into `folder`, `last` last. A failure leaves nothing."""
+    local = is_local(folder)
+    with contextlib.ExitStack() as undo:
+        for missing in reversed([folder, *folder.parents]) if local else ():
+            if not missing.exists():
+                missing.mkdir()
+                undo.callback(missing.rmdir)
+        with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder if local else None) as name:
+            yield (scratch := Path(name))
+            for path in sorted(filter(Path.is_file, scratch.rglob("*")), key=lambda path: path.name == last):
+                make_folder((target := folder / path.relative_to(scratch)).parent)
+                undo.callback(target.unlink, missing_ok=True)
+                if local:
+                    path.replace(target)
+                    continue
+                with path.open("rb") as source, target.open("wb") as sink:
+                    shutil.copyfileobj(source, sink, 2**24)
+        undo.pop_all()

@@ -1,0 +1,41 @@
+"""Bringing a sharded array to the host, without any device ever holding the whole of it."""
+
+from __future__ import annotations
+
+import operator
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+_PIECE_WORDS = 2**24
+
+
+def on_host(array: Array, keep: bool = True) -> np.ndarray:
+    """The whole array. If it spans processes all of them must ask; those that do not `keep` it only help."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    whole = np.empty(array.shape if keep else (0,) * array.ndim, array.dtype)
+    here = {shard.device: shard.data for shard in array.addressable_shards}
+    places = array.sharding.devices_indices_map(array.shape)
+    # Of the devices with the same shard, one sends it.
+    senders = {repr(places[device]): device for device in sorted(places, key=operator.attrgetter("id"))}
+    shape = array.sharding.shard_shape(array.shape)
+    for device in senders.values():
+        shard = np.asarray(here[device]) if device in here else np.zeros(shape, array.dtype)
+        shard = _broadcast(shard, device in here)
+        if keep:
+            whole[places[device]] = shard
+    return whole
+
+
+def _broadcast(shard: np.ndarray, is_source: bool) -> np.ndarray:
+    """In pieces of at most a quarter, and as bits, since a broadcast is a sum and would turn −0 into 0."""
+    content = shard.reshape(-1).view(np.uint8)
+    size = min(_PIECE_WORDS, len(content) // 16 + 1)
+    pieces = np.pad(content, (0, -len(content) % (4 * size))).view(np.uint32).reshape(-1, size)
+    with jax.set_mesh(None):
+        for piece in pieces:
+            piece[:] = multihost_utils.broadcast_one_to_all(piece, is_source)
+    return pieces.reshape(-1).view(np.uint8)[: len(content)].view(shard.dtype).reshape(shard.shape)

@@ -1,0 +1,35 @@
+"""Which of a node's GPUs belong to this process. JAX would give each task one, whatever it was allotted."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+
+def own_gpus(environment: Mapping[str, str]) -> str | None:
+    """Positions among the visible GPUs with commas between, or `all`. None leaves JAX's choice as it is."""
+    place = _place_on_node(environment)
+    if place is None or "JAX_LOCAL_DEVICE_IDS" in environment:
+        return None
+    rank, tasks = place
+    listed = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
+    if tasks == 1:
+        return "all"
+    if not listed:
+        return None
+    visible = listed.count(",") + 1
+    per_task = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    if visible < max(tasks, int(environment.get("SLURM_GPUS_ON_NODE", 0))) or per_task == str(visible):
+        return "all"  # The launcher has shown this task only its own.
+    return ",".join(map(str, range(rank * visible // tasks, (rank + 1) * visible // tasks)))
+
+
+def _place_on_node(environment: Mapping[str, str]) -> tuple[int, int] | None:
+    """This task's number on its node, and how many are there."""
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
+        return int(environment["OMPI_COMM_WORLD_LOCAL_RANK"]), int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"])
+    if counts := environment.get("SLURM_STEP_TASKS_PER_NODE"):  # Such as 2(x3),1.
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+        by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
+        return int(environment["SLURM_LOCALID"]), by_node[int(environment["SLURM_NODEID"])]
+    return None

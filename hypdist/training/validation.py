@@ -1,0 +1,77 @@
+"""Scoring a run on its validation rows, so that its checkpoints can be compared."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+from jax.sharding import Mesh
+
+from hypdist.data.batches import Dataset
+from hypdist.inference.ranker import Ranker
+from hypdist.model.blueprint import Blueprint
+from hypdist.model.module import Model
+from hypdist.runs import checkpoints
+from hypdist.runs.logs import Logs
+from hypdist.sharding.peers import on_leader
+from hypdist.training.job import Job
+
+Scores = dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    job: Job
+    mesh: Mesh
+    dataset: Dataset
+
+    @property
+    def rows(self) -> str:
+        return self.dataset.fingerprint[-12:]
+
+    def __call__(self, model: Model) -> Scores:
+        return Ranker(model, self.job.record, self.job.inputs, self.mesh).evaluate([self.dataset])
+
+    @functools.cached_property
+    def _blueprint(self) -> Blueprint:
+        return Blueprint(self.job.record.new_model, self.mesh, self.job.own.encoder)
+
+    def missing(self) -> dict[int, Scores]:
+        """Those of the checkpoints that have none on these rows, as when `--valid` has changed."""
+        folder, found = self.job.folder, {}
+        for step in on_leader(lambda: [n for n in folder.steps() if not folder.validation(n, self.rows)]):
+            with contextlib.suppress(checkpoints.DamagedError):
+                found[step] = self(self._blueprint.model(checkpoints.restore(folder, step, self._blueprint)))
+        return found
+
+
+def revisit(job: Job, finished: Ranker, validation: Validation | None, claim: Callable[[], object]) -> None:
+    """A finished run may be read-only, so it is written only for new scores or a new hierarchy."""
+    scores, total = validation(finished.model) if validation else {}, job.record.spec.schedule.steps
+
+    def is_news() -> bool:
+        old, new = (
+            record and record.hierarchy and record.hierarchy.edges() for record in (job.saved, job.record)
+        )
+        lines = (line for line in reversed(job.folder.comparable()) if line["step"] == total)
+        logged = next((line for line in lines if "valid/p@1" in line), {})
+        shared = [name for name in scores if f"valid/{name}" in logged]
+        same = shared and all(
+            math.isclose(logged[f"valid/{name}"], scores[name], abs_tol=1e-4) for name in shared
+        )
+        return old != new or bool(scores and not same)
+
+    def note() -> None:
+        job.folder.write(finished.record, job.repeat)
+        if validation:
+            with Logs(job.folder, total, total) as logs:
+                for step, found in (earlier | {total: scores}).items():
+                    logs.validation(step, found, validation.rows)
+
+    if on_leader(is_news):
+        on_leader(claim)
+        earlier = validation.missing() if validation else {}
+        on_leader(note)
