@@ -59,7 +59,7 @@ def assert_like(run, alone):
     assert_close(weights(hypdist.load(run)), weights(hypdist.load(alone)), 1e-4)
 
 
-def eventually(condition, explain=lambda: None, seconds=240):
+def eventually(condition, explain=lambda: None, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, explain()

@@ -42,7 +42,8 @@ def _cause(error: BaseException) -> str:
 
 
 def _path(folder: RunFolder, step: int) -> epath.Path:
-    return (folder.checkpoints / str(step)).resolve()
+    path = folder.checkpoints / str(step)
+    return path.resolve() if folder.local else path
 
 
 def _shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:

@@ -20,7 +20,6 @@ TEMPLATE = Path(__file__).parents[2] / "tools/slurm.sbatch"
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={address}(127.0.0.1)
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 AuthInfo=socket={root}/munge.socket,cred_expire=5
 StateSaveLocation={root}
 SlurmdSpoolDir={root}
@@ -88,6 +87,7 @@ def slurm(request, tmp_path_factory):
     slurm = Slurm(host := request.getfixturevalue("host"), root := tmp_path_factory.mktemp("slurm"))
     (root / "slurm.conf").write_text(CONFIGURATION.format(root=root, address=host.address))
     (root / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
+    (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # None is used, and v2 would ask for systemd.
     (root / "munge.key").write_bytes(os.urandom(128))
     slurm(
         "munged",
