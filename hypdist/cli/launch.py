@@ -144,7 +144,9 @@ def parse_launch(args: Sequence[str]) -> Launch:
     launch, rest = tyro.cli(
         Launch, args=args[args[0] == "slurm" :], prog="hypdist launch slurm", return_unknown_args=True
     )
-    rest = rest[rest[:1] == ["train"] and not Path("train").is_file() :]  # The whole command may be pasted in.
+    rest = rest[
+        rest[:1] == ["train"] and not Path("train").is_file() :
+    ]  # The whole command may be pasted in.
     train = parse(Train, rest, prog="hypdist launch slurm")
     train.check()
     if train.cluster not in (None, "slurm") or train.coordinator:

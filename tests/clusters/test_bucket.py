@@ -57,7 +57,9 @@ def test_a_run_in_a_bucket_starts_resumes_and_is_exported(host, folder, alone, t
         eventually(lambda: not subprocess.run(probe, capture_output=True).returncode, seconds=60)
         more = "--out gs://bucket/run --mesh 1x1 --keep-checkpoints 1 --profile 2:3"
         command = host.command(sys.executable, "-c", SESSION, *training(folder, "unused", *more.split()))
-        ((_, output, said),) = succeed([subprocess.Popen(command, env=os.environ | ENVIRONMENT, cwd=tmp_path, **PIPES)])
+        ((_, output, said),) = succeed(
+            [subprocess.Popen(command, env=os.environ | ENVIRONMENT, cwd=tmp_path, **PIPES)]
+        )
     finally:
         emulator.kill()
         emulator.wait()

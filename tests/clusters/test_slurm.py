@@ -87,7 +87,9 @@ def slurm(request, tmp_path_factory):
     slurm = Slurm(host := request.getfixturevalue("host"), root := tmp_path_factory.mktemp("slurm"))
     (root / "slurm.conf").write_text(CONFIGURATION.format(root=root, address=host.address))
     (root / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
-    (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # None is used, and v2 would ask for systemd.
+    (root / "cgroup.conf").write_text(
+        "CgroupPlugin=cgroup/v1\n"
+    )  # None is used, and v2 would ask for systemd.
     (root / "munge.key").write_bytes(os.urandom(128))
     slurm(
         "munged",

@@ -299,6 +299,8 @@ def test_the_delimiter_of_a_table_with_no_header(saved):
         (["fruit", "food"], "apple pear")
     ]
     assert read(saved("cat,it purrs; often\n"), **numbers) == [(["cat"], "it purrs; often")]
+    for above in ("", "sep=;\n", "Label;Text\n"):
+        assert read(saved(above + 'cat;"it\npurrs, often"\n'), **numbers) == [(["cat"], "it\npurrs, often")]
     assert read(saved('cat,"a;b, c"\n'), **numbers) == [(["cat"], "a;b, c")]
     for content, message in [
         ("fruit|food,apple pear\n", "line 1: the columns may be split at the comma or at the bar"),

@@ -96,6 +96,8 @@ def columns(
         return files.without_blanks(path, _rows(path, lines, delimiter, labelled), bool, reading, labelled)
 
     if numbered(wanted) and top:
+        if not reading.literal:
+            top, lines = _from_first_row(top, lines)
         delimiter, positions = delimiter_of(path, top, reading), [int(options[0]) - 1 for options in wanted]
         first = next(rows := rows_of(lines, delimiter), (0, []))
         rows, width = itertools.chain([first], rows), max(len(first[1]), max(positions) + 1)
@@ -130,6 +132,21 @@ def columns(
                 yield number, [cells[position] for position in positions]
 
     return [header[position] if header else "" for position in positions], chosen()
+
+
+def whole_rows(top: list[Line]) -> list[Line]:
+    """Up to a quoted field that goes on in the next line, which would not look like a row."""
+    for index, (number, line) in enumerate(top):
+        if line.count('"') % 2 and re.search(r'(^|[\t,;|] ?)"', line):
+            return [*top[:index], (number, line.rstrip("\n") + '"\n')]
+    return top
+
+
+def _from_first_row(top: list[Line], lines: Iterator[Line]) -> tuple[list[Line], Iterator[Line]]:
+    """Columns may be given by number though there is a header, or Excel's note of the delimiter."""
+    while len(top) > 1 and (re.match(r"sep=.\s*$", top[0][1]) or header_of(top[:1], [["label"], ["text"]])):
+        top = top[1:]
+    return whole_rows(top), itertools.dropwhile(lambda line: line[0] < top[0][0], lines)
 
 
 def split(line: str, delimiter: str) -> list[str]:

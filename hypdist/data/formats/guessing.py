@@ -48,7 +48,11 @@ def guess(path: Path, top: list[Line], reading: Reading, labelled: bool, text: b
     # These may be tables whose text column has another name, or no name. Reading them says so.
     tabs = lines and (all if plain else any)("\t" in line for line in lines)
     labels = delimited.header_of(top[:1], [["label"]])
-    return "csv" if tabs or (labels and not delimited.is_prose(lines[0], labels[1])) else "lines"
+    if tabs or (labels and not delimited.is_prose(lines[0], labels[1])):
+        return "csv"
+    if not plain and lines and all("," in line and not delimited.is_prose(line, ",") for line in lines):
+        warn(f"{path} has no header, so each whole line is a text; --text-column takes a column's number")
+    return "lines"
 
 
 def _is_named_a_table(path: Path) -> bool:
@@ -88,7 +92,10 @@ def fitted_to(path: Path, top: list[Line], reading: Reading) -> Reading:
     wanted, bare = reading.wanted(False), dataclasses.replace(reading, label_column=None, text_column=None)
     if not (reading.inherited and numbered(wanted)):
         return reading
-    lines, needed = [line for _, line in top], max(int(options[0]) for options in wanted)
+    lines, needed = (
+        [line for _, line in delimited.whole_rows(top)],
+        max(int(options[0]) for options in wanted),
+    )
     if (
         not lines
         or reading.format not in (None, "csv", "tsv")
