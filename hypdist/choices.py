@@ -6,6 +6,10 @@ Precision = Literal["highest", "bfloat16x3", "bfloat16"]
 
 TableType = Literal["float32", "bfloat16"]
 
+Activations = Literal["float32", "bfloat16"]
+
+Decay = Literal["linear", "cosine", "constant"]
+
 Optimizer = Literal["adam", "adagrad", "sgd"]
 
 Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "npz", "lines"]

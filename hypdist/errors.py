@@ -1,6 +1,8 @@
 """The errors that a user can put right. The command prints them as one line, without a traceback."""
 
+import importlib
 from collections.abc import Collection
+from types import ModuleType
 
 
 class UsageError(ValueError):
@@ -13,6 +15,13 @@ class DivergedError(FloatingPointError):
 
 class PeerError(RuntimeError):
     """Another process failed, with an error of neither kind above."""
+
+
+def require_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UsageError(f'this needs {module}; install hypdist\'s extra: pip install ".[{extra}]"') from None
 
 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:

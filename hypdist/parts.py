@@ -25,6 +25,8 @@ class Statistics:
     rows: int
     row_size: float = 0.0
     """The mean count of a text's bytes, or of a row's features."""
+    width: int | None = None
+    """Of a pretrained encoder's output."""
 
     @property
     def small(self) -> bool:

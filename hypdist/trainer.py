@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import optax
 from flax import nnx
 
 from hypdist.config.jobs import job_of
@@ -16,6 +17,7 @@ from hypdist.sharding import peers
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.processes import Share
 from hypdist.training import session
+from hypdist.training.job import Callback, Hooks
 
 
 def train(
@@ -24,6 +26,8 @@ def train(
     encoder: nnx.Module | None = None,
     featurize: Featurize | None = None,
     classes: int | Sequence[Label] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Classifier:
     """Trains a classifier into the folder `config.out`, or resumes the run that is there.
 
@@ -35,6 +39,8 @@ def train(
             text. The default gives (ids, weights), each (batch, width), with ids below `config.max_features`.
         classes: the labels of a Grain data set, or their count if they are 0, 1, 2… It spares the pass
             over the data that would find them.
+        optimizer: takes the place of the one that the config describes, with its rates and schedule.
+        callbacks: each gets every line of metrics.jsonl as it is logged, in the first process only.
 
     Raises:
         ValueError: for bad input, before the folder is touched; or if the folder cannot be written.
@@ -48,5 +54,5 @@ def train(
             raise UsageError("featurize needs an encoder that takes its features; pass encoder= too")
         mesh = with_auto_axes(config.make_mesh())
         share = Share.on(mesh)
-        job = job_of(config, OwnCode(encoder, featurize), classes)
+        job = job_of(config, OwnCode(encoder, featurize), classes, Hooks(optimizer, callbacks))
         return Classifier(session.run(job, mesh, share))

@@ -48,7 +48,7 @@ def step_times(runs: Sequence[tuple[Record, Iterator[Batch]]], rounds: int) -> l
     with jax.set_mesh(mesh := with_auto_axes(hypdist.make_mesh(1, 1))):
         blueprints = [training_blueprint(record, mesh) for record, _ in runs]
         steps, states = (
-            [compiled_step(one, seed=0) for one in blueprints],
+            [compiled_step(one, record.spec) for one, (record, _) in zip(blueprints, runs, strict=True)],
             [one.initial() for one in blueprints],
         )
         times = np.zeros((rounds, len(runs)))

@@ -28,6 +28,8 @@ class Trained(Placement):
     """The run folder, or an export."""
     checkpoint: str = "latest"
     """latest, best, or a step."""
+    encoder: str | None = None
+    """module:factory, if the run was trained with your own encoder."""
 
     def load(self, *, head_only: bool = False) -> Ranker:
         from hypdist.encoders.own import OwnCode
@@ -39,7 +41,7 @@ class Trained(Placement):
         )
         if head_only:
             return open_head(self.run_dir, self.make_mesh(), checkpoint)
-        return open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint)
+        return open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint, self.encoder)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from hypdist.choices import CardName, Json
 from hypdist.cli.arguments import Flag
 from hypdist.config.settings import Architecture, mesh_shape
 from hypdist.errors import UsageError, require_positive
+from hypdist.model.kinds import is_factory, is_model
 
 _COLUMNS = ("parameters", "optimizer_state", "temporaries", "total", "communicated")
 
@@ -20,12 +21,12 @@ class Plan(Architecture):
 
     classes: int
     """How many classes there are."""
-    dim: int = 128
-    """The spatial dimension of the head's input."""
     batch_size: int = 512
     """Examples a step, over all devices."""
     features: int = 1
     """How many features the encoder has. With 1, the figures are the head's alone."""
+    tokens: int = 32
+    """How many tokens a text has on average, for a pretrained encoder."""
     mesh: str | None = None
     """DATAxMODEL."""
     devices: int | None = None
@@ -39,7 +40,11 @@ class Plan(Architecture):
 
     def run(self) -> None:
         require_positive(
-            classes=self.classes, features=self.features, devices=self.devices, memory=self.memory
+            classes=self.classes,
+            features=self.features,
+            tokens=self.tokens,
+            devices=self.devices,
+            memory=self.memory,
         )
         if self.mesh and self.devices not in (None, math.prod(mesh_shape(self.mesh))):
             raise UsageError(f"mesh {self.mesh} does not have {self.devices} devices; give one of the two")
@@ -52,14 +57,22 @@ class Plan(Architecture):
 
         from hypdist.config.resolution import planned
         from hypdist.diagnosis import planning
+        from hypdist.encoders import hub
         from hypdist.sharding import cards
         from hypdist.sharding.mesh import devices_or_stand_ins, make_mesh
 
         devices = (self.device and cards.absent_devices(self.device, count)) or devices_or_stand_ins(count)
         platform = "gpu" if self.device else devices[0].platform
-        record = planning.abstract_run(planned(self, platform), self.classes, self.features)
+        if is_factory(self.encoder):
+            raise UsageError(
+                "plan cannot know the input of your own encoder; leave --encoder out for the head's part"
+            )
+        tokenizer = hub.describe(self.encoder).limited(self.max_tokens) if is_model(self.encoder) else None
+        spec = planned(self, platform, tokenizer.network["width"] if tokenizer else None)
+        record = planning.abstract_run(spec, self.classes, tokenizer or self.features)
         costs = [
-            planning.cost(record, make_mesh(*shape, devices=devices), self.implementation) for shape in shapes
+            planning.cost(record, make_mesh(*shape, devices=devices), self.implementation, self.tokens)
+            for shape in shapes
         ]
         memory = self.memory or (self.device and cards.CARDS[self.device].memory_gib)
         best = planning.suggest(costs, (memory or math.inf) * 2**30)

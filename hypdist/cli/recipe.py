@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from hypdist.cli.parsing import FromFile
 from hypdist.cli.reporting import write_result
 from hypdist.cli.startup import joined, start
-from hypdist.config.defaults import preset
+from hypdist.config.defaults import is_default, preset
 from hypdist.config.settings import Config, Settings, values_of
 from hypdist.errors import UsageError
+from hypdist.model.kinds import is_model
 from hypdist.terminal import console
 
 if TYPE_CHECKING:
@@ -84,7 +85,10 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
     from hypdist.runs.folder import RunFolder
 
     folder, settings = RunFolder(recipe.out), values_of(Settings, recipe)
-    if recipe.epochs is None and recipe.steps is None:
+    if is_model(recipe.encoder):  # A recipe's own defaults are for the bag of words.
+        plain = {field.name: field.default for field in dataclasses.fields(Settings)}
+        settings |= {name: plain[name] for name, value in settings.items() if is_default(value)}
+    elif recipe.epochs is None and recipe.steps is None:
         settings["epochs"] = preset(epochs * epoch_factor(recipe.dim))
     train, held_out = split(task.rows, recipe.tune)
     beside = recipe.out.parent if folder.local else recipe.cache or default_cache()

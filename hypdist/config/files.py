@@ -16,6 +16,7 @@ import tomli_w
 
 from hypdist.errors import UsageError, require_choice
 from hypdist.folders import address
+from hypdist.model.kinds import is_factory, is_model
 
 _NONE = "None"
 """TOML has no null, so this stands for it among numbers, as it does in a flag."""
@@ -45,6 +46,13 @@ def read(path: Path, kind: type, overridden: Collection[str] = ()) -> dict[str, 
         if name in values:
             raise UsageError(f"{path} gives {name} twice")
         values[name] = _converted(value, [*_alternatives(hints[name])], path, f"{path}: {key}")
+    if isinstance(encoder := values.get("encoder"), str):
+        if is_factory(encoder):
+            raise UsageError(
+                f"{path}: a file never makes hypdist import code; pass --encoder {encoder} yourself"
+            )
+        if is_model(encoder) and (path.parent / encoder).is_dir():
+            values["encoder"] = str(path.parent / encoder)
     length = {"epochs", "steps"}
     return values if length.isdisjoint(overridden) else values | dict.fromkeys(length)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,26 +12,34 @@ import jax
 from hypdist import __version__
 from hypdist.config import files
 from hypdist.config.defaults import unmarked
-from hypdist.config.resolution import PLAIN, Context, open_settings, refuse_unused, resolve
+from hypdist.config.resolution import PLAIN, Context, earlier_encoder, open_settings, refuse_unused, resolve
 from hypdist.config.settings import Config, values_of
 from hypdist.data import formats
 from hypdist.data.cache import digest
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Label, Reading, ReadingOptions
+from hypdist.data.tokens import Tokenizer
+from hypdist.encoders import hub
 from hypdist.encoders.inputs import is_path, shared_cache
 from hypdist.encoders.own import OwnCode
 from hypdist.errors import UsageError
 from hypdist.folders import address
+from hypdist.model.kinds import is_factory, is_model
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Bookkeeping, Origin, Record
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding import peers
 from hypdist.training import preparation
-from hypdist.training.job import Job
+from hypdist.training.job import Hooks, Job
 
 
-def job_of(config: Config, own: OwnCode | None = None, classes: int | Sequence[Label] | None = None) -> Job:
-    own, folder = own or OwnCode(), RunFolder(config.out)
+def job_of(
+    config: Config,
+    own: OwnCode | None = None,
+    classes: int | Sequence[Label] | None = None,
+    hooks: Hooks | None = None,
+) -> Job:
+    own, hooks, folder = own or OwnCode(), hooks or Hooks(), RunFolder(config.out)
     _agree_on_settings(config, own)
     saved = folder.saved()
     peers.agree({"the step that they find in --out": peers.count() > 1 and folder.latest_step()})
@@ -42,35 +51,60 @@ def job_of(config: Config, own: OwnCode | None = None, classes: int | Sequence[L
         Hierarchy.read(Path(config.hierarchy)) if config.hierarchy else saved.hierarchy if saved else None
     )
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
+    own, width = _encoder(config, own, saved, parent)
     rows = preparation.read(cache, config.train, reading, own, classes)
     if peers.count() > 1:
         tree = hierarchy and digest(hierarchy.edges())[:12]
         peers.agree({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
 
-    context = Context(rows.statistics, rows.digest, jax.default_backend(), own.kind, saved, parent)
+    statistics = dataclasses.replace(rows.statistics, width=width)
+    context = Context(
+        statistics, rows.digest, jax.default_backend(), own.kind, saved, parent, hooks.optimizer is not None
+    )
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)
     peers.agree(spec.settings())
     origin = _origin(config, reading, saved)
     if saved:
         _require_same_run(folder, saved, spec, config.init_from)
+    stopped = saved.stopped if saved and saved.spec == spec else None
     preparation.require_room(len(rows.classes), spec)
     featurizer = preparation.featurizer_for(cache, rows, spec.model.encoder, saved, parent)
 
     settings = {name: unmarked(value) for name, value in values_of(Config, config).items()}
     return Job(
-        record=Record(spec, rows.classes, featurizer, hierarchy, origin),
+        record=Record(spec, rows.classes, featurizer, hierarchy, origin, stopped=stopped),
         rows=rows,
         valid=config.valid,
         own=own,
+        hooks=hooks,
         folder=folder,
         saved=saved,
         parent=None if saved else config.init_from,
         books=Bookkeeping.of(settings | {"profiled": config.profiled_steps(), "cache": cache.folder}),
         cache=cache,
         implementation=config.implementation,
-        repeat=None if own.kind else _repeating(config, spec),
+        repeat=None if own.kind or hooks.optimizer else _repeating(config, spec),
     )
+
+
+def _encoder(
+    config: Config, own: OwnCode, saved: Record | None, parent: Record | None
+) -> tuple[OwnCode, int | None]:
+    """The user's code, and the width of a pretrained encoder. Either is found before the rows are read."""
+    if own.kind:
+        refuse_unused(config, {"encoder": "your own encoder is passed to train"}, saved)
+    elif is_factory(config.encoder):
+        settings = {name: unmarked(getattr(config, name)) for name in ("dim", "max_features", "seed")}
+        earlier = (saved or parent).spec.settings() if saved or parent else {}  # type: ignore[union-attr]
+        settings |= {name: earlier[name] for name in settings.keys() & earlier.keys() & open_settings(config)}
+        return OwnCode.from_factory(config.encoder, **settings), None
+    elif run := earlier_encoder(config, saved, parent):
+        assert isinstance(run.featurizer, Tokenizer)
+        return own, run.featurizer.network["width"]
+    elif is_model(config.encoder):
+        return own, hub.describe(config.encoder).network["width"]
+    return own, None
 
 
 def _agree_on_settings(config: Config, own: OwnCode) -> None:
@@ -98,6 +132,8 @@ def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
         reasons |= dict.fromkeys(columns, "the rows are in a format without columns")
     if config.profiled_steps().start > spec.schedule.steps:
         reasons["profile"] = f"the run ends at step {spec.schedule.steps}"
+    if config.valid is None:
+        reasons["patience"] = "there is no --valid to judge by"
     return reasons
 
 
@@ -133,6 +169,7 @@ def _repeating(config: Config, spec: RunSpec) -> str | None:
     others = [*values_of(ReadingOptions, config), "checkpoint_every", "keep_checkpoints", "log_every"]
     values = {name: path and files.located(path) for name, path in paths.items()} | spec.settings()
     values |= {name: unmarked(getattr(config, name)) for name in others}
+    values["encoder"] = values.get("source", values["encoder"])
     options = values_of(Config, config)
     return files.repeating(
         {

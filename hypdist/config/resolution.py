@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from hypdist.config import schedule
@@ -11,11 +13,11 @@ from hypdist.config.defaults import is_adaptive, is_default, unmarked
 from hypdist.config.settings import Architecture, Config, Settings, values_of
 from hypdist.data.batches import batches_per_epoch
 from hypdist.errors import UsageError
-from hypdist.model.kinds import PARTS
+from hypdist.model.kinds import PARTS, is_model
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics, Value, Values
 from hypdist.runs.record import Record
-from hypdist.runs.spec import DataSpec, RunSpec
+from hypdist.runs.spec import DataSpec, RunSpec, Schedule
 
 PLAIN: Values = {
     field.name: unmarked(field.default)
@@ -37,12 +39,14 @@ class Context(NamedTuple):
     """The run that resumes."""
     parent: Record | None = None
     """The run that a new one starts from."""
+    own_optimizer: bool = False
 
 
 def open_settings(config: Settings) -> set[str]:
     """Those that the user did not give. "steps" stands for the run's length, however that is said."""
     names = {name for name, value in values_of(Settings, config).items() if is_default(value)}
     length = all(value is None or is_default(value) for value in (config.epochs, config.steps))
+    names |= {name for name in ("encoder_rate", "warmup", "max_tokens") if getattr(config, name) is None}
     return names - {"epochs", "steps"} | ({"steps"} if length else set())
 
 
@@ -61,9 +65,7 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     # A field of a spec that no option sets keeps the value that its run began with.
     values = earlier | {name: unmarked(value) for name, value in given.items()} | {"digest": context.digest}
     adaptable = {name for name, value in given.items() if is_adaptive(value)}
-    if context.own_encoder:
-        refuse_unused(config, {"encoder": "your own encoder is passed to train"}, saved)
-        values["encoder"] = context.own_encoder
+    adaptable |= open_settings(config) & {"encoder_rate", "warmup", "max_tokens"}
 
     def settle(found: Mapping[str, Value]) -> None:
         values.update({name: found[name] for name in adaptable & found.keys()})
@@ -72,34 +74,76 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     for name in open_settings(config) & earlier.keys() & set(saved.origin.chosen if saved else ()):
         values[name] = earlier[name]
         adaptable.discard(name)
+    values |= _encoder(config, context)
+    if context.own_optimizer:
+        replaced = (
+            "optimizer",
+            "learning_rate",
+            "encoder_rate",
+            "warmup",
+            "schedule",
+            "weight_decay",
+            "clip_norm",
+        )
+        refuse_unused(config, dict.fromkeys(replaced, "your own optimizer is passed to train"), saved)
+        adaptable -= {"encoder_rate", "warmup"}
+        values["optimizer"] = "own"
     if context.parent:
         model = context.parent.spec.model
         settle({"head": model.names["head"]})
         for part in model.parts.values():
             settle({name: getattr(part, name) for name in part.inherited})
 
-    adapts = ModelSpec.of(values).encoder.adapts
-    settle({"dim": 128} if adapts else {})
+    adapts, tuned = ModelSpec.of(values).encoder.adapts, values["encoder"] == "pretrained"
+    settle({"dim": data.width or 128} if adapts else {})
     draft = ModelSpec.of(values)
     unused = _unused(draft, data)
+    if config.freeze_encoder:
+        unused |= dict.fromkeys(("encoder_rate", "remat"), "the encoder is frozen")
     refuse_unused(config, unused, saved)
     values |= {name: earlier.get(name, PLAIN[name]) for name in unused}
     adaptable -= unused.keys()
 
     settle({"precision": "highest" if context.platform == "cpu" else draft.head.tuning.precision})
+    if tuned:
+        settle(schedule.fine_tuning(data, draft, config.optimizer))
     if adapts:
         for part in draft.parts.values():
             settle(part.defaults(data))
         settle({"batch_size": schedule.batch_size(data.rows)})
         settle({"learning_rate": schedule.learning_rate(data, draft.head, config.optimizer)})
     if values["steps"] is None:
-        batch, epochs = DataSpec.of(values).batch_size, unmarked(config.epochs)
+        batch, epochs = DataSpec.of(values).step_rows, unmarked(config.epochs)
+        if tuned and epochs is None:
+            epochs = schedule.fine_tuning_epochs(data.rows, config.freeze_encoder)
         values["steps"] = (
             schedule.steps(data.rows, draft.head.dim, batch)
             if adapts and epochs is None
             else (epochs or 10) * batches_per_epoch(data.rows, batch)
         )
+    if tuned:
+        settle({"warmup": Schedule.of(values).steps // 20})
     return RunSpec.of(values)
+
+
+def earlier_encoder(config: Settings, saved: Record | None, parent: Record | None) -> Record | None:
+    """The run whose pretrained encoder this one goes on with, so that it needs no model's files."""
+    earlier = saved or parent
+    if earlier is None or (source := earlier.spec.settings().get("source")) is None:
+        return None
+    names = config.encoder, os.path.abspath(config.encoder)  # noqa: PTH100
+    return earlier if is_default(config.encoder) or source in names else None
+
+
+def _encoder(config: Settings, context: Context) -> Values:
+    if context.own_encoder:
+        return {"encoder": context.own_encoder}
+    if earlier := earlier_encoder(config, context.saved, context.parent):
+        return {"encoder": "pretrained", "source": earlier.spec.settings()["source"]}
+    if is_model(config.encoder):
+        name = unmarked(config.encoder)
+        return {"encoder": "pretrained", "source": os.path.abspath(name) if Path(name).is_dir() else name}  # noqa: PTH100
+    return {"encoder": unmarked(config.encoder)}
 
 
 def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
@@ -127,8 +171,10 @@ def refuse_unused(config: Settings, reasons: Mapping[str, str], saved: Record | 
             raise UsageError(f"{name} {value} has no effect: {reason}. Leave it out")
 
 
-def planned(architecture: Architecture, platform: str = "cpu") -> RunSpec:
+def planned(architecture: Architecture, platform: str = "cpu", width: int | None = None) -> RunSpec:
     """For `hypdist plan`, which has no data."""
     settings = Config(train="", out="", steps=1000, **values_of(Architecture, architecture))  # type: ignore[arg-type]
     settings.check()
-    return resolve(settings, Context(Statistics("sparse", 10**6), "", platform))
+    return resolve(
+        settings, Context(Statistics("text" if width else "sparse", 10**6, width=width), "", platform)
+    )

@@ -7,7 +7,8 @@ import numpy as np
 from hypdist.choices import Optimizer
 from hypdist.data.batches import batches_per_epoch
 from hypdist.heads.spec import NARROW, HeadSpec
-from hypdist.parts import Statistics
+from hypdist.model.spec import ModelSpec
+from hypdist.parts import Statistics, Values
 
 
 def epoch_factor(dim: int) -> int:
@@ -40,3 +41,18 @@ def learning_rate(data: Statistics, head: HeadSpec, optimizer: Optimizer) -> flo
     rate = _between(data.rows, {1000: 0.01, 5000: few, 10_000: 0.006, 32_000: 0.02})
     rate = float(f"{rate:.2g}") * {"adam": 1, "adagrad": 5, "sgd": 50}[optimizer]
     return rate * min(1, 128 / head.dim) * head.rate_factor
+
+
+def fine_tuning(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Values:
+    """For inputs of length 1, and class rows that start at their examples' mean direction."""
+    factor = {"adam": 1, "adagrad": 5, "sgd": 50}[optimizer]
+    return {
+        "logit_scale": round(20 / model.head.tuning.slope, 2),
+        "batch_size": 32 * round(_between(data.rows, {1000: 32, 10_000: 64, 100_000: 128, 10**6: 512}) / 32),
+        "learning_rate": float(f"{factor * 0.04 / model.head.dim**0.5:.2g}"),
+        "encoder_rate": float(f"{factor * 2e-4 * (384 / (data.width or 384)) ** 2:.2g}"),
+    }
+
+
+def fine_tuning_epochs(rows: int, frozen: bool) -> int:
+    return round(_between(rows, {100: 10, 1000: 6, 10_000: 4, 40_000: 3}))

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 import tyro
 
-from hypdist.choices import Format, Optimizer, Precision, TableType
+from hypdist.choices import Activations, Decay, Format, Optimizer, Precision, TableType
 from hypdist.config import files
 from hypdist.config.defaults import Marked, adaptive, is_adaptive
 from hypdist.data.rows import ReadingOptions
 from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
 from hypdist.folders import require_disk
-from hypdist.model.kinds import ENCODERS, HEADS, LOSSES, OWN_ENCODERS
+from hypdist.model.kinds import ENCODERS, HEADS, IMPLIED_ENCODERS, LOSSES
 
 Implementation = Literal["auto", "xla", "pallas"]
 Cluster = Literal["slurm", "ompi", "k8s", "auto"]
@@ -24,14 +24,17 @@ Cluster = Literal["slurm", "ompi", "k8s", "auto"]
 if TYPE_CHECKING:
     from jax.sharding import Mesh
 
-    EncoderName = str
     HeadName = str
     LossName = str
 else:
-    EncoderName = Literal[*(name for name in ENCODERS if name not in OWN_ENCODERS)]
     HeadName, LossName = Literal[*HEADS], Literal[*LOSSES]
 
 _ADAPTS = tyro.conf.arg(help_behavior_hint="(default: suited to the data and the head)")
+_ENCODER = tyro.conf.arg(
+    metavar="|".join(
+        [*(name for name in ENCODERS if name not in IMPLIED_ENCODERS), "MODEL", "MODULE:FACTORY"]
+    )
+)
 _BY_DEVICE = tyro.conf.arg(help_behavior_hint="(default: highest on a CPU, else suited to the head)")
 
 
@@ -91,6 +94,20 @@ class Placement:
 class Architecture:
     """What decides the shapes in a step."""
 
+    encoder: Annotated[str, _ENCODER] = adaptive("bag")
+    """bag sums the embeddings of features. Or a pretrained model's name or folder; or your own code."""
+    max_tokens: int | None = None
+    """Where a pretrained encoder cuts a text off. Default: the model's own limit."""
+    freeze_encoder: bool = False
+    """Train only the head, and a pretrained encoder's projection. The outputs are computed once."""
+    activations: Activations = "float32"
+    """The type that the encoder computes in. Its weights stay float32."""
+    remat: bool = False
+    """Recompute the encoder's activations for the backward pass, which saves their memory."""
+    accumulate: int = 1
+    """Take one step for this many batches, with the encoder's memory of one."""
+    clip_norm: float | None = None
+    """Scale the whole gradient down to this length. The step then holds a gradient of the head."""
     head: HeadName = adaptive("hyperboloid-busemann")
     """The classifier head."""
     dim: Annotated[int, _ADAPTS] = adaptive(64)
@@ -133,8 +150,6 @@ class Settings(Placement, Architecture):
     init_scale: Annotated[float, _ADAPTS] = adaptive(1.0)
     """A factor on the head's initial class rows."""
 
-    encoder: EncoderName = "bag"
-    """What turns an example into the head's input. bag sums the embeddings of its features."""
     ngrams: Annotated[int, _ADAPTS] = adaptive(1)
     """Features are runs of up to this many words."""
     char_ngrams: Annotated[int, _ADAPTS] = adaptive(0)
@@ -153,9 +168,17 @@ class Settings(Placement, Architecture):
     steps: int | None = None
     """Steps to train for, instead of epochs."""
     learning_rate: Annotated[float, _ADAPTS] = adaptive(0.02)
-    """The first rate. It falls linearly to zero."""
+    """The highest rate."""
+    encoder_rate: float | None = None
+    """The encoder's own. Default: suited to a pretrained one, or else the same."""
+    warmup: int | None = None
+    """Steps over which the rates rise from zero. Default: suited to a pretrained encoder, or else none."""
+    schedule: Decay = "linear"
+    """How the rates then fall to zero, if they do."""
+    patience: int | None = None
+    """Stop after this many evaluations that do not beat the best, and end with that one's weights."""
     weight_decay: float = 0.0
-    """Decoupled decay toward the origin."""
+    """Decoupled decay toward the origin, of all but biases and norms."""
     label_smoothing: Annotated[float, _ADAPTS] = adaptive(0.0)
     """The share of the target that is spread over all classes."""
     seed: int = 0
@@ -196,8 +219,9 @@ class Settings(Placement, Architecture):
             raise UsageError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
         if self.char_ngrams not in (0, *range(2, 11)):
             raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
-        if self.opening_words < 0:
-            raise UsageError(f"opening_words must be 0 or more, not {self.opening_words}")
+        for name in ("opening_words", "warmup"):
+            if (getattr(self, name) or 0) < 0:
+                raise UsageError(f"{name} must be 0 or more, not {getattr(self, name)}")
         if self.epochs is not None and self.steps is not None:
             raise UsageError("give epochs or steps, not both")
         require_disk(self.cache, "--cache")
@@ -217,11 +241,13 @@ _CHOICES = {
     "implementation": Implementation,
     "optimizer": Optimizer,
     "loss": LossName,
-    "encoder": EncoderName,
+    "activations": Activations,
+    "schedule": Decay,
 }
 
 _POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale init_scale ngrams max_features
-    batch_size epochs steps learning_rate checkpoint_every keep_checkpoints log_every negatives"""
+    batch_size epochs steps learning_rate checkpoint_every keep_checkpoints log_every negatives
+    max_tokens accumulate clip_norm encoder_rate patience"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

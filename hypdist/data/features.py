@@ -99,3 +99,22 @@ class Arrays:
 
     def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> EncoderInput:
         return jax.tree.map(lambda leaf: np.asarray(leaf[share.of(np.resize(rows, size))]), self.tree)
+
+
+class Encoded(NamedTuple):
+    """What a frozen encoder gave, in place of its input."""
+
+    output: np.ndarray | Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Outputs:
+    values: np.ndarray
+    places: np.ndarray
+    """Of each row among the values."""
+
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Outputs:
+        return self
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Encoded:
+        return Encoded(self.values[self.places[share.of(np.resize(rows, size))]])

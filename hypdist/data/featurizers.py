@@ -1,4 +1,4 @@
-"""Fitting, storing and applying either kind of featurizer: a `Vocabulary` or `Columns`."""
+"""Fitting, storing and applying featurizers. A `Tokenizer` comes with its model, and is only stored."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Arrays, Bags, Features
 from hypdist.data.ragged import Offsets, Ragged
+from hypdist.data.tokens import Tokenizer
 from hypdist.data.vocabulary import Vocabulary
 
-Featurizer = Vocabulary | Columns
+Featurizer = Vocabulary | Columns | Tokenizer
 
 
 def stored(featurizer: Featurizer) -> dict[str, Json]:
@@ -23,6 +24,8 @@ def stored(featurizer: Featurizer) -> dict[str, Json]:
 
 
 def restored(fields: dict[str, Json]) -> Featurizer:
+    if "definition" in fields:
+        return Tokenizer(**fields)
     return Vocabulary(**fields) if "idf" in fields else Columns(**fields)
 
 
@@ -44,7 +47,7 @@ def fit(
     return restored(cache.get(key, stamp, lambda _, pieces: next(iter(pieces)).facts, fitted())[1])
 
 
-def features_of(cache: Cache, corpus: Corpus, featurizer: Featurizer, packed: bool) -> Features:
+def features_of(cache: Cache, corpus: Corpus, featurizer: Vocabulary | Columns, packed: bool) -> Features:
     """Those of a corpus that is in the cache go there too."""
 
     def pieces() -> Iterator[Piece]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from typing import cast
 
 import jax
@@ -15,7 +16,8 @@ from jax.typing import DTypeLike
 from hypdist.data.batches import Batch
 from hypdist.data.classes import Classes
 from hypdist.data.columns import Columns
-from hypdist.data.features import Packed
+from hypdist.data.features import Encoded, EncoderInput, Packed, power_of_two
+from hypdist.data.tokens import Tokenizer, Tokens, rows_for
 from hypdist.kernels.selection import Implementation
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs.record import Record
@@ -26,7 +28,7 @@ from hypdist.sharding.traffic import collective_bytes
 from hypdist.training.state import training_blueprint
 from hypdist.training.step import compiled_step
 
-FEATURES_A_ROW = 32
+FEATURES_A_ROW = TOKENS_A_TEXT = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,37 +47,50 @@ class Cost:
         return self.parameters + self.optimizer_state + self.temporaries
 
 
-def abstract_run(spec: RunSpec, classes: int, features: int) -> Record:
-    return Record(spec, Classes(range(classes)), Columns(range(features), [], None, None))
+def abstract_run(spec: RunSpec, classes: int, features: int | Tokenizer) -> Record:
+    featurizer = features if isinstance(features, Tokenizer) else Columns(range(features), [], None, None)
+    return Record(spec, Classes(range(classes)), featurizer)
 
 
 def compile_step(
-    record: Record, mesh: Mesh, implementation: Implementation = "auto"
+    record: Record, mesh: Mesh, implementation: Implementation = "auto", tokens: int = TOKENS_A_TEXT
 ) -> tuple[jax.stages.Compiled, Blueprint]:
     mesh = with_auto_axes(mesh)
-    rows = round_up(record.spec.data.batch_size, mesh.size)
+    rows = round_up(record.spec.data.step_rows, mesh.size)
 
     def split(shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> jax.Array:
         sharding = NamedSharding(mesh, P(mesh.axis_names))
         return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
     entries = (rows * FEATURES_A_ROW,)
-    batch = Batch(Packed(split(entries), split(entries, jnp.float32), split((rows,))), split((rows, 1)))
+    features: EncoderInput = Packed(split(entries), split(entries, jnp.float32), split((rows,)))
+    tokenizer = record.featurizer if isinstance(record.featurizer, Tokenizer) else None
+    if record.spec.model.encoder.freeze_encoder:
+        width = tokenizer.network["width"] if tokenizer else record.spec.model.head.dim
+        features = Encoded(split((rows, width), jnp.float32))
+    elif tokenizer:  # Lengths vary by half of their mean, and the longest is four times that.
+        mean, length = min(tokens, tokenizer.limit), power_of_two(min(4 * tokens, tokenizer.limit))
+        packed = split((round_up(rows_for(rows, mean, mean / 2, length), mesh.size), length))
+        features = Tokens(packed, packed, packed, split((rows,)))
+    batch = Batch(features, split((rows, 1)))
     with jax.set_mesh(mesh):
         blueprint = training_blueprint(record, mesh)
-        step = compiled_step(blueprint, record.spec.data.seed, implementation)
+        step = compiled_step(blueprint, record.spec, implementation)
         return step.lower(blueprint.shapes, batch, split((mesh.size,))).compile(), blueprint
 
 
-def cost(record: Record, mesh: Mesh, implementation: Implementation = "auto") -> Cost:
-    compiled, blueprint = compile_step(record, mesh, implementation)
+def cost(
+    record: Record, mesh: Mesh, implementation: Implementation = "auto", tokens: int = TOKENS_A_TEXT
+) -> Cost:
+    compiled, blueprint = compile_step(record, mesh, implementation, tokens)
     with jax.set_mesh(blueprint.mesh):
         arrays = blueprint.array_shapes()
 
     def held(owner: str) -> int:
-        mine = (
-            array for name, array in arrays.items() if name.startswith(owner) and name in blueprint.row_axes
+        counted = (
+            name for name in arrays if name in blueprint.row_axes or re.search(r"encoder\.(body|proj)", name)
         )
+        mine = (arrays[name] for name in counted if name.startswith(owner))
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in mine)
 
     name = "x".join(map(str, mesh.axis_sizes))

@@ -12,9 +12,11 @@ from jax.sharding import PartitionSpec as P
 
 from hypdist.data import featurizers
 from hypdist.data.cache import Cache
+from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import Bag, Features, Packed
+from hypdist.data.features import Bag, EncoderInput, Features, Packed
 from hypdist.data.featurizers import Featurizer
+from hypdist.data.vocabulary import Vocabulary
 from hypdist.encoders.spec import FeaturesSpec, Site
 from hypdist.encoders.sums import Entries
 from hypdist.manifolds.vectors import MIN_NORM, norm
@@ -72,15 +74,21 @@ class BagSpec(FeaturesSpec):
         dropout = 0.1 if data.kind != "text" else 0.3 if data.small else 0.2
         return super().defaults(data) | {"feature_dropout": dropout}
 
+    def unused(self, data: Statistics) -> dict[str, str]:
+        return super().unused(data) | dict.fromkeys(("activations", "remat"), "a bag has no layers")
+
+    def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
+        return body(features)
+
     def refits(self, earlier: Featurizer) -> bool:
         return not earlier.centred  # The weights of dense features suit one standardisation.
 
     def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
-        assert featurizer is not None
+        assert isinstance(featurizer, Vocabulary | Columns)
         return featurizers.features_of(cache, corpus, featurizer, packed=not self.padded)
 
     def build(self, site: Site, rngs: nnx.Rngs) -> BagEncoder:
-        assert site.featurizer is not None
+        assert isinstance(site.featurizer, Vocabulary | Columns)
         count, packed = len(site.featurizer.terms), not (self.padded or site.featurizer.centred)
         sharded = packed and (count * site.dim > _DENSE_ENTRIES or site.sampled)
         return BagEncoder(count, site.dim, self.feature_dropout, sharded, rngs=rngs)

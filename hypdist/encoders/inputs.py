@@ -23,6 +23,7 @@ from hypdist.data.features import Arrays, Features
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label, Reading
+from hypdist.data.tokens import Tokenizer
 from hypdist.data.vocabulary import Vocabulary
 from hypdist.encoders.own import Featurize, OwnSpec
 from hypdist.encoders.spec import EncoderSpec
@@ -142,7 +143,7 @@ class Inputs:
 
     def of_file(self, path: Path, reading: Reading, labelled: bool) -> Iterator[Dataset]:
         """One process streams the file. Several share one prepared copy, and each reads its part of that."""
-        text, reading = isinstance(self.featurizer, Vocabulary), self._reading(reading)
+        text, reading = isinstance(self.featurizer, Vocabulary | Tokenizer), self._reading(reading)
         if peers.count() > 1:
             if path == files.STDIN:
                 raise UsageError("several processes cannot share standard input; name a file")

@@ -1,9 +1,13 @@
-"""An encoder that the user passes to `train`."""
+"""An encoder that the user passes to `train`, or names as module:factory."""
 
 from __future__ import annotations
 
 import dataclasses
+import inspect
+import pkgutil
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from flax import nnx
@@ -13,6 +17,7 @@ from hypdist.data.corpus import Corpus
 from hypdist.data.features import Arrays, EncoderInput, Features
 from hypdist.data.featurizers import Featurizer
 from hypdist.encoders.spec import EncoderSpec, FeaturesSpec
+from hypdist.errors import UsageError
 
 Featurize = Callable[[Sequence[str]], EncoderInput]
 """Maps texts to a pytree of arrays with one row a text."""
@@ -26,6 +31,30 @@ class OwnCode(NamedTuple):
     def kind(self) -> str | None:
         """The name of its spec."""
         return None if self.encoder is None else "own" if self.featurize is None else "own-featurized"
+
+    @classmethod
+    def from_factory(cls, name: str, dim: int, max_features: int, seed: int) -> OwnCode:
+        """Only a name that the user gives comes here, and never one from a file."""
+        sys.path.insert(0, str(Path.cwd()))  # As for python -m, which the installed command is not.
+        try:
+            factory = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError) as error:
+            raise UsageError(f"cannot import the encoder {name}: {error}") from None
+        finally:
+            sys.path.remove(str(Path.cwd()))
+        offered = {"dim": dim, "max_features": max_features, "rngs": nnx.Rngs(seed)}
+        try:
+            signature = inspect.signature(factory)
+            arguments = signature.bind(
+                **{key: offered[key] for key in offered if key in signature.parameters}
+            )
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{name} must take only some of {', '.join(offered)}: {error}") from None
+        made = factory(*arguments.args, **arguments.kwargs)
+        parts = made if isinstance(made, tuple) else (made,)
+        if not (0 < len(parts) < 3 and isinstance(parts[0], nnx.Module) and callable(parts[-1])):
+            raise UsageError(f"{name} must return an nnx module, or (module, featurize), not {made!r:.80}")
+        return cls(*parts)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,17 @@ import dataclasses
 from typing import ClassVar, NamedTuple
 
 from flax import nnx
+from jax import Array
 
+from hypdist.choices import Activations
 from hypdist.data import featurizers
 from hypdist.data.cache import Cache
+from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import Features
+from hypdist.data.features import EncoderInput, Features
 from hypdist.data.featurizers import Featurizer
+from hypdist.data.vocabulary import Vocabulary
+from hypdist.encoders import running
 from hypdist.errors import UsageError
 from hypdist.parts import Part, Statistics, Values
 
@@ -28,6 +33,10 @@ class Site(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderSpec(Part):
+    freeze_encoder: bool = False
+    activations: Activations = "float32"
+    remat: bool = False
+
     adapts: ClassVar[bool] = True
     """Whether a run's open settings follow the data. Otherwise they keep the values that `Config` shows."""
     arguments: ClassVar[tuple[str, ...]] = ()
@@ -48,6 +57,17 @@ class EncoderSpec(Part):
     def build(self, site: Site, rngs: nnx.Rngs) -> nnx.Module:
         """A module from a batch of features to (batch, dim). A parameter is sharded as it is annotated."""
         raise NotImplementedError
+
+    def body(self, encoder: nnx.Module) -> nnx.Module:
+        """The part that is frozen, or has the encoder's own rate. `finish` runs the rest."""
+        return encoder
+
+    def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
+        """The body's output. In several `parts`, the activations of only one exist at a time."""
+        return running.run(body, features, self.activations, self.remat, parts)
+
+    def finish(self, encoder: nnx.Module, encoded: Array) -> Array:
+        return encoded
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,6 +100,6 @@ class FeaturesSpec(EncoderSpec):
         )
 
     def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
-        if featurizer is None:
+        if not isinstance(featurizer, Vocabulary | Columns):
             return super().features(cache, corpus, featurizer)
         return featurizers.features_of(cache, corpus, featurizer, packed=False)

@@ -64,7 +64,7 @@ class HypRegressionHyperboloidBusemann(BusemannHead):
 
 class PoincareBusemannSpec(HyperbolicSpec):
     module: ClassVar[type[BusemannHead]] = HypRegressionPoincareBusemann
-    tuning = Tuning((2, 3), (0.75, 1), 0.1)
+    tuning = Tuning((2, 3), (0.75, 1), 0.1, slope=1.6)
 
     def defaults(self, data: Statistics) -> Values:
         # The rules for small data were chosen with the rows as they are drawn.

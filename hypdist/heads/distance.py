@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
-from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared
+from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared, tangent_at_origin
 from hypdist.heads.spec import HyperbolicSpec, Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Acosh
@@ -80,7 +80,9 @@ def _projected(manifold: Hyperbolic, drawn: Array, c: Array) -> Array:
 
 class DistanceSpec(HyperbolicSpec):
     module = DistanceHead
-    tuning = Tuning((8, 8), (1.5, 3), 1, "bfloat16x3")  # Near classes differ by a small part of a product.
+    tuning = Tuning(
+        (8, 8), (1.5, 3), 1, "bfloat16x3", 1.4
+    )  # Near classes differ by a small part of a product.
     has_points = True
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
@@ -91,6 +93,10 @@ class DistanceSpec(HyperbolicSpec):
             curvature=curvature,
             init_scale=0.01 * self.init_scale,
         )
+
+    def pointing(self, head: Head, directions: Array, c: ArrayLike) -> Rows:
+        assert isinstance(head, DistanceHead)
+        return {"prototypes": head.manifold.expmap_0(tangent_at_origin(head.manifold, directions), c)}
 
     def unused(self, data: Statistics) -> dict[str, str]:
         return {"table_dtype": "the distance head's rows are points, which stay float32"}

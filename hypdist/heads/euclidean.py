@@ -94,7 +94,7 @@ class LinearSpec(HeadSpec):
 
 class CosineSpec(HeadSpec):
     module = CosineHead
-    tuning = Tuning((1.5, 0.75), (1, 1), 0.1)
+    tuning = Tuning((1.5, 0.75), (1, 1), 0.1, slope=16)
 
     def unused(self, data: Statistics) -> dict[str, str]:
         return dict.fromkeys(("input_scale", "max_norm"), "the cosine head ignores its input's length")

@@ -68,7 +68,7 @@ class HypRegressionPoincare(ClampedHead):
 
 class GaneaSpec(ClampedSpec):
     module = HypRegressionPoincare
-    tuning = Tuning((3, 10), (2.5, 0.5), 0.02)
+    tuning = Tuning((3, 10), (2.5, 0.5), 0.02, slope=2)
     has_points = True
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:

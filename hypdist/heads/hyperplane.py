@@ -115,7 +115,7 @@ class ClampedSpec(HyperbolicSpec):
 
 class PoincarePPSpec(ClampedSpec):
     module = HypRegressionPoincarePP
-    tuning = Tuning((1.5, 10), (2.5, 0.5))  # Its logit has a factor 2 of its own.
+    tuning = Tuning((1.5, 10), (2.5, 0.5), slope=2)  # Its logit has a factor 2 of its own.
 
 
 class HyperboloidSpec(ClampedSpec):

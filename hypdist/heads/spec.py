@@ -5,11 +5,15 @@ from __future__ import annotations
 import dataclasses
 from typing import ClassVar, NamedTuple
 
+import jax.numpy as jnp
 from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
 
 from hypdist.choices import Precision, TableType
 from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import HyperbolicHead
+from hypdist.kernels.blocks import Rows
 from hypdist.manifolds.parameters import LearnableCurvature
 from hypdist.parts import Part, Statistics, Values
 
@@ -25,6 +29,8 @@ class Tuning(NamedTuple):
     init_scale: float = 1
     precision: Precision = "bfloat16"
     """The fastest products on an accelerator that keep its accuracy."""
+    slope: float = 1
+    """Of its logit against the cosine, for an input and a `pointing` row that are fairly near."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +61,16 @@ class HeadSpec(Part):
                 head.kernel[...] *= self.init_scale
             head.kernel.set_value(head.kernel[...].astype(self.table_dtype))
         return head
+
+    def pointing(self, head: Head, directions: Array, c: ArrayLike) -> Rows:
+        """The rows, classes first, that favour inputs in these directions (count, dim), each of length 1."""
+        count, rows = len(directions), {}
+        for name, dim in head.class_dims.items():
+            shape = getattr(head, name).shape
+            rows[name] = (
+                directions if name == "kernel" else jnp.zeros((count, *shape[:dim], *shape[dim + 1 :]))
+            )
+        return rows
 
     def new_curvature(self) -> float | LearnableCurvature:
         return 1.0

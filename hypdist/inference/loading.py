@@ -13,9 +13,11 @@ from hypdist.data.cache import Cache, digest
 from hypdist.data.corpus import stored_names
 from hypdist.encoders.inputs import Inputs
 from hypdist.encoders.own import OwnCode
+from hypdist.encoders.spec import FeaturesSpec
 from hypdist.errors import UsageError
 from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint
+from hypdist.model.kinds import is_factory
 from hypdist.runs import exports
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
@@ -25,13 +27,29 @@ from hypdist.sharding.peers import agree, count, on_leader
 Checkpoint = Literal["latest", "best"] | int
 
 
-def open_run(run_dir: Path | str, mesh: Mesh, own: OwnCode, checkpoint: Checkpoint = "latest") -> Ranker:
+def open_run(
+    run_dir: Path | str,
+    mesh: Mesh,
+    own: OwnCode,
+    checkpoint: Checkpoint = "latest",
+    factory: str | None = None,
+) -> Ranker:
+    """`factory` names the code that makes `own`."""
     folder = RunFolder(run_dir)
     record = folder.read()
     needed = record.spec.model.encoder.arguments
+    if factory and not (needed and is_factory(factory)):
+        cause = "give it as module:factory" if needed else f"{folder.path} holds its encoder; leave it out"
+        raise UsageError(f"encoder {factory} cannot be used: {cause}")
+    if factory:
+        features = getattr(record.spec.model.encoder, "max_features", FeaturesSpec.max_features)
+        own = OwnCode.from_factory(factory, record.spec.model.head.dim, features, record.spec.data.seed)
     if any(getattr(own, name) is None for name in needed) or (own.encoder is not None and not needed):
         given = " and ".join(f"{name}=" for name in needed) or "no encoder"
-        raise UsageError(f"open {folder.path} as it was trained: hypdist.load with {given}")
+        raise UsageError(
+            f"open {folder.path} as it was trained: hypdist.load with {given}"
+            + ", or a command with --encoder module:factory" * bool(needed)
+        )
     return _open(folder, record, mesh, own, checkpoint)
 
 

@@ -24,8 +24,11 @@ def inverse_propensity(counts: np.ndarray, rows: int, a: float = 0.55, b: float 
 class Metrics:
     """Each is a ratio of two sums. docs/training.md defines them."""
 
-    def __init__(self, classes: Classes, hierarchy: Hierarchy | None) -> None:
-        self._classes, self._hierarchy = classes, hierarchy
+    def __init__(
+        self, classes: Classes, hierarchy: Hierarchy | None, propensity: tuple[float, ...] = ()
+    ) -> None:
+        """`propensity` is A and B, where they are not the usual ones."""
+        self._classes, self._hierarchy, self._propensity = classes, hierarchy, propensity
         self._ratios: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
         self._counts = collections.Counter({"examples": 0, "unseen_labels": 0, "unlabelled": 0})
         self.knows_no_label = True
@@ -42,7 +45,7 @@ class Metrics:
         self.knows_no_label &= bool((labels < 0).all())
         matches = labels[:, None] == ranked[owners]
         rank = np.where(matches.any(axis=1), matches.argmax(axis=1), np.inf)  # Of each label, from 0.
-        weights = inverse_propensity(counts, max(self._classes.rows, 3))
+        weights = inverse_propensity(counts, max(self._classes.rows, 3), *self._propensity)
         heaviest = weights[np.lexsort((-weights, owners))]
         places = entries - dataset.labels.starts[rows][owners]
 

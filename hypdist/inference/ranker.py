@@ -17,9 +17,8 @@ from jax.sharding import PartitionSpec as P
 from hypdist.data.batches import Dataset
 from hypdist.data.features import EncoderInput, power_of_two
 from hypdist.data.rows import Label
-from hypdist.encoders.bag import sharded_bag
+from hypdist.encoders.bag import BagEncoder
 from hypdist.encoders.inputs import Inputs
-from hypdist.encoders.sums import sums
 from hypdist.errors import UsageError
 from hypdist.inference.metrics import RANKS, Metrics
 from hypdist.losses import top_k
@@ -51,7 +50,7 @@ class Ranker:
     def predict(self, datasets: Iterable[Dataset], k: int) -> Iterator[Prediction]:
         agree({"top_k": k})
         for dataset in datasets:
-            for _, scores, ids in self._rank(dataset, k, probabilities=True):
+            for _, scores, ids in self.rank(dataset, k, probabilities=True):
                 for row, probabilities in zip(ids.tolist(), scores.tolist(), strict=True):
                     yield Prediction([self.record.classes.labels[i] for i in row], probabilities)
 
@@ -59,14 +58,14 @@ class Ranker:
         metrics = Metrics(self.record.classes, self.record.hierarchy)
         for dataset in map(Dataset.labelled, datasets):
             metrics.skip(dataset.unlabelled)
-            for rows, _, ids in self._rank(dataset, max(RANKS), probabilities=False):
+            for rows, _, ids in self.rank(dataset, max(RANKS), probabilities=False):
                 metrics.add(dataset, rows, ids)
         result = metrics.result()
         if metrics.knows_no_label:
             warn("training saw none of the labels that are evaluated; check their column and their spelling")
         return result
 
-    def _rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
+    def rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
         """Each batch's rows, scores and class ids."""
         for rows, arguments in self._batches(dataset, k, probabilities):
             with jax.set_mesh(self.mesh):
@@ -89,7 +88,7 @@ class Ranker:
         self.model.eval()
         graph, state = nnx.split(self.model)
         share, k = Share.on(self.mesh), min(k, len(self.record.classes.labels))
-        most = max(self.record.spec.data.batch_size, 1 if self.model.spec.encoder.arguments else 256)
+        most = max(self.record.spec.data.batch_size, 256 if isinstance(self.model.encoder, BagEncoder) else 1)
         size = round_up(min(most, power_of_two(len(dataset))), share.devices)
         count = len(dataset)
         batches = [
@@ -107,11 +106,7 @@ def _rank_batch(
     graph: nnx.GraphDef, k: int, probabilities: bool, state: nnx.State, features: EncoderInput
 ) -> tuple[Array, Array]:
     model: Model = nnx.merge(graph, state)
-    if bag := sharded_bag(model.encoder):
-        h = sums(bag, bag.weighted(features), len(features.lengths))
-    else:
-        h = model.activations(features)
-    x = model.lifted(h).x
+    x = model.lifted(model.spec.encoder.finish(model.encoder, model.inferred(features))).x
     scores, ids = top_k(model.head, x, k, model.c())
     if probabilities:
         scores = model.spec.loss.probabilities(model.head, x, model.c(), scores, ids)

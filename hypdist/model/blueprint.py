@@ -16,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from hypdist.model.module import Model
+from hypdist.sharding import weights
 from hypdist.sharding.draws import class_spec
 from hypdist.sharding.layout import Axes, Layout, axis_names, pad_rows, round_up
 from hypdist.sharding.table import ShardedTable, tables_in
@@ -50,7 +51,7 @@ class Blueprint:
         rule: optax.GradientTransformation | None = None,
     ) -> None:
         self.mesh, self._new_model, self._rule = mesh, new_model, rule
-        self._own = None if own is None else jax.device_put(nnx.split(own), NamedSharding(mesh, P()))
+        self._own = None if own is None else _placed(own, mesh)
         self.graph, shapes = jax.eval_shape(lambda own: nnx.split(self._build(own)), self._own)
         notes = _annotations(shapes)
         self.row_axes: dict[str, RowAxis] = {
@@ -81,7 +82,7 @@ class Blueprint:
             for mode in _MODES:
                 if getattr(layer, mode, False) is None:
                     setattr(layer, mode, False)
-        return nnx.Dict(model=model, optimizer=nnx.Optimizer(model, self._rule, wrt=nnx.Param))
+        return nnx.Dict(model=model, optimizer=nnx.Optimizer(model, self._rule, wrt=is_trained))
 
     @functools.cached_property
     def _makers(self) -> list[jax.stages.Wrapped]:
@@ -156,6 +157,23 @@ class Blueprint:
         finite, sums = jax.device_get(_inspect(arrays, tuple(self.row_axes.items())))
         sound = all(finite[name] or name in self._unbounded for name in arrays)
         return sound, {name: int(total) for name, total in sums.items()}
+
+
+def is_trained(_: object, variable: object) -> bool:
+    return isinstance(variable, nnx.Param) and not variable.get_metadata().get("frozen")
+
+
+def _placed(own: nnx.Module, mesh: Mesh) -> SplitModule:
+    """A copy on the mesh, with a large one's weights sliced over it."""
+    if sum(x.size for x in jax.tree.leaves(nnx.state(own, nnx.Param))) <= weights.LARGE:
+        return jax.device_put(nnx.split(own), NamedSharding(mesh, P()))
+    weights.annotate(own := nnx.clone(own))
+    graph, state = nnx.split(own)
+    layouts = (
+        NamedSharding(mesh, P(*weights.sliced(leaf.shape)) if note.get("out_sharding") else P())
+        for leaf, note in zip(jax.tree.leaves(state), _annotations(state), strict=True)
+    )
+    return graph, jax.device_put(state, jax.tree.unflatten(jax.tree.structure(state), layouts))
 
 
 def frozen_layers(encoder: nnx.Module) -> int:

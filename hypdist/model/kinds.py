@@ -6,6 +6,7 @@ A spec's module is imported on first use, so that `--help` can list the names wi
 from __future__ import annotations
 
 import pkgutil
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
@@ -35,6 +36,9 @@ class Kinds(Mapping[str, type[Spec]]):
     def __iter__(self) -> Iterator[str]:
         return iter(self.places)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
+
     def __len__(self) -> int:
         return len(self.places)
 
@@ -52,13 +56,25 @@ ENCODERS: Kinds[EncoderSpec] = Kinds(
     "encoder",
     {
         "bag": "hypdist.encoders.bag:BagSpec",
+        "pretrained": "hypdist.encoders.pretrained:PretrainedSpec",
         "own": "hypdist.encoders.own:OwnSpec",
         "own-featurized": "hypdist.encoders.own:OwnFeaturizedSpec",
     },
 )
 
-OWN_ENCODERS = ("own", "own-featurized")
-"""These follow from the arguments of `train`, and no option names them."""
+IMPLIED_ENCODERS = ("pretrained", "own", "own-featurized")
+"""These follow from a model's name or from the user's code, and no option names them."""
+
+
+def is_factory(encoder: str) -> bool:
+    """Whether it names the user's code, as module:factory."""
+    return bool(re.fullmatch(r"\w[\w.]*:\w[\w.]*", encoder))
+
+
+def is_model(encoder: str) -> bool:
+    """Whether it names a pretrained model."""
+    return not is_factory(encoder) and (encoder not in ENCODERS or encoder in IMPLIED_ENCODERS)
+
 
 HEADS: Kinds[HeadSpec] = Kinds(
     "head",

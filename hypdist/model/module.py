@@ -9,9 +9,11 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from hypdist.data.features import EncoderInput
+from hypdist.data.features import Encoded, EncoderInput
 from hypdist.data.featurizers import Featurizer
+from hypdist.encoders.bag import sharded_bag
 from hypdist.encoders.spec import Site
+from hypdist.encoders.sums import sums
 from hypdist.errors import UsageError
 from hypdist.heads import lift
 from hypdist.heads.euclidean import EuclideanHead
@@ -44,8 +46,24 @@ class Model(nnx.Module):
     def c(self) -> ArrayLike:
         return self.curvature() if callable(self.curvature) else self.curvature
 
-    def activations(self, features: EncoderInput) -> Array:
-        return self.encoder(features)
+    @property
+    def body(self) -> nnx.Module:
+        return self.spec.encoder.body(self.encoder)
+
+    def encoded(self, features: EncoderInput, parts: int = 1) -> Array:
+        """The body's output."""
+        if isinstance(features, Encoded):
+            return jnp.asarray(features.output)
+        return self.spec.encoder.encode(self.body, features, parts)
+
+    def activations(self, features: EncoderInput, parts: int = 1) -> Array:
+        return self.spec.encoder.finish(self.encoder, self.encoded(features, parts))
+
+    def inferred(self, features: EncoderInput) -> Array:
+        """`encoded`, by a quicker way where there is one that gives no gradient."""
+        if (bag := sharded_bag(self.encoder)) and not isinstance(features, Encoded):
+            return sums(bag, bag.weighted(features), len(features.lengths))
+        return self.encoded(features)
 
     def lifted(self, h: Array) -> Lifted:
         """For the encoder's output."""

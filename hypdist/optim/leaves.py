@@ -28,6 +28,8 @@ class Leaf:
     c: float = 1.0
     curvature_leaf: int | None = None
     """Where c is learned: the position of its logarithm among the leaves."""
+    rate_factor: float = 1.0
+    decays: bool = True
 
     def pooled_axes(self, ndim: int, by_row: bool) -> tuple[int, ...]:
         """The axes whose entries share one second moment: a point's, or with `by_row` a row's."""
@@ -46,11 +48,13 @@ def describe(params: optax.Params) -> tuple[Leaf, ...]:
     def leaf(index: int) -> Leaf:
         path, node, value = entries[index]
         spec = _spec(node, value)
+        own = {name: notes[index][name] for name in ("rate_factor", "decays") if name in notes[index]}
         if not (isinstance(node, ManifoldParam) and isinstance(node.manifold, Hyperbolic)):
             return Leaf(
                 spec,
                 is_curvature=isinstance(tags[index], LearnedTag),
                 row_axis=notes[index].get("row_axis", 0),
+                **own,
             )
         manifold = dataclasses.replace(
             node.manifold, dtype=jnp.promote_types(node.manifold.dtype, value.dtype)
@@ -62,7 +66,7 @@ def describe(params: optax.Params) -> tuple[Leaf, ...]:
                 "number, a LearnableCurvature, or a lambda that returns the value of one unchanged"
             )
         if not isinstance(tag, LearnedTag):
-            return Leaf(spec, manifold=manifold, c=tag)
+            return Leaf(spec, manifold=manifold, c=tag, **own)
         owners = [other for other, found in enumerate(tags) if found is tag]
         if not owners:
             raise UsageError(
@@ -71,7 +75,7 @@ def describe(params: optax.Params) -> tuple[Leaf, ...]:
             )
         # Clones of one model share their tag, and each goes with the curvature nearest to it in the tree.
         nearest = max(owners, key=lambda other: _shared_length(path, entries[other][0]))
-        return Leaf(spec, manifold=manifold, curvature_leaf=nearest)
+        return Leaf(spec, manifold=manifold, curvature_leaf=nearest, **own)
 
     return tuple(map(leaf, range(len(entries))))
 

@@ -51,8 +51,12 @@ class Step:
     weight_decay: float
     use_expmap: bool
     stochastic: bool = False
+    rate_factor: float = 1.0
 
     def __call__(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
+        if self.rate_factor != 1:
+            scalars = scalars._replace(rate=self.rate_factor * scalars.rate)
+
         def step(x: Array, grad: Array, moments: Moments) -> tuple[Array, Moments]:
             if self.manifold is None:
                 update, new = self._flat(x, grad, moments, scalars)

@@ -73,7 +73,7 @@ class Riemannian:
         return optax.safe_increment(steps_taken), jnp.asarray(rate)
 
     def step(self, leaf: Leaf, ndim: int) -> Step:
-        decay = 0.0 if leaf.is_curvature else self.weight_decay
+        decay = self.weight_decay if leaf.decays and not leaf.is_curvature else 0.0
         return Step(
             self.rule,
             leaf.manifold,
@@ -81,6 +81,7 @@ class Riemannian:
             decay,
             self.use_expmap,
             self.stochastic,
+            leaf.rate_factor,
         )
 
     def __call__(

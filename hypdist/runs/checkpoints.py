@@ -147,6 +147,13 @@ class Saver:
                     remove(self._folder.checkpoints / name)
 
 
+def remove_after(folder: RunFolder, step: int) -> None:
+    with folder.writing():
+        for later in folder.steps():
+            if later > step:
+                remove(_retire(folder, later))
+
+
 def _retire(folder: RunFolder, step: int) -> epath.Path:
     """Makes a checkpoint stop counting as whole, in one step. In a bucket, renaming takes many."""
     if folder.local:

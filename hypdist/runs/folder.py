@@ -152,7 +152,9 @@ class RunFolder:
             features and featurizers.restored(features),
             edges and Hierarchy.of(edges).direct(),
         )
-        return Record(spec, classes, featurizer, hierarchy, origin, header.get("backend"))
+        return Record(
+            spec, classes, featurizer, hierarchy, origin, header.get("backend"), header.get("stopped")
+        )
 
     def write(self, record: Record, repeat: str | None = None, checksum: str | None = None) -> None:
         """Only a run that had `repeat` from its first step keeps it. An export has a `checksum`."""
@@ -162,6 +164,7 @@ class RunFolder:
             "spec": record.spec.sections(),
             "origin": dataclasses.asdict(record.origin),
             "backend": record.backend,
+            "stopped": record.stopped,
             "versions": {"hypdist": __version__} | versions(),
         } | ({"weights_sha256": checksum} if checksum else {})
         files: dict[str, Json] = {

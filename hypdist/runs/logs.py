@@ -6,6 +6,7 @@ import contextlib
 import json
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tensorboardX.event_file_writer import EventsWriter
@@ -26,9 +27,11 @@ class Logs(contextlib.ExitStack):
     A bucket's files cannot grow, so there they are kept on the local disk, and copied by `publish`.
     """
 
-    def __init__(self, folder: RunFolder, start: int, total: int) -> None:
+    def __init__(
+        self, folder: RunFolder, start: int, total: int, callbacks: Sequence[Callable[[Json], object]] = ()
+    ) -> None:
         super().__init__()
-        self._folder, self._total = folder, total
+        self._folder, self._total, self._callbacks = folder, total, callbacks
         kept = [line for line in folder.logged() if line["step"] <= start]
         with folder.writing():
             replace(folder.metrics, text := "".join(json.dumps(line) + "\n" for line in kept).encode())
@@ -74,6 +77,8 @@ class Logs(contextlib.ExitStack):
                 print(json.dumps(line), file=file)
             self._write_event(line)
             self._events.flush()
+        for callback in self._callbacks:
+            callback(dict(line))
 
     def publish(self) -> None:
         if not self._folder.local:
@@ -81,6 +86,11 @@ class Logs(contextlib.ExitStack):
                 replace(self._folder.metrics, self._local.metrics.read_bytes())
                 for path in self._local.events.iterdir():
                     (self._folder.events / path.name).write_bytes(path.read_bytes())
+
+    def since_best(self) -> int:
+        """How many evaluations have not beaten the best."""
+        scores = [line["valid/p@1"] for line in self._local.comparable() if "valid/p@1" in line]
+        return len(scores) - 1 - scores.index(max(scores))
 
     def training(self, step: int, metrics: dict[str, float]) -> None:
         self._write(step, metrics)

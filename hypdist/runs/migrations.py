@@ -81,6 +81,7 @@ def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
             "padded": header["padded_bags"],
             "digest": header["data_digest"],
             "steps": header["total_steps"],
+            "decays_all": True,
         }
     )
     kept = spec.settings()

@@ -39,10 +39,16 @@ class Record:
     origin: Origin = dataclasses.field(default_factory=Origin)
     backend: dict[str, str] | None = None
     """What "auto" chose: its `implementation`, for a `device` kind and a version of `jax`."""
+    stopped: int | None = None
+    """The best step, where the run ran out of patience."""
+
+    @property
+    def last_step(self) -> int:
+        return self.stopped or self.spec.schedule.steps
 
     @property
     def num_features(self) -> int:
-        return len(self.featurizer.terms) if self.featurizer else 0
+        return len(getattr(self.featurizer, "terms", ()))
 
     def new_model(self, own: nnx.Module | None) -> Model:
         return Model(self.spec.model, len(self.classes), self.featurizer, self.spec.data.seed, own)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Literal
 
-from hypdist.choices import Optimizer
+from hypdist.choices import Decay, Optimizer
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Part, Values
 
@@ -16,12 +17,20 @@ class DataSpec(Part):
     """Of the training rows, whatever their file's name and format."""
     batch_size: int
     seed: int
+    accumulate: int = 1
+
+    @property
+    def step_rows(self) -> int:
+        return self.batch_size * self.accumulate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerSpec(Part):
-    optimizer: Optimizer
+    optimizer: Optimizer | Literal["own"]
     weight_decay: float
+    clip_norm: float | None = None
+    decays_all: bool = False
+    """Whether the decay reaches biases and norms too. No option sets it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +39,10 @@ class Schedule(Part):
 
     learning_rate: float
     steps: int
+    encoder_rate: float | None = None
+    warmup: int | None = None
+    schedule: Decay = "linear"
+    patience: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +57,11 @@ class RunSpec:
         return cls(
             DataSpec.of(settings), ModelSpec.of(settings), OptimizerSpec.of(settings), Schedule.of(settings)
         )
+
+    @property
+    def updates_in_place(self) -> bool:
+        """Whether a table's rows can be updated before the whole gradient is known."""
+        return self.optimizer.optimizer != "own" and not self.optimizer.clip_norm
 
     def sections(self) -> dict[str, Values]:
         """As it is stored."""

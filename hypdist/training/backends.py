@@ -32,7 +32,7 @@ def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike]
     kept: Implementation | None = None
     if job.implementation == "auto" and earlier and here.items() <= earlier.items():
         kept = "xla" if earlier["implementation"] == "xla" else "pallas"
-    advance = compiled_step(blueprint, job.record.spec.data.seed, kept or job.implementation)
+    advance = compiled_step(blueprint, job.record.spec, kept or job.implementation)
     with verdicts.listening(job.books.cache) as heard:
         traced = advance.trace(blueprint.shapes, *example)
     if not heard:

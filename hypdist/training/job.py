@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import optax
+
+from hypdist.choices import Json
 from hypdist.data.batches import Dataset, Source
 from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
@@ -17,6 +22,15 @@ from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Bookkeeping, Record
 from hypdist.training.preparation import TrainingRows, name_of
 
+Callback = Callable[[dict[str, Json]], object]
+
+
+class Hooks(NamedTuple):
+    """What only a caller in Python can give."""
+
+    optimizer: optax.GradientTransformation | None = None
+    callbacks: Sequence[Callback] = ()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
@@ -24,6 +38,7 @@ class Job:
     rows: TrainingRows
     valid: Path | GrainDataset | None
     own: OwnCode
+    hooks: Hooks
     folder: RunFolder
     saved: Record | None
     """The run in that folder, which resumes."""

@@ -14,21 +14,19 @@ from hypdist.data.batches import Batch
 from hypdist.errors import DivergedError
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs.checkpoints import Saver
-from hypdist.runs.folder import RunFolder
 from hypdist.runs.logs import Logs
 from hypdist.runs.places import staged
-from hypdist.runs.record import Bookkeeping
-from hypdist.sharding.peers import is_leader
+from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.sharding.processes import Share, to_devices
-from hypdist.terminal import console
-from hypdist.training import signals
+from hypdist.terminal import console, warn
+from hypdist.training import health, signals
+from hypdist.training.job import Job
 from hypdist.training.step import Report
 from hypdist.training.validation import Scores, Validation
 
 
 def run(
-    folder: RunFolder,
-    books: Bookkeeping,
+    job: Job,
     blueprint: Blueprint,
     advance: Callable[..., tuple[nnx.State, Report]],
     state: nnx.State,
@@ -36,14 +34,15 @@ def run(
     stream: Iterator[Batch],
     validation: Validation | None,
     earlier: dict[int, Scores],
-) -> nnx.State:
-    """Takes these steps, counted from 0, or stops at a signal. `earlier` scores are logged first."""
+) -> nnx.State | None:
+    """Takes these steps, counted from 0, after logging the `earlier` scores. None if patience runs out."""
+    folder, books, patience, collapsed = job.folder, job.books, job.record.spec.schedule.patience, False
     start, total, mesh = steps.start, steps.stop, blueprint.mesh
     saver, window = Saver(folder, blueprint, books.keep_checkpoints), Window()
     previous, profiled, devices = None, books.profiled, len(Share.on(mesh).parts)
     with contextlib.ExitStack() as stack:
         caught = stack.enter_context(signals.deferred())
-        logs = stack.enter_context(Logs(folder, start, total)) if is_leader() else None
+        logs = stack.enter_context(Logs(folder, start, total, job.hooks.callbacks)) if is_leader() else None
         profiler = stack.enter_context(contextlib.ExitStack())
         stack.callback(saver.wait)
 
@@ -77,6 +76,8 @@ def run(
             metrics = window.metrics(step)
             if logs:
                 logs.training(step, metrics)
+                if not collapsed and (collapsed := window.spread() < health.COLLAPSED):
+                    warn(health.collapse(job.record, step))
             if step == total:  # A finished run is never opened again, so its last scores come first.
                 validate(step, state)
             if due:
@@ -90,6 +91,8 @@ def run(
                 raise signals.ending(stop)
             if due and step < total:
                 validate(step, state)
+                if patience and on_leader(logs.since_best if logs else int) >= patience:
+                    return None
             window.restart()
     return state
 
@@ -110,6 +113,9 @@ class Window:
             self._waited += time.perf_counter() - asked
             yield item
             asked = time.perf_counter()
+
+    def spread(self) -> float:
+        return max(float(report.spread) for report in self.reports)
 
     def metrics(self, step: int) -> dict[str, float]:
         columns = np.array(jax.device_get(self.reports), np.float64).T

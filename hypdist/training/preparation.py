@@ -18,6 +18,7 @@ from hypdist.data.corpus import Corpus
 from hypdist.data.elements import GrainDataset
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.rows import Label, Reading
+from hypdist.data.tokens import Tokenizer
 from hypdist.encoders.inputs import is_path, read_corpus
 from hypdist.encoders.own import OwnCode
 from hypdist.encoders.spec import EncoderSpec
@@ -98,6 +99,8 @@ def featurizer_for(
     if saved:
         return saved.featurizer
     earlier = parent.featurizer if parent and type(parent.spec.model.encoder) is type(encoder) else None
+    if isinstance(earlier, Tokenizer):
+        return earlier.limited(encoder.settings()["max_tokens"])  # type: ignore[arg-type]
     if earlier and not encoder.refits(earlier):
         return earlier
     return encoder.fit(cache, rows.content) if isinstance(rows.content, Corpus) else None

@@ -11,6 +11,8 @@ from flax import nnx
 from jax import Array
 
 from hypdist.data.classes import Classes
+from hypdist.data.columns import Columns
+from hypdist.data.vocabulary import Vocabulary
 from hypdist.encoders.bag import BagEncoder
 from hypdist.errors import UsageError
 from hypdist.inference.ranker import Ranker
@@ -30,12 +32,14 @@ def transfer(parent: Ranker, path: Path, new: Record, blueprint: Blueprint) -> t
     sources = old.classes.ids(new.classes.labels)
     summary = "classes: " + _copy_rows(parent.model.head, model.head, sources, size)
     if isinstance(parent.model.encoder, BagEncoder):
-        assert old.featurizer and new.featurizer
+        assert isinstance(old.featurizer, Vocabulary | Columns) and isinstance(
+            new.featurizer, Vocabulary | Columns
+        )
         sources = Classes(old.featurizer.terms).ids(new.featurizer.terms)
         summary += "; features: " + _copy_rows(parent.model.encoder, model.encoder, sources, size)
     else:
         kept = nnx.state(parent.model.encoder, nnx.Not(nnx.RngState))
-        nnx.update(model.encoder, jax.tree.map(jax.numpy.copy, kept))
+        nnx.update(model.encoder, jax.tree.map(jax.numpy.copy, nnx.to_pure_dict(kept)))
     if isinstance(parent.model.curvature, nnx.Module):
         nnx.update(model.curvature, nnx.state(parent.model.curvature))
     return jax.device_put(nnx.state(both), blueprint.shardings), summary
@@ -44,7 +48,7 @@ def transfer(parent: Ranker, path: Path, new: Record, blueprint: Blueprint) -> t
 def _require_alike(old: Record, new: Record, path: Path) -> None:
     before, after = old.spec.settings(), new.spec.settings()
     shared = "head", "dim", "curvature", "learn_curvature"
-    for name in shared if new.spec.model.encoder.arguments else (*shared, "encoder"):
+    for name in shared if new.spec.model.encoder.arguments else (*shared, "encoder", "source"):
         if (was := before.get(name)) != (now := after.get(name)):
             raise UsageError(f"{path} has {name} {was}, not {now}; its weights need the same")
     kinds = [(type(record.featurizer), getattr(record.featurizer, "centred", None)) for record in (old, new)]

@@ -42,7 +42,12 @@ class Validation:
     def missing(self) -> dict[int, Scores]:
         """Those of the checkpoints that have none on these rows, as when `--valid` has changed."""
         folder, found = self.job.folder, {}
-        for step in on_leader(lambda: [n for n in folder.steps() if not folder.validation(n, self.rows)]):
+
+        def lacks(step: int) -> bool:  # One that a signal caused is never scored.
+            due = step % self.job.books.checkpoint_every == 0 or folder.validation(step)
+            return bool(due) and not folder.validation(step, self.rows)
+
+        for step in on_leader(lambda: list(filter(lacks, folder.steps()))):
             with contextlib.suppress(checkpoints.DamagedError):
                 found[step] = self(self._blueprint.model(checkpoints.restore(folder, step, self._blueprint)))
         return found
@@ -50,7 +55,7 @@ class Validation:
 
 def revisit(job: Job, finished: Ranker, validation: Validation | None, claim: Callable[[], object]) -> None:
     """A finished run may be read-only, so it is written only for new scores or a new hierarchy."""
-    scores, total = validation(finished.model) if validation else {}, job.record.spec.schedule.steps
+    scores, total = validation(finished.model) if validation else {}, job.record.last_step
 
     def is_news() -> bool:
         old, new = (
@@ -67,7 +72,7 @@ def revisit(job: Job, finished: Ranker, validation: Validation | None, claim: Ca
     def note() -> None:
         job.folder.write(finished.record, job.repeat)
         if validation:
-            with Logs(job.folder, total, total) as logs:
+            with Logs(job.folder, total, total, job.hooks.callbacks) as logs:
                 for step, found in (earlier | {total: scores}).items():
                     logs.validation(step, found, validation.rows)
 

@@ -147,7 +147,7 @@ def test_a_place_that_cannot_serve_is_refused_with_nothing_written(
 
 
 def test_a_large_save_gets_more_time():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = jax.NamedSharding(hypdist.make_mesh(1, 1), jax.P())
     table = jax.ShapeDtypeStruct((10**8, 256), "float32", sharding=sharding)
     assert checkpoints._saving({"table": table}).asynchronous.timeout_secs > 10_000
 

@@ -27,8 +27,8 @@ def clock(monkeypatch):
 def test_each_step_is_timed_at_its_own_class_count_and_the_peak_holds_the_table(capsys, monkeypatch, clock):
     compiled_step = scale.compiled_step
 
-    def charged(blueprint, seed):
-        step, classes = compiled_step(blueprint, seed), blueprint.row_axes["model.head.kernel"].length
+    def charged(blueprint, spec):
+        step, classes = compiled_step(blueprint, spec), blueprint.row_axes["model.head.kernel"].length
 
         def run(*arguments):
             clock.now += 0.001 + 1e-8 * classes

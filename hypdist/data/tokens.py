@@ -1,0 +1,153 @@
+"""Texts as a pretrained model's tokens, packed several to a row so that little is padding."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from hypdist.choices import Json
+from hypdist.data.cache import Append, Cache, Piece, digest
+from hypdist.data.corpus import Corpus
+from hypdist.data.features import power_of_two
+from hypdist.data.ragged import Offsets, Ragged
+from hypdist.errors import UsageError, require_extra
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.processes import Share
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray | Array  # (rows, length) int32, like the next two
+    positions: np.ndarray | Array
+    owners: np.ndarray | Array
+    """Which text of the batch each token is of, or −1 for padding."""
+    lengths: np.ndarray | Array  # (batch,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    """All of a pretrained model but its weights."""
+
+    definition: str
+    """The text of tokenizer.json."""
+    limit: int
+    """Where a text is cut off, in tokens."""
+    lower: bool
+    network: dict[str, Json]
+    """The fields of the transformer's `Shape`."""
+
+    centred = False
+
+    def limited(self, limit: int | None) -> Tokenizer:
+        if limit is not None and not 2 < limit <= self.network["positions"]:
+            raise UsageError(f"max_tokens must be from 3 to {self.network['positions']} here, not {limit}")
+        return dataclasses.replace(self, limit=limit or self.limit)
+
+    @functools.cached_property
+    def _encode(self) -> Callable[[list[str]], Iterable[Json]]:
+        tokenizers = require_extra("tokenizers", "pretrained")
+        try:
+            cut = {"max_length": self.limit, "direction": "Right", "strategy": "LongestFirst", "stride": 0}
+            definition = json.loads(self.definition) | {"truncation": cut, "padding": None}
+            made = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            return (made.compile() if hasattr(made, "compile") else made).encode_batch  # From version 1.
+        except Exception as error:  # Before version 1 it raises no narrower type.
+            raise UsageError(f"cannot read the model's tokenizer: {error}") from None
+
+    def encode(self, chunk: Corpus) -> Ragged:
+        if chunk.kind != "text":
+            raise UsageError(
+                f"{chunk.source} holds {chunk.kind} features, and a pretrained encoder takes texts"
+            )
+        texts = [text.lower() for text in chunk.texts()] if self.lower else chunk.texts()
+        found = Ragged.of([one.ids for one in self._encode(texts)], np.int32)
+        if found.values.max(initial=0) >= self.network["vocabulary"]:
+            raise UsageError("the model's tokenizer has more tokens than its weights have rows")
+        return found
+
+    def features(self, cache: Cache, corpus: Corpus) -> TokenRows:
+        """Those of a corpus that is in the cache go there too."""
+        if corpus.key is None:
+            return TokenRows(self.encode(corpus))
+
+        def pieces() -> Iterator[Piece]:
+            for turn, chunk in enumerate(cache.turns(corpus.chunks("tokenising"))):
+                yield Piece(turn, vars(self.encode(chunk)))
+
+        def build(append: Append, pieces: Iterable[Piece]) -> None:
+            starts = Offsets()
+            for _, arrays, _ in pieces:
+                append(values=arrays["values"], starts=starts(arrays["starts"]))
+
+        key = ["tokens", corpus.key, digest([self.definition, self.limit, self.lower])]
+        return TokenRows(Ragged(**cache.get(key, corpus.digest, build, pieces())[0]))
+
+
+def rows_for(batch: int, mean: float, deviation: float, length: int) -> int:
+    """Enough for all but about one shuffled batch in a thousand."""
+    return min(batch, math.ceil((mean * batch + 3 * deviation * batch**0.5) / length + 0.5))
+
+
+def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, int]:
+    """Where each text starts, among rows laid end to end; and how many rows. The longest go first."""
+    starts, count = np.zeros(len(lengths), np.int64), 0
+    gaps: list[tuple[int, int]] = []
+    for text in np.argsort(-lengths, kind="stable").tolist():
+        size = int(lengths[text])
+        if (at := bisect.bisect_left(gaps, (size, 0))) < len(gaps):
+            room, row = gaps.pop(at)
+        else:
+            room, row, count = length, count, count + 1
+        starts[text] = (row + 1) * length - room
+        bisect.insort(gaps, (room - size, row))
+    return starts, count
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenRows:
+    """Batches are drawn as for any other features, and nearly all pack into one shape."""
+
+    texts: Ragged
+    least: tuple[int, int] = (0, 0)
+    """The fewest rows of a batch, and their least length."""
+
+    @functools.cached_property
+    def _sample(self) -> np.ndarray:
+        return self.texts.lengths(np.arange(0, len(self.texts), 1 + len(self.texts) // 2**16))
+
+    @functools.cached_property
+    def _length(self) -> int:
+        """Long enough for nearly every text, and for a few of the usual ones."""
+        usual = min(3 * self._sample.mean(), self._sample.max())
+        return power_of_two(math.ceil(max(32, usual, np.quantile(self._sample, 0.9995))))
+
+    def _length_for(self, lengths: np.ndarray) -> int:
+        return max(self._length, self.least[1], power_of_two(int(lengths.max())))
+
+    def for_batches(self, batches: Sequence[np.ndarray]) -> TokenRows:
+        lengths = [self.texts.lengths(rows) for rows in batches]
+        length = max(map(self._length_for, lengths))
+        most = max(_packed(one, length)[1] for one in lengths)
+        return dataclasses.replace(self, least=(round_up(most, power_of_two(most) // 8 or 1), length))
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Tokens:
+        lengths = self.texts.lengths(rows)
+        starts, needed = _packed(lengths, length := self._length_for(lengths))
+        count = self.least[0] or rows_for(size, self._sample.mean(), self._sample.std(), length)
+        while count < needed:
+            count = math.ceil(1.25 * count)
+        count = round_up(count, share.devices)
+        owners, entries = self.texts.entries(rows)
+        positions = entries - self.texts.starts[rows][owners]
+        arrays = np.zeros((3, count * length), np.int32)
+        arrays[2] = -1
+        arrays[:, starts[owners] + positions] = self.texts.values[entries], positions, owners
+        ids, places, texts = arrays.reshape(3, count, length)[:, share.of(np.arange(count))]
+        return Tokens(ids, places, texts, share.of(np.pad(lengths, (0, size - len(rows)))).astype(np.int32))

@@ -1,0 +1,39 @@
+"""Running any module on less memory: in bfloat16, recomputed, or in parts."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from hypdist.choices import Activations
+from hypdist.data.features import EncoderInput
+from hypdist.sharding.layout import Tree
+from hypdist.sharding.weights import by_rows
+
+
+def run(module: nnx.Module, features: EncoderInput, dtype: Activations, remat: bool, parts: int) -> Array:
+    """Its stored parameters stay wide. Its statistics and random streams advance once for each part."""
+    if (dtype, remat, parts) == ("float32", False, 1):
+        return module(features)
+    graph, state = nnx.split(module)
+    parameters, rest = nnx.split_state(state, nnx.Param, ...)
+
+    def narrowed(tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: x.astype(dtype) if x.dtype == jnp.float32 else x, tree)
+
+    def once(rest: nnx.State, features: EncoderInput) -> tuple[nnx.State, Array]:
+        copy = nnx.merge(graph, narrowed(parameters), rest, copy=True)
+        h = copy(narrowed(jax.tree.map(by_rows, features)))
+        return nnx.state(copy, nnx.Not(nnx.Param)), h.astype(jnp.float32)
+
+    if parts == 1:
+        rest, h = (jax.checkpoint(once) if remat else once)(rest, features)
+    else:
+        size = len(jax.tree.leaves(features)[0])
+        rows = jnp.arange(size + -size % parts).reshape(parts, -1) % size
+        rest, h = jax.lax.scan(jax.checkpoint(once), rest, jax.tree.map(lambda x: x[rows], features))
+        h = h.reshape(-1, *h.shape[2:])[:size]
+    nnx.update(module, rest)
+    return h

@@ -1,0 +1,115 @@
+"""The network of BERT, DistilBERT, RoBERTa and XLM-R, for texts that are packed several to a row.
+
+It has no dropout, so a text's output does not depend on the mesh, or on the texts beside it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from hypdist.data.tokens import Tokens
+from hypdist.sharding.weights import by_rows, whole
+
+Pooling = Literal["mean", "cls", "max"]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    vocabulary: int
+    positions: int
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    activation: str
+    epsilon: float
+    pooling: Pooling
+
+
+class Layer(nnx.Module):
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(nnx.Linear, kernel_init=nnx.initializers.zeros, rngs=rngs)
+        self.heads, self.activation = shape.heads, shape.activation
+        self.query_key_value = linear(shape.width, 3 * shape.width)
+        self.mix = linear(shape.width, shape.width)
+        self.up, self.down = linear(shape.width, shape.inner), linear(shape.inner, shape.width)
+        self.first_norm, self.second_norm = _norm(shape, rngs), _norm(shape, rngs)
+
+    def __call__(self, x: Array, mask: Array) -> Array:
+        """x is (rows · length, width), and mask (rows, 1, length, length)."""
+        parts = jnp.split(self.query_key_value(x), 3, axis=1)
+        query, key, value = (part.reshape(len(mask), mask.shape[2], self.heads, -1) for part in parts)
+        attended = jax.nn.dot_product_attention(query, key, value, mask=mask)
+        x = self.first_norm(x + self.mix(attended.reshape(x.shape)))
+        return self.second_norm(x + self.down(ACTIVATIONS[self.activation](self.up(x))))
+
+
+def _norm(shape: Shape, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(shape.width, epsilon=shape.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+class Transformer(nnx.Module):
+    """Its weights start at zero, for pretrained ones to take their place."""
+
+    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+        embed = functools.partial(nnx.Embed, embedding_init=nnx.initializers.zeros, rngs=rngs)
+        self.pooling = shape.pooling
+        self.words, self.positions = embed(shape.vocabulary, shape.width), embed(shape.positions, shape.width)
+        self.norm = _norm(shape, rngs)
+        self.layers = nnx.List(Layer(shape, rngs) for _ in range(shape.layers))
+
+    def __call__(
+        self, tokens: Tokens, *, dtype: DTypeLike = jnp.float32, remat: bool = False, parts: int = 1
+    ) -> Array:
+        """Each text's pooled output. In several `parts`, the activations of only one exist at a time."""
+
+        def apply(layer: Layer, x: Array, mask: Array) -> Array:
+            return by_rows(whole(jax.tree.map(lambda weight: weight.astype(dtype), layer))(x, mask))
+
+        def states(rows: tuple[Array, ...]) -> Array:
+            ids, positions, owners = map(by_rows, rows)
+            x = whole(self.norm)(by_rows(self.words(ids)) + whole(self.positions)(positions))
+            x, mask = (
+                x.reshape(ids.size, -1).astype(dtype),
+                owners[:, None, :, None] == owners[:, None, None, :],
+            )
+            for layer in self.layers:
+                x = (jax.checkpoint(apply) if remat else apply)(layer, x, mask)
+            return x
+
+        rows = tuple(map(jnp.asarray, tokens[:3]))
+        if parts == 1:
+            x = states(rows)
+        else:
+            filled = (jnp.pad(one, [(0, -len(one) % parts), (0, 0)]) for one in rows)
+            x = jax.lax.map(
+                jax.checkpoint(states), tuple(one.reshape(parts, -1, one.shape[1]) for one in filled)
+            )
+            x = x.reshape(-1, x.shape[-1])[: rows[0].size]
+        return by_rows(self._pooled(x.astype(jnp.float32), tokens))
+
+    def _pooled(self, x: Array, tokens: Tokens) -> Array:
+        owners, lengths = jnp.ravel(tokens.owners), jnp.asarray(tokens.lengths)[:, None]
+        if self.pooling == "max":
+            return jnp.where(lengths > 0, jax.ops.segment_max(x, owners, len(lengths)), 0)
+        if self.pooling == "cls":
+            return jax.ops.segment_sum(
+                x, jnp.where(jnp.ravel(tokens.positions) == 0, owners, -1), len(lengths)
+            )
+        return jax.ops.segment_sum(x, owners, len(lengths)) / jnp.maximum(lengths, 1)

@@ -1,0 +1,48 @@
+"""Saying so when a run learns nothing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hypdist.data.batches import Dataset
+from hypdist.runs.record import Record
+
+COLLAPSED = 1e-4
+"""A `Report`'s spread."""
+
+
+def collapse(record: Record, step: int) -> str:
+    schedule = record.spec.schedule
+    rate = schedule.encoder_rate or schedule.learning_rate
+    return (
+        f"by step {step} the encoder gives every row nearly the same output; unless the rows are all alike, "
+        f"its rate of {rate:g} is too high. Start a new run with a lower --encoder-rate, or a longer --warmup"
+    )
+
+
+def verdict(record: Record, lines: list[dict[str, float]], valid: Dataset | None) -> str | None:
+    """On a finished run's log. None if it beats a guess that ignores the input."""
+    counts, losses = record.classes.counts, [line["loss"] for line in lines if "loss" in line]
+    scores = [line["valid/p@1"] for line in lines if "valid/p@1" in line]
+    if counts is None or np.count_nonzero(counts) < 2 or not losses:
+        return None
+    shares = counts[counts > 0] / counts.sum()
+    entropy, softmax = -np.sum(shares * np.log(shares)), record.spec.model.names["loss"] == "softmax"
+    fitted = losses[-1] < (entropy if softmax else losses[0]) * 0.7
+    if valid is not None and scores:
+        guess = np.sum(valid.class_ids[valid.labels.values] == counts.argmax()) / len(valid.labelled())
+        if scores[-1] > guess or guess == 1:
+            return None
+        finding = f"its P@1 is {scores[-1]:.1%}, and always naming that class gets {guess:.1%}"
+    elif softmax and losses[-1] >= 0.99 * entropy:
+        finding = f"its loss is {losses[-1]:.3g}, and the classes' frequencies alone give {entropy:.3g}"
+    else:
+        return None
+    cause = (
+        "It fits its training rows, so check that the validation rows are of the same kind"
+        if fitted
+        else "The loss has risen, so try a lower --learning-rate or --encoder-rate"
+        if losses[-1] > 1.1 * min(losses)
+        else "The loss has hardly fallen, so check the columns, and try more --epochs or another rate"
+    )
+    return f"the run is no better than guessing the commonest class: {finding}. {cause}"

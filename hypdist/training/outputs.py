@@ -1,0 +1,61 @@
+"""The encoder's output for every row, computed once."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import PartitionSpec as P
+
+from hypdist.data import featurizers
+from hypdist.data.batches import Dataset
+from hypdist.data.cache import Append, Cache, Piece, digest
+from hypdist.data.features import EncoderInput, Outputs
+from hypdist.data.tokens import Tokenizer
+from hypdist.model.blueprint import Blueprint, arrays_of
+from hypdist.sharding import peers
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.processes import Share, to_devices
+from hypdist.terminal import progress
+from hypdist.training.job import Job
+
+
+def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) -> Dataset:
+    """The same rows, with the output of the encoder's body as their features.
+
+    A pretrained encoder's stay in the cache for the next command. The user's code could change unseen.
+    """
+    model, mesh, count = blueprint.model(state), blueprint.mesh, len(dataset.labels)
+    model.eval()
+    order = np.random.RandomState(0).permutation(count)  # Shuffled batches have one shape.
+
+    def build(append: Append, _: Iterable[Piece]) -> None:
+        (graph, weights), share = nnx.split(model), Share.on(mesh)
+        size = round_up(min(job.record.spec.data.batch_size, count), share.devices)
+        with progress(count) as report:
+            for start in range(0, count, size):
+                features = dataset.features.read(rows := order[start : start + size], size, share)
+                append(output=np.asarray(_encode(graph, weights, to_devices(mesh, features)))[: len(rows)])
+                report(start + len(rows), f"encoding: {start + len(rows):,} of {count:,} rows")
+
+    key, stamp, tokenizer = None, None, job.record.featurizer
+    if isinstance(tokenizer, Tokenizer) and peers.count() == 1:
+        sums = blueprint.inspect(arrays_of(nnx.state(model.body)))[1]
+        key = stamp = [
+            dataset.fingerprint,
+            sums,
+            digest(featurizers.stored(tokenizer)),
+            model.spec.encoder.activations,
+        ]
+    arrays, _ = Cache(job.cache.folder).get(["outputs", key], stamp, build)
+    return dataclasses.replace(dataset, features=Outputs(arrays["output"], np.argsort(order)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(graph: nnx.GraphDef, weights: nnx.State, features: EncoderInput) -> Array:
+    return jax.lax.with_sharding_constraint(nnx.merge(graph, weights).inferred(features), P())
