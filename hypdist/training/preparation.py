@@ -17,6 +17,7 @@ from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
 from hypdist.data.elements import GrainDataset
 from hypdist.data.featurizers import Featurizer
+from hypdist.data.labels import number_of
 from hypdist.data.rows import Label, Reading
 from hypdist.data.tokens import Tokenizer
 from hypdist.encoders.inputs import is_path, read_corpus
@@ -67,6 +68,7 @@ def _warn_of_twins(classes: Classes, source: str) -> None:
     for label in () if isinstance(classes.labels, range) else classes.labels:
         # 7.0 is what a data frame makes of 7. Codes such as 1.10 beside 1.1 are more often meant.
         odd = isinstance(label, str) and (label.endswith(".0") or label.startswith("+"))
+        odd = odd and number_of(label) is not None
         if odd and classes.ids([twin := str(label).removesuffix(".0").removeprefix("+")])[0] >= 0:
             warn(f"{source} has the labels {twin} and {label}; if they are one class, write them alike")
             return

@@ -69,6 +69,8 @@ def test_in_a_table_numbers_stay_apart_and_are_reported(tmp_path, capsys):
     assert "has the label 7.0, and training had 7" in capsys.readouterr().err
     job(tmp_path, "label,text\n7,a\n7.0,b\n", "", "csv")
     assert "has the labels 7 and 7.0" in capsys.readouterr().err
+    job(tmp_path, "label,text\nA01,a\nA01.0,b\n", "", "csv")
+    assert not capsys.readouterr().err
 
 
 def test_headers_that_differ_are_both_named(tmp_path, capsys):
