@@ -27,6 +27,7 @@ class Statistics:
     """The mean count of a text's bytes, or of a row's features."""
     width: int | None = None
     """Of a pretrained encoder's output."""
+    classes: int = 0
 
     @property
     def small(self) -> bool:

@@ -41,7 +41,7 @@ from tools.timing import Contender, Cost, print_costs, print_table, race
 
 SECTIONS = (
     *("check", "heads", "small", "step", "tiles", "scaling", "top-k"),
-    *("optimizer", "peers", "busemann", "traffic", "compiled", "jobs"),
+    *("optimizer", "peers", "busemann", "traffic", "compiled", "jobs", "encoder"),
 )
 DEFAULT = "hyperboloid-busemann"
 DENSE = "dense"
@@ -238,7 +238,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if on_cpu else SECTIONS[:-2])
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if on_cpu else SECTIONS[:-3])
     parser.add_argument("--batch", type=int, default=256 if on_cpu else 4096)
     parser.add_argument("--classes", type=int, default=131_072 if on_cpu else 1_000_000)
     parser.add_argument("--dim", type=int, nargs="+", default=[64] if on_cpu else [64, 128])
@@ -273,6 +273,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             accuracy.link_error_by_radius(args.dim[0])
         elif section == "jobs":
             _run_jobs(args.plot and args.plot.with_name("jobs.png"))
+        elif section == "encoder":
+            _run_fine_tuning()
         elif section == "traffic":
             _run_apart("traffic", benchmark.deadline + 45 - time.monotonic())
         elif section == "compiled" and absent_devices("h100", 1) is None:
@@ -297,6 +299,16 @@ def _run_jobs(plot: Path | None) -> None:
         from tools import jobs
 
         jobs.main(["--plot", str(plot)] if plot else [])
+
+
+def _run_fine_tuning() -> None:
+    needed = ("torch", "transformers", "simple_icd_10_cm")
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        print(f"\nLeft out, for lack of {' and '.join(missing)}: encoder")
+    else:
+        from tools import fine_tuning
+
+        fine_tuning.main([])
 
 
 def _run_apart(tool: str, seconds: float) -> None:

@@ -94,7 +94,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as name:
         out = Path(name) / "run"
         rows = args.data or configure(icd10.Recipe(out=out), "icd10", icd10.task(), 1).train
-        job = job_of(hypdist.Config(train=rows, out=out, cache=Path(name), encoder=args.encoder, batch_size=args.batch))
+        job = job_of(
+            hypdist.Config(train=rows, out=out, cache=Path(name), encoder=args.encoder, batch_size=args.batch)
+        )
         data = job.training_data()
     assert isinstance(data, Dataset) and isinstance(data.features, TokenRows)
     drawn = np.random.default_rng(0).choice(len(data), args.rounds * args.batch)

@@ -57,7 +57,7 @@ def job_of(
         tree = hierarchy and digest(hierarchy.edges())[:12]
         peers.agree({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
 
-    statistics = dataclasses.replace(rows.statistics, width=width)
+    statistics = dataclasses.replace(rows.statistics, width=width, classes=len(rows.classes))
     context = Context(
         statistics, rows.digest, jax.default_backend(), own.kind, saved, parent, hooks.optimizer is not None
     )

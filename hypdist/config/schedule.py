@@ -46,11 +46,12 @@ def learning_rate(data: Statistics, head: HeadSpec, optimizer: Optimizer) -> flo
 def fine_tuning(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Values:
     """For inputs of length 1, and class rows that start at their examples' mean direction."""
     factor = {"adam": 1, "adagrad": 5, "sgd": 50}[optimizer]
+    sharpness = 1.55 * np.log(max(data.classes, 100)).item()  # More rivals take a wider margin.
     return {
-        "logit_scale": round(20 / model.head.tuning.slope, 2),
+        "logit_scale": round(sharpness / model.head.tuning.slope, 2),
         "batch_size": 32 * round(_between(data.rows, {1000: 32, 10_000: 64, 100_000: 128, 10**6: 512}) / 32),
         "learning_rate": float(f"{factor * 0.04 / model.head.dim**0.5:.2g}"),
-        "encoder_rate": float(f"{factor * 2e-4 * (384 / (data.width or 384)) ** 2:.2g}"),
+        "encoder_rate": float(f"{factor * 4e-4 * (384 / (data.width or 384)) ** 2:.2g}"),
     }
 
 

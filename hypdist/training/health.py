@@ -26,6 +26,11 @@ def verdict(record: Record, lines: list[dict[str, float]], valid: Dataset | None
     scores = [line["valid/p@1"] for line in lines if "valid/p@1" in line]
     if counts is None or np.count_nonzero(counts) < 2 or not losses:
         return None
+    if losses[-1] > 1.5 * losses[0] + 0.5:
+        return (
+            f"the loss began at {losses[0]:.3g} and ended at {losses[-1]:.3g}, so training undid what the model "
+            "knew. Start a new run with a lower --encoder-rate or --learning-rate"
+        )
     shares = counts[counts > 0] / counts.sum()
     entropy, softmax = -np.sum(shares * np.log(shares)), record.spec.model.names["loss"] == "softmax"
     fitted = losses[-1] < (entropy if softmax else losses[0]) * 0.7

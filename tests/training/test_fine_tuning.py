@@ -166,7 +166,7 @@ def test_a_frozen_encoder_runs_once_and_stays_as_it_is(tmp_path, monkeypatch):
         tmp_path,
         freeze_encoder=True,
         encoder_rate=None,
-        steps=12,
+        steps=12, cache=tmp_path,
         valid=write_rows(tmp_path / "valid.tsv", 20),
     )
     first, expected = hypdist.train(settings), logged(settings.out, "loss")
@@ -263,11 +263,16 @@ def test_a_run_that_runs_out_of_patience_ends_with_its_best_weights(tmp_path, mo
 
 
 @pytest.mark.slow
-def test_a_run_that_collapses_says_so(tmp_path, capsys):
-    hypdist.train(tuning(tmp_path, encoder_rate=30.0, warmup=0, valid=tmp_path / "train.tsv"))
+def test_a_run_that_collapses_or_learns_nothing_says_so(tuned, tmp_path, capsys):
+    hypdist.train(dataclasses.replace(tuned[0], out=tmp_path / "wrecked", encoder_rate=30.0))
+    assert "training undid what the model knew" in capsys.readouterr().err
+    dead = own() | {"encoder": nnx.Sequential(own()["encoder"], lambda h: 1 + nnx.relu(h - 100))}
+    hypdist.train(plain(tmp_path, valid=tmp_path / "train.tsv"), **dead)
     said = capsys.readouterr().err
     assert "nearly the same output" in said and "lower --encoder-rate" in said
     assert "no better than guessing the commonest class: its P@1 is 10.0%" in said
+    hypdist.train(dataclasses.replace(tuned[0], out=tmp_path / "sound", valid=tuned[0].train))
+    assert "warning" not in capsys.readouterr().err
 
 
 FACTORY = """
