@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -199,6 +200,8 @@ class Settings(Placement, Architecture):
     """The settings that were not given, and whose shown values may give way. It is filled in for you."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.encoder, os.PathLike):
+            object.__setattr__(self, "encoder", os.fspath(self.encoder))
         fields = {field.name: field.default for field in dataclasses.fields(self)}
         for name in () if isinstance(self.left_open, Marked) else self.left_open:
             if name in fields and getattr(self, name) == fields[name]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from hypdist.encoders.spec import EncoderSpec, Site
 from hypdist.encoders.transformer import Shape, Transformer
 from hypdist.errors import UsageError
 from hypdist.manifolds.vectors import norm
-from hypdist.sharding import weights
+from hypdist.sharding import peers, weights
 
 
 class PretrainedEncoder(nnx.Module):
@@ -70,10 +71,13 @@ class PretrainedSpec(EncoderSpec):
 def load_weights(body: Transformer, source: str, shape: Shape) -> None:
     """Each device takes its own slice of each."""
     parameters = {".".join(map(str, path)): one for path, one in nnx.to_flat_state(nnx.state(body))}
+    checksum = 0
     for name, array in hub.weights(source, shape):
+        checksum = zlib.crc32(array.tobytes(), checksum) if peers.count() > 1 else 0
         old = parameters[name][...]
         if array.shape != old.shape or not np.isfinite(array).all():
             raise UsageError(
                 f"{source}: {name} must be finite and of shape {old.shape}, as its config.json says"
             )
         parameters[name].set_value(jax.make_array_from_callback(old.shape, old.sharding, array.__getitem__))
+    peers.agree({f"the checksum of {source}": checksum})

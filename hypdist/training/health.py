@@ -28,8 +28,8 @@ def verdict(record: Record, lines: list[dict[str, float]], valid: Dataset | None
         return None
     if losses[-1] > 1.5 * losses[0] + 0.5:
         return (
-            f"the loss began at {losses[0]:.3g} and ended at {losses[-1]:.3g}, so training undid what the model "
-            "knew. Start a new run with a lower --encoder-rate or --learning-rate"
+            f"the loss began at {losses[0]:.3g} and ended at {losses[-1]:.3g}, so training undid what the "
+            "model knew. Start a new run with a lower --encoder-rate or --learning-rate"
         )
     shares = counts[counts > 0] / counts.sum()
     entropy, softmax = -np.sum(shares * np.log(shares)), record.spec.model.names["loss"] == "softmax"

@@ -91,7 +91,7 @@ def run(
                 raise signals.ending(stop)
             if due and step < total:
                 validate(step, state)
-                if patience and on_leader(logs.since_best if logs else int) >= patience:
+                if patience and validation and on_leader(logs.since_best if logs else int) >= patience:
                     return None
             window.restart()
     return state

@@ -43,16 +43,11 @@ def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) 
                 append(output=np.asarray(_encode(graph, weights, to_devices(mesh, features)))[: len(rows)])
                 report(start + len(rows), f"encoding: {start + len(rows):,} of {count:,} rows")
 
-    key, stamp, tokenizer = None, None, job.record.featurizer
+    stamp, tokenizer = None, job.record.featurizer
     if isinstance(tokenizer, Tokenizer) and peers.count() == 1:
         sums = blueprint.inspect(arrays_of(nnx.state(model.body)))[1]
-        key = stamp = [
-            dataset.fingerprint,
-            sums,
-            digest(featurizers.stored(tokenizer)),
-            model.spec.encoder.activations,
-        ]
-    arrays, _ = Cache(job.cache.folder).get(["outputs", key], stamp, build)
+        stamp = [sums, digest(featurizers.stored(tokenizer)), model.spec.encoder.activations]
+    arrays, _ = Cache(job.cache.folder).get(["outputs", dataset.fingerprint], stamp, build)
     return dataclasses.replace(dataset, features=Outputs(arrays["output"], np.argsort(order)))
 
 

@@ -23,8 +23,10 @@ from hypdist.sharding.mesh import with_auto_axes
 from hypdist.training import outputs
 from hypdist.training.state import rates, training_blueprint
 from tests.cases import assert_close
+from tests.processes import PIPES, ended
 from tests.small_run import LABELS, config, logged, snapshot, write_rows
 from tests.tiny_model import write_model
+from tools import launch
 
 KEYS = [f"key{i}" for i in range(10)]
 
@@ -93,18 +95,41 @@ def test_a_new_run_takes_the_encoder_over_and_points_its_new_classes(tuned, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", ["4x1", "1x4", "2x2"])
-def test_the_losses_are_the_same_on_any_mesh_and_after_a_resume_on_another(tuned, tmp_path, mesh):
+@pytest.mark.parametrize("mesh", ["4x1", "1x4"])
+def test_the_losses_are_the_same_on_any_mesh(tuned, tmp_path, mesh):
+    settings = dataclasses.replace(tuned[0], out=tmp_path / "run", mesh=mesh, cache=tmp_path)
+    np.testing.assert_allclose(losses(settings), logged(tuned[0].out, "loss"), rtol=2e-4, atol=1e-6)
+
+
+KILLED = """
+import os, sys, time, hypdist
+from pathlib import Path
+out = Path(sys.argv[2])
+def kill(line):
+    while line["step"] == 6:
+        time.sleep(0.05)
+        if (out / "checkpoints/4").exists():
+            os.kill(os.getpid(), 9)
+joining = {"coordinator": sys.argv[-5], "num_processes": 2, "process_id": int(sys.argv[-1]), "simulate": 2}
+hypdist.train(hypdist.Config.from_file(sys.argv[1], out=out, mesh="2x2", **joining), callbacks=[kill])
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_that_are_killed_resume_on_another_mesh(tuned, tmp_path):
+    command = [sys.executable, "-c", KILLED, tuned[0].out / "repeat.toml", tmp_path / "run"]
+    leader, other = launch.start(2, command, **PIPES)
+    try:
+        assert (result := ended([leader])[0])[0] == -9, result
+    finally:
+        other.kill()
+        other.communicate()
     settings, expected = (
-        dataclasses.replace(tuned[0], out=tmp_path / "run", mesh=mesh),
+        dataclasses.replace(tuned[0], out=tmp_path / "run", mesh="1x3"),
         logged(tuned[0].out, "loss"),
     )
+    np.testing.assert_allclose(logged(settings.out, "loss"), expected[:6], rtol=2e-4, atol=1e-6)
     np.testing.assert_allclose(losses(settings), expected, rtol=2e-4, atol=1e-6)
-    if mesh == "2x2":
-        shutil.rmtree(settings.out / "checkpoints/8")
-        np.testing.assert_allclose(
-            losses(dataclasses.replace(settings, mesh="1x3")), expected, rtol=2e-4, atol=1e-6
-        )
 
 
 def own(seed=0):
@@ -166,7 +191,8 @@ def test_a_frozen_encoder_runs_once_and_stays_as_it_is(tmp_path, monkeypatch):
         tmp_path,
         freeze_encoder=True,
         encoder_rate=None,
-        steps=12, cache=tmp_path,
+        steps=12,
+        cache=tmp_path,
         valid=write_rows(tmp_path / "valid.tsv", 20),
     )
     first, expected = hypdist.train(settings), logged(settings.out, "loss")
