@@ -69,7 +69,7 @@ def test_a_text_gives_the_same_alone_packed_in_parts_and_recomputed(tmp_path):
 
 def as_sentence_model(folder, pooling, *more):
     modules = [
-        {"type": f"sentence_transformers.models.{kind}", "path": f"{i}_{kind}" * bool(i)}
+        {"name": str(i), "type": f"sentence_transformers.models.{kind}", "path": f"{i}_{kind}" * bool(i)}
         for i, kind in enumerate(["Transformer", "Pooling", *more])
     ]
     (folder / "1_Pooling").mkdir()
