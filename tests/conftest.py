@@ -52,6 +52,12 @@ def _fresh_warnings():
     terminal._warned.clear()
 
 
+@pytest.fixture(autouse=True)
+def _no_cloud(monkeypatch):
+    """A bucket's client looks for credentials at outside addresses as soon as it is made."""
+    monkeypatch.setattr("fsspec.filesystem", lambda name, **_: pytest.fail(f"a client for {name} was made"))
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

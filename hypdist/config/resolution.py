@@ -46,7 +46,8 @@ def open_settings(config: Settings) -> set[str]:
     """Those that the user did not give. "steps" stands for the run's length, however that is said."""
     names = {name for name, value in values_of(Settings, config).items() if is_default(value)}
     length = all(value is None or is_default(value) for value in (config.epochs, config.steps))
-    names |= {name for name in ("encoder_rate", "warmup", "max_tokens") if getattr(config, name) is None}
+    if is_model(config.encoder) or is_default(config.encoder):  # That may be an earlier run's model.
+        names |= {name for name in ("encoder_rate", "warmup", "max_tokens") if getattr(config, name) is None}
     return names - {"epochs", "steps"} | ({"steps"} if length else set())
 
 

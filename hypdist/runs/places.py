@@ -28,6 +28,20 @@ class _DiskPath(type(epath.Path())):  # type: ignore[misc]
         return (self / name for name in glob.glob(pattern, root_dir=self))  # noqa: PTH207
 
 
+class _BucketPath(type(epath.Path())):  # type: ignore[misc]
+    """fsspec would remember listings, which other processes outdate. Naming one connects to nothing."""
+
+    @property
+    def _backend(self) -> object:
+        backend = super()._backend
+        try:
+            if hasattr(backend, "fs"):
+                backend.fs(str(self)).dircache.use_listings_cache = False
+        except ImportError as error:
+            raise UsageError(f"cannot use {self}: {error}") from None
+        return backend
+
+
 def place(path: object) -> epath.Path:
     if not (url := address(path)):
         if address(epath.Path(whole := os.path.abspath(str(path)))):  # noqa: PTH100
@@ -37,13 +51,7 @@ def place(path: object) -> epath.Path:
         raise UsageError(f"cannot use {url}: give a folder, or a bucket such as gs://bucket/run")
     if odd := re.search(r"[][*?#]", url):
         raise UsageError(f"cannot use {url}: in a bucket's path, {odd[0]} has a meaning of its own")
-    found = epath.Path(url)
-    try:
-        if hasattr(found._backend, "fs"):  # fsspec would remember listings, which other processes outdate.
-            found._backend.fs(url).dircache.use_listings_cache = False
-    except ImportError as error:
-        raise UsageError(f"cannot use {url}: {error}") from None
-    return found
+    return _BucketPath(url)
 
 
 def require_usable_by_orbax(folder: epath.Path) -> None:

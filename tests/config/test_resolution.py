@@ -66,7 +66,7 @@ def test_a_spec_holds_plain_values_and_goes_through_json(plain):
 def test_a_spec_and_the_config_show_the_same_defaults():
     fields = [field for kinds in PARTS for spec in kinds.values() for field in dataclasses.fields(spec)]
     assert {field.name: field.default for field in fields if field.name in PLAIN}.items() <= PLAIN.items()
-    assert {field.name for field in fields} - PLAIN.keys() == {"padded"}
+    assert {field.name for field in fields} - PLAIN.keys() == {"padded", "source"}
 
 
 def test_an_open_setting_keeps_its_value_and_a_given_one_must_be_repeated(plain):
