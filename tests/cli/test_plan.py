@@ -24,7 +24,7 @@ def plan(capsys, options):
 def test_the_bytes_are_those_of_a_real_run(tmp_path, capsys, monkeypatch, options):
     held = {}
 
-    def measure(folder, books, blueprint, advance, state, *_):
+    def measure(job, blueprint, advance, state, *_):
         for owner in ("model", "optimizer"):
             arrays = [leaf for leaf in jax.tree.leaves(state[owner]) if leaf.ndim]
             held[owner] = sum(array.addressable_shards[0].data.nbytes for array in arrays)
