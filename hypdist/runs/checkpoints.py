@@ -105,7 +105,7 @@ class Saver:
                 self._pending = step, ocp.save_async(path, arrays, custom_metadata={"checksums": checksums})
         except Exception as error:
             raise self._failed(step, error) from error
-        if jax.default_backend() == "cpu" and max(map(_shard_bytes, arrays.values())) > _LARGE:
+        if jax.default_backend() == "cpu" and sum(array.nbytes for array in arrays.values()) > _LARGE:
             self.wait()  # Orbax reads a CPU's arrays in place, so the next step would have to copy them.
 
     def wait(self) -> None:

@@ -180,7 +180,9 @@ def test_every_head_starts_at_its_rows(tuned, tmp_path, head):
     settings = dataclasses.replace(
         tuned[0], out=tmp_path, head=head, steps=1, dim=12, freeze_encoder=True, encoder_rate=None
     )
-    assert losses(settings)[0][1] < math.log(2)  # The label has over half the probability; at random, a tenth.
+    assert losses(settings)[0][1] < math.log(
+        2
+    )  # The label has over half the probability; at random, a tenth.
 
 
 @pytest.mark.slow
