@@ -116,7 +116,7 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     if values["steps"] is None:
         batch, epochs = DataSpec.of(values).step_rows, unmarked(config.epochs)
         if tuned and epochs is None:
-            epochs = schedule.fine_tuning_epochs(data.rows, config.freeze_encoder)
+            epochs = schedule.fine_tuning_epochs(data.rows)
         values["steps"] = (
             schedule.steps(data.rows, draft.head.dim, batch)
             if adapts and epochs is None

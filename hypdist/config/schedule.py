@@ -10,6 +10,8 @@ from hypdist.heads.spec import NARROW, HeadSpec
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics, Values
 
+_RATE_FACTORS = {"adam": 1, "adagrad": 5, "sgd": 50}
+
 
 def epoch_factor(dim: int) -> int:
     return 3 if dim < NARROW else 1
@@ -39,13 +41,13 @@ def steps(rows: int, dim: int, batch: int) -> int:
 def learning_rate(data: Statistics, head: HeadSpec, optimizer: Optimizer) -> float:
     few = 0.005 if data.kind == "text" else 0.003
     rate = _between(data.rows, {1000: 0.01, 5000: few, 10_000: 0.006, 32_000: 0.02})
-    rate = float(f"{rate:.2g}") * {"adam": 1, "adagrad": 5, "sgd": 50}[optimizer]
+    rate = float(f"{rate:.2g}") * _RATE_FACTORS[optimizer]
     return rate * min(1, 128 / head.dim) * head.rate_factor
 
 
 def fine_tuning(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Values:
     """For inputs of length 1, and class rows that start at their examples' mean direction."""
-    factor = {"adam": 1, "adagrad": 5, "sgd": 50}[optimizer]
+    factor = _RATE_FACTORS[optimizer]
     sharpness = 1.55 * np.log(max(data.classes, 100)).item()  # More rivals take a wider margin.
     return {
         "logit_scale": round(sharpness / model.head.tuning.slope, 2),
@@ -55,5 +57,5 @@ def fine_tuning(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Val
     }
 
 
-def fine_tuning_epochs(rows: int, frozen: bool) -> int:
+def fine_tuning_epochs(rows: int) -> int:
     return round(_between(rows, {100: 10, 1000: 6, 10_000: 4, 40_000: 3}))

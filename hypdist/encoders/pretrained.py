@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import zlib
 
-import jax
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -21,6 +20,7 @@ from hypdist.encoders.transformer import Shape, Transformer
 from hypdist.errors import UsageError
 from hypdist.manifolds.vectors import norm
 from hypdist.sharding import peers, weights
+from hypdist.sharding.gathering import from_host
 
 
 class PretrainedEncoder(nnx.Module):
@@ -79,5 +79,5 @@ def load_weights(body: Transformer, source: str, shape: Shape) -> None:
             raise UsageError(
                 f"{source}: {name} must be finite and of shape {old.shape}, as its config.json says"
             )
-        parameters[name].set_value(jax.make_array_from_callback(old.shape, old.sharding, array.__getitem__))
+        parameters[name].set_value(from_host(array, old.sharding))
     peers.agree({f"the checksum of {source}": checksum})

@@ -1,4 +1,4 @@
-"""Bringing a sharded array to the host, without any device ever holding the whole of it."""
+"""Moving a sharded array to and from the host, without any device ever holding the whole of it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 _PIECE_WORDS = 2**24
+
+
+def from_host(array: np.ndarray, sharding: jax.sharding.Sharding) -> Array:
+    """Each device takes its own part. Every process must have the whole array."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def on_host(array: Array, keep: bool = True) -> np.ndarray:

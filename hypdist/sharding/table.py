@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError, require_positive
 from hypdist.sharding.draws import Draw, class_spec, draw_table
-from hypdist.sharding.gathering import on_host
+from hypdist.sharding.gathering import from_host, on_host
 from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, spec_of
 from hypdist.sharding.mesh import MODEL
 from hypdist.sharding.rows import NO_ROW, positions, take_rows
@@ -115,7 +115,7 @@ class ShardedTable(nnx.Module):
             if old.is_fully_addressable:
                 new = jax.device_put(padded, old.sharding if old.committed else None)
             else:  # `device_put` would gather every process's copy on each device, to compare them.
-                new = jax.make_array_from_callback(old.shape, old.sharding, padded.__getitem__)
+                new = from_host(padded, old.sharding)
             getattr(self, name).set_value(new)
 
 

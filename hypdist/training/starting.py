@@ -17,7 +17,7 @@ from hypdist.encoders.pretrained import PretrainedEncoder, PretrainedSpec, load_
 from hypdist.encoders.transformer import Shape
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
-from hypdist.sharding.gathering import on_host
+from hypdist.sharding.gathering import from_host, on_host
 from hypdist.sharding.layout import Layout, round_up
 from hypdist.sharding.rows import NO_ROW, put_rows
 from hypdist.training import outputs
@@ -61,11 +61,7 @@ def _fit_projection(encoder: PretrainedEncoder, sample: np.ndarray) -> None:
     axes /= max(np.sqrt(np.mean(np.sum(((sample - mean) @ axes) ** 2, axis=1))), 1e-6)
     for parameter, value in (encoder.projection.kernel, axes), (encoder.projection.bias, -mean @ axes):
         assert parameter is not None
-        parameter.set_value(_placed(value.astype(np.float32), parameter[...].sharding))
-
-
-def _placed(array: np.ndarray, sharding: jax.sharding.Sharding) -> Array:
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+        parameter.set_value(from_host(value.astype(np.float32), parameter[...].sharding))
 
 
 def _point_classes(model: Model, data: Dataset, encoded: Outputs, new: np.ndarray, size: int) -> None:
