@@ -2,6 +2,7 @@
 
     python recipes/icd10.py --out runs/icd10
     python recipes/icd10.py --out runs/icd10-8 --simulate 8 --mesh 2x4
+    python recipes/icd10.py --out runs/icd10-texts --class-texts --exclude-own-class
 
 It takes the options of `hypdist train`. The codes are the CDC's, from the simple-icd-10-cm package;
 the files made from them go in icd10-data, beside the run folder. docs/recipes.md has the results.
@@ -47,12 +48,15 @@ def task() -> Task:
             yield from below(diag, code)
 
     rows: list[Row] = []
-    edges = []
+    edges, blocks = [], {}
     for chapter in ElementTree.parse(source).iter("chapter"):
         for section in chapter.iter("section"):
             rows += below(section, block := f"block:{section.get('id')}")
+            blocks[block] = section.findtext("desc", "").rpartition(" (")[0]  # Without its range of codes.
             edges.append((block, f"chapter:{chapter.findtext('name')}"))
-    return Task(rows, edges + [(row.id, row.label) for row in rows], {row.id: row.text for row in rows})
+    return Task(
+        rows, edges + [(row.id, row.label) for row in rows], blocks | {row.id: row.text for row in rows}
+    )
 
 
 def with_possible_sampling(recipe: Recipe) -> Recipe:

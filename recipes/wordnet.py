@@ -41,33 +41,36 @@ class Synset(NamedTuple):
     gloss: str
 
 
-def synsets(folder: Path) -> list[Synset]:
-    """The nouns of WordNet 3.0, from its data.noun."""
+def synsets(folder: Path, part: str = "noun") -> list[Synset]:
+    """Those of one part of speech in WordNet 3.0."""
     try:
-        lines = (folder / "data.noun").read_text(encoding="utf-8").splitlines()
+        lines = (path := folder / f"data.{part}").read_text(encoding="utf-8").splitlines()
     except OSError as error:
         raise UsageError(
-            f"cannot read {folder / 'data.noun'}: {error.strerror}; install Debian's wordnet-base, "
+            f"cannot read {path}: {error.strerror}; install Debian's wordnet-base, "
             "or name WordNet's dict folder with --wordnet"
         ) from None
 
     def synset(line: str) -> Synset:
         fields, _, gloss = line.partition(" | ")
         offset, _, _, count, *rest = fields.split()
-        words, pointers = rest[: 2 * int(count, 16) : 2], rest[2 * int(count, 16) + 1 :]
+        words, rest = rest[: 2 * int(count, 16) : 2], rest[2 * int(count, 16) :]
+        pointers = rest[1 : 1 + 4 * int(rest[0])]
         above = [to for kind, to in zip(pointers[::4], pointers[1::4], strict=True) if kind in ("@", "@i")]
         return Synset(offset, [word.replace("_", " ") for word in words], above, gloss.strip())
 
     return [synset(line) for line in lines if not line.startswith(" ")]  # The licence is indented.
 
 
-def task(folder: Path) -> Task:
+def task(folder: Path, part: str = "noun") -> Task:
     """Each noun's lemmas and gloss, labelled with its first hypernym."""
-    nouns = synsets(folder)
+    nouns = synsets(folder, part)
+    texts = {noun.offset: f"{', '.join(noun.lemmas)}: {noun.gloss}" for noun in nouns}
     return Task(
-        [Row(n.offset, n.hypernyms[0], f"{', '.join(n.lemmas)}: {n.gloss}") for n in nouns if n.hypernyms],
+        [Row(n.offset, n.hypernyms[0], texts[n.offset]) for n in nouns if n.hypernyms],
         [(noun.offset, above) for noun in nouns for above in noun.hypernyms],
         {noun.offset: noun.lemmas[0] for noun in nouns},
+        texts,
     )
 
 

@@ -14,14 +14,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import numpy as np
 import tyro
 
 from hypdist.cli.parsing import FromFile, parse
+from hypdist.cli.recipe import write_table
 from hypdist.cli.reporting import one_line_errors, write_result
 from hypdist.cli.startup import joined, start
 from hypdist.config.settings import Config, Settings, values_of
-from hypdist.data import files
+from hypdist.data import files, formats
+from hypdist.data.exclusions import Pairs
+from hypdist.data.rows import Reading
 from hypdist.errors import UsageError
 from hypdist.folders import address, default_cache
 
@@ -39,6 +41,8 @@ class Recipe(FromFile):
     """Default: title, if the folder's name has "Titles" in it, or else title,content."""
     propensity: tuple[float, float] | None = None
     """A and B. Default: 0.6 2.6 if the folder is named for Amazon's products, or else 0.55 1.5."""
+    class_texts: bool = False
+    """Use the classes' titles, from lbl.json."""
 
 
 def find(folder: Path, name: str) -> Path | None:
@@ -61,6 +65,11 @@ def joined_lines(labels: Path, features: Path) -> Iterator[str]:
         yield ",".join(label for label, _, value in pairs if value.strip("0.") or not value) + " " + values
 
 
+def data_folder(recipe: Recipe) -> Path:
+    beside = recipe.cache or default_cache() if address(recipe.out) else recipe.out.parent
+    return beside / f"{recipe.folder.resolve().name}-data"
+
+
 def split_file(recipe: Recipe, split: str) -> Path:
     from hypdist.sharding.peers import on_leader
 
@@ -69,8 +78,7 @@ def split_file(recipe: Recipe, split: str) -> Path:
     labels, features = (find(recipe.folder, f"{split}_X_{name}.txt") for name in ("Y", "Xf"))
     if not (labels and features):
         raise UsageError(f"{recipe.folder} has no {split}.json, nor {split}_X_Y.txt with {split}_X_Xf.txt")
-    beside = recipe.cache or default_cache() if address(recipe.out) else recipe.out.parent
-    path = beside / f"{recipe.folder.resolve().name}-data" / f"{split}.txt"
+    path = data_folder(recipe) / f"{split}.txt"
 
     def write() -> None:
         if not path.exists() or path.stat().st_mtime < max(labels.stat().st_ctime, features.stat().st_ctime):
@@ -87,37 +95,27 @@ def split_file(recipe: Recipe, split: str) -> Path:
     return path
 
 
-def filtered_pairs(folder: Path) -> np.ndarray:
-    """The test rows and classes that count neither way, as a product is not its own relative."""
-    pairs = []
-    for number, line in files.lines(path) if (path := find(folder, "filter_labels_test.txt")) else ():
-        if len(fields := line.split()) == 2 and all(map(str.isdecimal, fields)):
-            pairs.append(list(map(int, fields)))
-        elif fields:
-            raise UsageError(f"{path}, line {number}: expected a row and a class, not {line.strip()[:60]!r}")
-    return np.array(pairs, np.int64).reshape(-1, 2)
+def titles(recipe: Recipe) -> Path:
+    """The classes' titles, as a table with their numbers."""
+    if not (path := find(recipe.folder, "lbl.json")):
+        raise UsageError(f"--class-texts needs lbl.json, which {recipe.folder} lacks")
+    rows = formats.read(path, Reading(text_column="title"), labelled=False)
+    numbered = ((str(number), row.content) for number, row in enumerate(rows))
+    return write_table(data_folder(recipe) / "classes.tsv", ("label", "text"), numbered)
 
 
-def score(ranker: Ranker, test: Path, pairs: np.ndarray, propensity: tuple[float, float]) -> dict[str, float]:
+def score(
+    ranker: Ranker, test: Path, pairs: Pairs | None, propensity: tuple[float, float]
+) -> dict[str, float]:
     """As in the field's tools, a row without labels is a miss."""
-    from hypdist.inference.metrics import RANKS, Metrics
-
-    classes, most = ranker.record.classes, max(RANKS)
-    dataset = ranker.inputs.of_source(test, ranker.record.origin.reading, "test").labelled()
-    ids = classes.ids(pairs[:, 1].tolist())
-    barred = np.unique((pairs[:, 0] * len(classes) + ids)[ids >= 0])
-    metrics, spare = (
-        Metrics(classes, None, propensity),
-        int(np.bincount(barred // len(classes)).max(initial=0)),
+    dataset = ranker.inputs.of_source(test, ranker.record.origin.reading, "test")
+    found = ranker.evaluate(
+        pairs.applied([dataset], ranker.record.classes) if pairs else [dataset], propensity
     )
-    for rows, _, ranked in ranker.rank(dataset, most + spare, probabilities=False):
-        gone = np.isin(rows[:, None] * len(classes) + ranked, barred)
-        order = np.argsort(gone, axis=1, kind="stable")[:, :most]
-        metrics.add(dataset, rows, np.take_along_axis(np.where(gone, len(classes), ranked), order, 1))
-    found, share = metrics.result(), len(dataset) / len(dataset.labels)
-    names = (f"{kind}@{k}" for kind in ("p", "ndcg", "psp") for k in RANKS)
+    share = found["examples"] / len(dataset)
+    names = (name for name in found if name.startswith(("p@", "ndcg@", "psp@")))
     scores = {name: found[name] * (1 if name.startswith("psp") else share) for name in names}
-    return scores | {"rows": len(dataset.labels), "filtered_pairs": len(pairs)}
+    return scores | {"rows": len(dataset), "filtered_pairs": len(pairs.rows) if pairs else 0}
 
 
 def main(recipe: Recipe) -> dict[str, float]:
@@ -126,12 +124,14 @@ def main(recipe: Recipe) -> dict[str, float]:
     with joined(recipe):
         recipe.check()
         start(recipe, recipe.cache)
-        name, pairs = recipe.folder.resolve().name.lower(), filtered_pairs(recipe.folder)
+        name, barred = recipe.folder.resolve().name.lower(), find(recipe.folder, "filter_labels_test.txt")
+        pairs = Pairs.read(barred) if barred else None
         training, test = split_file(recipe, "trn"), split_file(recipe, "tst")
         columns = recipe.text_column
         if files.suffix(training) == ".json":
             columns = columns or ("title" if "titles" in name else "title,content")
-        classifier = train(Config(train=training, text_column=columns, **values_of(Settings, recipe)))
+        texts, settings = titles(recipe) if recipe.class_texts else None, values_of(Settings, recipe)
+        classifier = train(Config(train=training, text_column=columns, class_texts=texts, **settings))
         a, b = recipe.propensity or propensity_of(name)
         results = score(classifier._ranker, test, pairs, (a, b)) | {"propensity_a": a, "propensity_b": b}
         write_result(json.dumps(results))

@@ -23,36 +23,40 @@ def pairs(matrix: Any) -> list[list[tuple[int, float]]]:
     return [list(zip(ids[a:b], values[a:b], strict=True)) for a, b in itertools.pairwise(starts)]
 
 
-def train(peer: str, features: Any, labels: list[list[int]], classes: int) -> None:
+def words() -> TfidfVectorizer:
+    return TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+", sublinear_tf=True)
+
+
+def train(peer: str, features: Any, labels: list[list[int]], classes: int, folder: Path = Path()) -> None:
     if peer == "napkinxc":
         from napkinxc.models import PLT
 
-        PLT("model").fit(features, labels)
+        PLT(str(folder / "model")).fit(features, labels)
         return
     import omikuji
 
-    with Path("rows.txt").open("w") as file:
+    with (folder / "rows.txt").open("w") as file:
         print(*features.shape, classes, file=file)
         for ids, row in zip(labels, pairs(features), strict=True):
             print(",".join(map(str, ids)), *(f"{i}:{value:.5f}" for i, value in row), file=file)
-    omikuji.Model.train_on_data("rows.txt").save("model")
+    omikuji.Model.train_on_data(str(folder / "rows.txt")).save(str(folder / "model"))
 
 
-def best(peer: str, features: Any) -> list[int]:
+def best(peer: str, features: Any, folder: Path = Path()) -> list[int]:
     if peer == "napkinxc":
         from napkinxc.models import PLT
 
-        return [row[0] for row in PLT("model").predict(features, top_k=1)]
+        return [row[0] for row in PLT(str(folder / "model")).predict(features, top_k=1)]
     import omikuji
 
-    model = omikuji.Model.load("model")
+    model = omikuji.Model.load(str(folder / "model"))
     return [model.predict(row, top_k=1)[0][0] for row in pairs(features)]
 
 
 def main(peer: str, verb: str, *files: str) -> None:
     rows, *valid = (json.loads(Path(name).read_bytes()) for name in files)
     names = sorted({label for labels, _ in rows for label in labels})
-    vectorizer = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+", sublinear_tf=True)
+    vectorizer = words()
     features = vectorizer.fit_transform(text for _, text in rows)
     if verb == "train":
         ids = {name: index for index, name in enumerate(names)}

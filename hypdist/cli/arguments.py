@@ -30,8 +30,11 @@ class Trained(Placement):
     """latest, best, or a step."""
     encoder: str | None = None
     """module:factory, if the run was trained with your own encoder."""
+    add_classes: Path | None = None
+    """A table of further classes' label and text. Each is placed by its text, with no training."""
 
     def load(self, *, head_only: bool = False) -> Ranker:
+        from hypdist.data import class_texts
         from hypdist.encoders.own import OwnCode
         from hypdist.inference.loading import Checkpoint, open_head, open_run
 
@@ -39,9 +42,11 @@ class Trained(Placement):
         checkpoint = cast(
             Checkpoint, int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
         )
-        if head_only:
+        texts = self.add_classes and class_texts.read(self.add_classes)
+        if head_only and not texts:
             return open_head(self.run_dir, self.make_mesh(), checkpoint)
-        return open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint, self.encoder)
+        ranker = open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint, self.encoder)
+        return ranker.with_classes(texts) if texts else ranker
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

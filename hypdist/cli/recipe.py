@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 class RecipeSettings(FromFile):
     tune: bool = False
     """Evaluate on another tenth, kept out of training, and leave the held-out rows unseen."""
+    class_texts: bool = False
+    """Use what the classes are called. Add --exclude-own-class where a class's text is also a row."""
 
 
 class Row(NamedTuple):
@@ -42,6 +44,12 @@ class Task(NamedTuple):
     """The hierarchy's (child, parent) pairs."""
     names: Mapping[str, str]
     """What to show beside a label."""
+    texts: Mapping[str, str] | None = None
+    """Each class's text, where that is more than its name."""
+
+    def class_texts(self) -> list[tuple[str, str]]:
+        texts = self.texts or self.names
+        return [(label, texts[label]) for label in sorted({row.label for row in self.rows})]
 
 
 def package_folder(module: str, requirement: str) -> Path:
@@ -97,6 +105,9 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
         train=write_table(data / "train.tsv", Row._fields, train),
         valid=write_table(data / "valid.tsv", Row._fields, held_out),
         hierarchy=write_table(data / "hierarchy.tsv", ("child", "parent"), task.edges),
+        class_texts=write_table(data / "classes.tsv", ("label", "text"), task.class_texts())
+        if recipe.class_texts
+        else None,
         **settings,
     )
 
@@ -120,7 +131,8 @@ def _report(recipe: RecipeSettings, task: Task, classifier: Classifier) -> None:
     folder = RunFolder(recipe.out)
     found = folder.validation(folder.latest_step())
     scores = f"top-1 {found['r@1']:.1%}, top-5 {found['r@5']:.1%}" if found else "no score"
-    write_result(f"{scores} on {len(held_out):,} unseen rows")
+    protocol = ", with class texts" * recipe.class_texts + ", own class left out" * recipe.exclude_own_class
+    write_result(f"{scores} on {len(held_out):,} unseen rows{protocol}")
     shown = held_out[:: len(held_out) // 4]
     for row, prediction in zip(shown, classifier.predict([row.text for row in shown], 3), strict=True):
         write_result(f"\n{row.text}  (under {row.label})")

@@ -32,6 +32,8 @@ from hypdist.sharding import peers
 from hypdist.training import preparation
 from hypdist.training.job import Hooks, Job
 
+_FILES = "valid", "hierarchy", "class_texts", "init_from"
+
 
 def job_of(
     config: Config,
@@ -53,13 +55,22 @@ def job_of(
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
     own, width = _encoder(config, own, saved, parent)
     rows = preparation.read(cache, config.train, reading, own, classes)
+    if config.class_texts:
+        rows = preparation.with_texts(cache, rows, Path(config.class_texts))
     if peers.count() > 1:
         tree = hierarchy and digest(hierarchy.edges())[:12]
         peers.agree({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
 
     statistics = dataclasses.replace(rows.statistics, width=width, classes=len(rows.classes))
     context = Context(
-        statistics, rows.digest, jax.default_backend(), own.kind, saved, parent, hooks.optimizer is not None
+        statistics,
+        rows.digest,
+        jax.default_backend(),
+        own.kind,
+        saved,
+        parent,
+        hooks.optimizer is not None,
+        rows.texts_digest,
     )
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)
@@ -110,9 +121,7 @@ def _encoder(
 def _agree_on_settings(config: Config, own: OwnCode) -> None:
     """A host may keep its files where it likes, so those are compared later, by their content."""
     settings = values_of(Config, config)
-    files = {
-        name: "none" if settings[name] is None else "one" for name in ("valid", "hierarchy", "init_from")
-    }
+    files = {name: "none" if settings[name] is None else "one" for name in _FILES}
     apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "left_open")
     out = address(config.out) or os.path.abspath(config.out)  # noqa: PTH100
     facts = {name: value for name, value in settings.items() if name not in apart} | files | {"out": out}
@@ -132,6 +141,8 @@ def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
         reasons |= dict.fromkeys(columns, "the rows are in a format without columns")
     if config.profiled_steps().start > spec.schedule.steps:
         reasons["profile"] = f"the run ends at step {spec.schedule.steps}"
+    if config.class_texts is None:
+        reasons["exclude_own_class"] = "there are no --class-texts to find it by"
     if config.valid is None:
         reasons["patience"] = "there is no --valid to judge by"
     return reasons
@@ -163,7 +174,7 @@ def _require_same_run(folder: RunFolder, saved: Record, spec: RunSpec, parent: P
 
 def _repeating(config: Config, spec: RunSpec) -> str | None:
     """A file that leaves nothing open, and nothing to this machine. None where rows come from code."""
-    paths = {name: getattr(config, name) for name in ("train", "valid", "hierarchy", "init_from")}
+    paths = {name: getattr(config, name) for name in ("train", *_FILES)}
     if not all(path is None or is_path(path) for path in paths.values()):
         return None
     others = [*values_of(ReadingOptions, config), "checkpoint_every", "keep_checkpoints", "log_every"]

@@ -40,6 +40,7 @@ class Context(NamedTuple):
     parent: Record | None = None
     """The run that a new one starts from."""
     own_optimizer: bool = False
+    texts_digest: str | None = None
 
 
 def open_settings(config: Settings) -> set[str]:
@@ -64,7 +65,8 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     given = values_of(Settings, config)
     earlier = saved.spec.settings() if saved else {}
     # A field of a spec that no option sets keeps the value that its run began with.
-    values = earlier | {name: unmarked(value) for name, value in given.items()} | {"digest": context.digest}
+    values = earlier | {name: unmarked(value) for name, value in given.items()}
+    values |= {"digest": context.digest, "texts_digest": context.texts_digest}
     adaptable = {name for name, value in given.items() if is_adaptive(value)}
     adaptable |= open_settings(config) & {"encoder_rate", "warmup", "max_tokens"}
 

@@ -164,6 +164,8 @@ class Settings(Placement, Architecture):
 
     loss: LossName = "softmax"
     """binary scores each class on its own, with a sigmoid."""
+    exclude_own_class: bool = False
+    """A row leaves out any class whose text is its own, in training and afterwards."""
     epochs: int | None = None
     """Passes over the training rows. Default: suited to the data, unless steps is given."""
     steps: int | None = None
@@ -263,6 +265,8 @@ class Config(ReadingOptions, Settings):
     """Data like it, to evaluate on at each checkpoint."""
     hierarchy: Path | None = None
     """A table of the labels' child and parent, to measure how far off the mistakes are."""
+    class_texts: Path | None = None
+    """A table of each class's label and text. A class's row is then its encoded text, plus its own part."""
 
     @classmethod
     def from_file(cls, path: Path | str, **overrides: object) -> Self:

@@ -26,6 +26,15 @@ class Overflow(NamedTuple):
     """(parts, width), as the batch's."""
 
 
+class Chosen(NamedTuple):
+    """The classes whose texts a step encodes. The first two fields are a `Sample`'s."""
+
+    ids: np.ndarray | Array
+    log_weights: np.ndarray | Array
+    has_text: np.ndarray | Array
+    features: EncoderInput
+
+
 class Batch(NamedTuple):
     """One process's share of a batch."""
 
@@ -33,6 +42,9 @@ class Batch(NamedTuple):
     labels: np.ndarray | Array
     """(batch, width) int32, filled up with −1. A row that only fills the batch has none."""
     overflow: Overflow | None = None
+    excluded: np.ndarray | Array | None = None
+    """The classes that each row leaves out, filled up like the labels."""
+    classes: Chosen | None = None
 
 
 class Source(Protocol):
@@ -54,6 +66,8 @@ class Dataset:
     """The rows that count as its examples, if not all do."""
     fingerprint: str = ""
     """The same for the same rows in the same order."""
+    excluded: Ragged | None = None
+    """The class ids that each row leaves out."""
 
     def __len__(self) -> int:
         return len(self.labels if self.kept is None else self.kept)
@@ -73,6 +87,19 @@ class Dataset:
     @functools.cached_property
     def _most_labels(self) -> int:
         return max(1, int(self.labels.lengths().max()))
+
+    @functools.cached_property
+    def _most_excluded(self) -> int:
+        return 0 if self.excluded is None else int(self.excluded.lengths().max(initial=1))
+
+    def left_out(self, rows: np.ndarray, size: int) -> np.ndarray | None:
+        """A whole batch's. Each column costs a comparison for each logit, so only a few are always there."""
+        if self.excluded is None:
+            return None
+        width = power_of_two(max(int(self.excluded.lengths(rows).max()), min(self._most_excluded, 4)))
+        return np.pad(
+            self.excluded.padded(rows, width, -1), [(0, size - len(rows)), (0, 0)], constant_values=-1
+        )
 
     def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
         rows = self.rows(indices)
@@ -94,9 +121,14 @@ class Dataset:
             overflow = Overflow(
                 np.pad(owners[goes_on], (0, extra - goes_on.sum()))[mine], labels[size + mine]
             )
-        return Batch(
-            self.features.read(rows, size, share, epoch), labels[share.of(np.arange(size))], overflow
-        )
+        mine, excluded = share.of(np.arange(size)), self.left_out(rows, size)
+        if excluded is not None:  # A row's label stays, in whichever of its parts it is.
+            clashes, columns = np.nonzero(
+                excluded[owners] == self.class_ids[self.labels.values[entries], None]
+            )
+            excluded[owners[clashes], columns] = -1
+            excluded = excluded[mine]
+        return Batch(self.features.read(rows, size, share, epoch), labels[mine], overflow, excluded)
 
 
 def batches_per_epoch(examples: int, batch_size: int) -> int:

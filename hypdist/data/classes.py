@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import decimal
 import functools
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -22,6 +23,8 @@ class Classes:
     """Training rows with each class, where they were counted."""
     rows: int = 0
     """Training rows with any."""
+    texts: Sequence[str] | None = None
+    """What each is called, or "" for one that has no text."""
 
     @classmethod
     def fit(cls, names: Sequence[Label], labels: Ragged) -> Classes:
@@ -31,11 +34,42 @@ class Classes:
         rows = int(np.count_nonzero(labels.lengths()))
         if isinstance(names, range):
             return cls(names, counts, rows)
-        order = sorted(range(len(names)), key=lambda i: (isinstance(names[i], str), names[i]))
+        order = sorted(range(len(names)), key=lambda i: _order(names[i]))
         return cls([names[i] for i in order], counts[order], rows)
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def with_texts(self, texts: Mapping[Label, str]) -> Classes:
+        """Labels that are new come last, in order."""
+        given = list(texts)
+        new = sorted((given[i] for i in np.flatnonzero(self.ids(given) < 0)), key=_order)
+        counts = None if self.counts is None else np.pad(self.counts, (0, len(new)))
+        more = Classes([*self.labels, *new] if new else self.labels, counts, self.rows)
+        names = [*(self.texts or [""] * len(self)), *[""] * len(new)]
+        for index, text in zip(more.ids(given), texts.values(), strict=True):
+            names[index] = text
+        return dataclasses.replace(more, texts=names)
+
+    @functools.cached_property
+    def has_text(self) -> np.ndarray:
+        return np.zeros(len(self), bool) if self.texts is None else np.fromiter(map(bool, self.texts), bool)
+
+    @property
+    def untrained(self) -> np.ndarray:
+        """The ids of those that have a text, but no training row."""
+        return np.flatnonzero(self.has_text & (self.counts == 0))
+
+    @functools.cached_property
+    def _by_text(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for index in np.flatnonzero(self.has_text).tolist():
+            found.setdefault(_plain((self.texts or ())[index]), []).append(index)
+        return found
+
+    def called(self, texts: Iterable[str]) -> Ragged:
+        """For each text, the classes that have it."""
+        return Ragged.of([self._by_text.get(_plain(text), ()) for text in texts], np.int32)
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
@@ -78,3 +112,11 @@ class Classes:
                 "give a column for each, in the order of its labels"
             )
         return range(width)
+
+
+def _order(label: Label) -> tuple[bool, Label]:
+    return isinstance(label, str), label
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())

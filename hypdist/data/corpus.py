@@ -58,6 +58,8 @@ class Corpus:
     digest: str = ""
     key: object = None
     """Under which the cache holds it, if it does."""
+    beside: Corpus | None = None
+    """Further texts that a vocabulary should know."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], source: str, names: Names | None = None) -> Corpus:

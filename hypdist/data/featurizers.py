@@ -43,7 +43,7 @@ def fit(
             yield Piece(0, {}, stored(found))
 
     key = ["featurizer", corpus.key, ngrams, char_ngrams, max_features, opening_words]
-    stamp = [corpus.digest, corpus.declared]
+    stamp = [corpus.digest, corpus.declared, corpus.beside and corpus.beside.digest]
     return restored(cache.get(key, stamp, lambda _, pieces: next(iter(pieces)).facts, fitted())[1])
 
 

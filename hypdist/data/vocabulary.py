@@ -91,17 +91,21 @@ class Vocabulary:
             return _Counts(found.terms, np.bincount(found.rows.values, minlength=len(found.terms)))
 
         parts: list[_Counts] = []
-        for part in on_all_cores(count, terms_of(cache, corpus, analyze)):
+        corpora = [corpus] if corpus.beside is None else [corpus, corpus.beside]
+        total = sum(map(len, corpora))
+        for part in on_all_cores(
+            count, (found for one in corpora for found in terms_of(cache, one, analyze))
+        ):
             parts.append(part)
             # Merging only once the new terms outnumber the old keeps the time linear.
             if sum(len(part.texts) for part in parts[1:]) > len(parts[0].texts):
                 counts = _Counts.merged(parts)
                 parts = [counts.commonest(limit // 2) if len(counts.texts) > limit else counts]
-        counts = _Counts.merged(parts).without_accidents(len(corpus)).commonest(max_features)
+        counts = _Counts.merged(parts).without_accidents(total).commonest(max_features)
         if not len(counts.texts):
             raise UsageError(f"the texts of {corpus.source} hold no words; check the text column")
         terms, texts = counts.take(pc.sort_indices(counts.terms).to_numpy())
-        idf = 1 + np.log((1 + len(corpus)) / (1 + texts))
+        idf = 1 + np.log((1 + total) / (1 + texts))
         idf[pc.starts_with(terms, CHARACTERS).to_numpy(zero_copy_only=False)] *= _CHARACTER_WEIGHT
         return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words, True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +36,13 @@ class BagEncoder(Embedding):
         super().__init__(num_features, dim, rngs=rngs, scale=0.03, row_axis=axes)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
 
-    def weighted(self, features: Packed) -> Entries:
-        """After dropout, and with each row scaled to length 1."""
+    def weighted(self, *batches: Packed) -> Entries:
+        """After dropout, and with each row scaled to length 1. The rows of several batches follow on."""
+        starts = itertools.accumulate((len(batch.lengths) for batch in batches), initial=0)
+        parts = map(self._weighted, batches, starts)
+        return Entries(*map(jnp.concatenate, zip(*parts, strict=True)))
+
+    def _weighted(self, features: Packed, start: int) -> Entries:
         if self.class_axis:  # Every shard needs every entry, and one gather beats several along the way.
             features = jax.lax.with_sharding_constraint(features, P())
         weights, count = self.dropout(features.weights), len(features.lengths)
@@ -45,7 +51,7 @@ class BagEncoder(Embedding):
         return Entries(
             jnp.asarray(features.ids),
             weights * jax.lax.rsqrt(jnp.maximum(squares, MIN_NORM**2))[owners],
-            owners,
+            start + owners,
         )
 
     def __call__(self, features: Packed | Bag | Array) -> Array:  # type: ignore[override]
@@ -69,6 +75,8 @@ class BagSpec(FeaturesSpec):
     feature_dropout: float = 0.1
     padded: bool = False
     """Whether a batch's bags are padded to one width, which gives other dropout masks and dense updates."""
+
+    further_texts = 1
 
     def defaults(self, data: Statistics) -> Values:
         dropout = 0.1 if data.kind != "text" else 0.3 if data.small else 0.2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,7 @@ class Inputs:
     featurizer: Featurizer | None
     featurize: Featurize | None
     cache: Cache
+    exclude_own_class: bool
 
     @property
     def raw(self) -> bool:
@@ -65,9 +66,15 @@ class Inputs:
         return isinstance(self.encoder, OwnSpec) and self.featurizer is None and self.featurize is None
 
     def dataset(
-        self, features: Features, labels: Ragged, names: Sequence[Label], fingerprint: str
+        self,
+        features: Features,
+        labels: Ragged,
+        names: Sequence[Label],
+        fingerprint: str,
+        texts: Iterable[str] = (),
     ) -> Dataset:
-        return Dataset(features, labels, names, self.classes.ids(names), fingerprint=fingerprint)
+        excluded = self.classes.called(texts) if self.exclude_own_class else None
+        return Dataset(features, labels, names, self.classes.ids(names), None, fingerprint, excluded)
 
     def _reading(self, reading: Reading) -> Reading:
         return dataclasses.replace(reading, feature_columns=self._columns or ())
@@ -115,11 +122,13 @@ class Inputs:
     def of_corpus(self, rows: Corpus, role: str = "input") -> Dataset:
         fingerprint = rows.fingerprint() if rows.digest or peers.count() > 1 else ""
         peers.agree({f"the {role} rows or their order": fingerprint})
+        texts = (text for chunk in rows.chunks("finding own classes") for text in chunk.texts())
+        return self.dataset(self.features(rows), rows.labels, self._names(rows), fingerprint, texts)
+
+    def features(self, rows: Corpus) -> Features:
         if self.featurize is not None and rows.kind == "text":
-            features: Features = self._featurized(rows.texts())
-        else:
-            features = self.encoder.features(self.cache, rows, self.featurizer)
-        return self.dataset(features, rows.labels, self._names(rows), fingerprint)
+            return self._featurized(rows.texts())
+        return self.encoder.features(self.cache, rows, self.featurizer)
 
     def of_source(self, source: Path | GrainDataset, reading: Reading, role: str) -> Dataset:
         if is_path(source) or not self.raw:
@@ -136,7 +145,7 @@ class Inputs:
             names = Names()
             ids = Ragged.of(list(map(names, labels)), "int32")
             peers.agree({"the labels' digest": elements.labels_digest(ids, names.labels)[:12]})
-            yield self.dataset(self._featurized(given), ids, names.labels, "")
+            yield self.dataset(self._featurized(given), ids, names.labels, "", given)
             return
         for group in corpus.in_groups(elements.as_rows(zip(given, labels, strict=True))):
             yield self.of_corpus(Corpus.of(group, values.SOURCE))

@@ -94,9 +94,13 @@ class DistanceSpec(HyperbolicSpec):
             init_scale=0.01 * self.init_scale,
         )
 
-    def pointing(self, head: Head, directions: Array, c: ArrayLike) -> Rows:
+    def vectors(self, head: Head, rows: Rows, c: ArrayLike) -> Array:
         assert isinstance(head, DistanceHead)
-        return {"prototypes": head.manifold.expmap_0(tangent_at_origin(head.manifold, directions), c)}
+        return head.manifold.logmap_0(head.manifold.proj(rows["prototypes"], c), c)[:, 1:]
+
+    def of_vectors(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
+        assert isinstance(head, DistanceHead)
+        return {"prototypes": head.manifold.expmap_0(tangent_at_origin(head.manifold, vectors), c)}
 
     def unused(self, data: Statistics) -> dict[str, str]:
         return {"table_dtype": "the distance head's rows are points, which stay float32"}

@@ -6,6 +6,7 @@ import dataclasses
 from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
@@ -62,15 +63,19 @@ class HeadSpec(Part):
             head.kernel.set_value(head.kernel[...].astype(self.table_dtype))
         return head
 
-    def pointing(self, head: Head, directions: Array, c: ArrayLike) -> Rows:
-        """The rows, classes first, that favour inputs in these directions (count, dim), each of length 1."""
-        count, rows = len(directions), {}
-        for name, dim in head.class_dims.items():
-            shape = getattr(head, name).shape
-            rows[name] = (
-                directions if name == "kernel" else jnp.zeros((count, *shape[:dim], *shape[dim + 1 :]))
-            )
-        return rows
+    def vectors(self, head: Head, rows: Rows, c: ArrayLike) -> Array:
+        """For each of these classes, the activations (count, dim) that it favours."""
+        return rows["kernel"]
+
+    def of_vectors(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
+        """Undoes `vectors`, for the parameters that they decide."""
+        return {"kernel": vectors}
+
+    def pointing(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
+        """Whole rows, classes first, with these `vectors` and otherwise zeros."""
+        shapes = {name: np.delete(getattr(head, name).shape, dim) for name, dim in head.class_dims.items()}
+        zeros = {name: jnp.zeros((len(vectors), *shape)) for name, shape in shapes.items()}
+        return zeros | self.of_vectors(head, vectors, c)
 
     def new_curvature(self) -> float | LearnableCurvature:
         return 1.0

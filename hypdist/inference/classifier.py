@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,9 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.data import values
+from hypdist.data import class_texts, values
+from hypdist.data.batches import Dataset
+from hypdist.data.exclusions import Pairs
 from hypdist.data.rows import Label
 from hypdist.encoders.own import Featurize, OwnCode
 from hypdist.errors import UsageError, require_positive
@@ -41,18 +43,23 @@ class Classifier:
         """The name of each class id."""
         return self._ranker.record.classes.labels
 
-    def predict(self, texts: Examples, top_k: int = 5) -> list[Prediction]:
+    def predict(
+        self, texts: Examples, top_k: int = 5, *, exclude: Sequence[object] | None = None
+    ) -> list[Prediction]:
         """The best `top_k` labels of each text, or all of them if there are fewer.
 
         A model of numeric features takes a NumPy or SciPy sparse matrix, and one that was trained on a Grain
-        data set a list of its elements' features.
+        data set a list of its elements' features. `exclude` has labels that each text leaves out, in any
+        form that `evaluate` takes.
         """
         require_positive(top_k=top_k)
         if not (count := values.count(texts)):
             return []
-        return list(self._ranker.predict(self._ranker.inputs.of_values(texts, [[]] * count), top_k))
+        return list(self._ranker.predict(self._datasets(texts, [[]] * count, exclude), top_k))
 
-    def evaluate(self, texts: Examples, labels: Sequence[object]) -> dict[str, float]:
+    def evaluate(
+        self, texts: Examples, labels: Sequence[object], *, exclude: Sequence[object] | None = None
+    ) -> dict[str, float]:
         """The metrics of `hypdist eval`.
 
         Each entry of `labels` is a label, or a list of them that may be filled up with −1. It may also be a
@@ -61,7 +68,24 @@ class Classifier:
         if not (count := values.count(texts)) == (given := values.count(labels)) > 0:
             raise UsageError(f"evaluate needs a label for each text, not {given} for {count}")
         lists = values.label_lists(labels, self._ranker.record.classes)
-        return self._ranker.evaluate(self._ranker.inputs.of_values(texts, lists))
+        return self._ranker.evaluate(self._datasets(texts, lists, exclude))
+
+    def _datasets(
+        self, texts: Examples, labels: Sequence[list[Label]], exclude: Sequence[object] | None
+    ) -> Iterator[Dataset]:
+        datasets, classes = self._ranker.inputs.of_values(texts, labels), self._ranker.record.classes
+        if exclude is None:
+            return datasets
+        if values.count(exclude) != len(labels):
+            raise UsageError(
+                f"exclude needs an entry for each text, not {values.count(exclude)} for {len(labels)}"
+            )
+        return Pairs.of(values.label_lists(exclude, classes)).applied(datasets, classes)
+
+    def add_classes(self, texts: Mapping[Label, str]) -> None:
+        """Adds a class for each new label, placed by its text, with no training. `export` keeps them."""
+        with peers.together():
+            self._ranker = self._ranker.with_classes(class_texts.checked(texts.items(), "add_classes"))
 
     def export(self, out: Path | str) -> None:
         """Writes the model into a new or empty folder, which `load` opens without Orbax."""

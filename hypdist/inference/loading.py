@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 
 from hypdist.data.cache import Cache, digest
 from hypdist.data.corpus import stored_names
-from hypdist.encoders.inputs import Inputs
 from hypdist.encoders.own import OwnCode
 from hypdist.encoders.spec import FeaturesSpec
 from hypdist.errors import UsageError
@@ -74,8 +73,7 @@ def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoin
     with jax.set_mesh(mesh):
         blueprint = Blueprint(record.new_model, mesh, own.encoder)
         state = exports.read(folder, blueprint) if exported else _restore(folder, blueprint, checkpoint)
-    inputs = Inputs(record.spec.model.encoder, record.classes, record.featurizer, own.featurize, Cache())
-    return Ranker(blueprint.model(state), record, inputs, mesh)
+    return Ranker(blueprint.model(state), record, record.inputs(own.featurize, Cache()), mesh)
 
 
 def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) -> nnx.State:

@@ -13,7 +13,7 @@ from hypdist.errors import UsageError
 
 RANKS = (1, 3, 5)
 
-_FREQUENCIES = {"1-9": (1, 10), "10-99": (10, 100), "100+": (100, np.inf)}
+_FREQUENCIES = {"0": (0, 1), "1-9": (1, 10), "10-99": (10, 100), "100+": (100, np.inf)}
 
 
 def inverse_propensity(counts: np.ndarray, rows: int, a: float = 0.55, b: float = 1.5) -> np.ndarray:
@@ -40,7 +40,12 @@ class Metrics:
         labels = dataset.class_ids[names]
         known = self._classes.counts is not None
         counts = np.where(labels >= 0, 1 if self._classes.counts is None else self._classes.counts[labels], 0)
-        labels[counts == 0] = -1
+        untrained = (labels >= 0) & (counts == 0) & self._classes.has_text[labels]
+        labels[(counts == 0) & ~untrained] = -2  # A ranking is filled up with −1.
+        if self._classes.texts is not None:
+            self._counts.update(labels_without_rows=int(untrained.sum()))
+        if dataset.excluded is not None:
+            self._counts.update(excluded_pairs=int(dataset.excluded.lengths(rows).sum()))
         self._counts.update(examples=len(rows), unseen_labels=int(np.sum(labels < 0)))
         self.knows_no_label &= bool((labels < 0).all())
         matches = labels[:, None] == ranked[owners]
@@ -58,7 +63,7 @@ class Metrics:
             if known:
                 self._ratios[f"psp@{k}"] += np.sum(hits * weights), heaviest[places < k].sum()
         for name, (low, high) in _FREQUENCIES.items() if known else ():
-            among = (low <= counts) & (counts < high)
+            among = (labels >= 0) & (low <= counts) & (counts < high)
             self._ratios[f"accuracy/{name}"] += np.sum(among & (rank < sizes[owners])), among.sum()
         if self._hierarchy is not None:
             wrong = np.bincount(owners, rank == 0) == 0

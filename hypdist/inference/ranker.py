@@ -15,21 +15,26 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from hypdist.data.batches import Dataset
+from hypdist.data.cache import digest
+from hypdist.data.class_texts import Texts
+from hypdist.data.columns import Columns
+from hypdist.data.corpus import Corpus
 from hypdist.data.features import EncoderInput, power_of_two
-from hypdist.data.rows import Label
+from hypdist.data.rows import Label, Row
 from hypdist.encoders.bag import BagEncoder
 from hypdist.encoders.inputs import Inputs
 from hypdist.errors import UsageError
 from hypdist.inference.metrics import RANKS, Metrics
-from hypdist.losses import top_k
+from hypdist.losses.ranking import ranked
 from hypdist.model.module import Model
+from hypdist.model.placing import grown, place_by_text
 from hypdist.runs.record import Record
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.peers import agree
 from hypdist.sharding.processes import Share, to_devices
 from hypdist.terminal import warn
 
-_Arguments = tuple[nnx.GraphDef, int, bool, nnx.State, EncoderInput]
+_Arguments = tuple[nnx.GraphDef, int, bool, nnx.State, EncoderInput, Array | None]
 
 
 class Prediction(NamedTuple):
@@ -52,10 +57,11 @@ class Ranker:
         for dataset in datasets:
             for _, scores, ids in self.rank(dataset, k, probabilities=True):
                 for row, probabilities in zip(ids.tolist(), scores.tolist(), strict=True):
-                    yield Prediction([self.record.classes.labels[i] for i in row], probabilities)
+                    labels = [self.record.classes.labels[i] for i in row if i >= 0]
+                    yield Prediction(labels, probabilities[: len(labels)])
 
-    def evaluate(self, datasets: Iterable[Dataset]) -> dict[str, float]:
-        metrics = Metrics(self.record.classes, self.record.hierarchy)
+    def evaluate(self, datasets: Iterable[Dataset], propensity: tuple[float, ...] = ()) -> dict[str, float]:
+        metrics = Metrics(self.record.classes, self.record.hierarchy, propensity)
         for dataset in map(Dataset.labelled, datasets):
             metrics.skip(dataset.unlabelled)
             for rows, _, ids in self.rank(dataset, max(RANKS), probabilities=False):
@@ -77,6 +83,23 @@ class Ranker:
                 )
             yield rows, scores[: len(rows)], ids[: len(rows)]
 
+    def with_classes(self, texts: Texts) -> Ranker:
+        """With further classes, each placed by its text."""
+        old, labels = self.record.classes, list(texts)
+        agree({"the classes to add": digest([*texts.items()])[:12]})
+        if len(known := np.flatnonzero(old.ids(labels) >= 0)):
+            raise UsageError(
+                f"the model has {len(known):,} of these classes already, such as {labels[known[0]]}"
+            )
+        if self.inputs.raw or isinstance(self.record.featurizer, Columns):
+            raise UsageError("this model does not take texts, and so cannot place a class by its text")
+        record = dataclasses.replace(self.record, classes=old.with_texts(texts))
+        features = self.inputs.features(Corpus.of([Row([], text) for text in texts.values()], "the classes"))
+        with jax.set_mesh(self.mesh):
+            model, ids = grown(self.model, len(record.classes)), record.classes.ids(labels)
+            place_by_text(model, record.classes, ids, features, np.arange(len(ids)), self.mesh)
+        return Ranker(model, record, record.inputs(self.inputs.featurize, self.inputs.cache), self.mesh)
+
     def trace_evaluation(self, dataset: Dataset) -> jax.stages.Traced:
         """The program that `evaluate` runs on it."""
         return _rank_batch.trace(*next(self._batches(dataset.labelled(), max(RANKS), False))[1])
@@ -96,18 +119,25 @@ class Ranker:
         ]
         store = dataset.features.for_batches(batches) if batches else dataset.features
         for rows in batches:
+            excluded = dataset.left_out(rows, size)
+            mine = (
+                store.read(rows, size, share),
+                None if excluded is None else excluded[share.of(np.arange(size))],
+            )
             with jax.set_mesh(self.mesh):
-                features = to_devices(self.mesh, store.read(rows, size, share))
-            yield rows, (graph, k, probabilities, state, features)
+                features, left_out = to_devices(self.mesh, mine)
+            yield rows, (graph, k, probabilities, state, features, left_out)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _rank_batch(
-    graph: nnx.GraphDef, k: int, probabilities: bool, state: nnx.State, features: EncoderInput
+    graph: nnx.GraphDef,
+    k: int,
+    probabilities: bool,
+    state: nnx.State,
+    features: EncoderInput,
+    excluded: Array | None,
 ) -> tuple[Array, Array]:
     model: Model = nnx.merge(graph, state)
-    x = model.lifted(model.spec.encoder.finish(model.encoder, model.inferred(features))).x
-    scores, ids = top_k(model.head, x, k, model.c())
-    if probabilities:
-        scores = model.spec.loss.probabilities(model.head, x, model.c(), scores, ids)
-    return jax.lax.with_sharding_constraint((scores, ids), P())
+    x, best = model.lifted(model.embedded(features)).x, model.spec.loss.best if probabilities else ranked
+    return jax.lax.with_sharding_constraint(best(model.head, x, k, model.c(), excluded), P())

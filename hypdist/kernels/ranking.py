@@ -6,13 +6,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from hypdist.kernels.blocks import Rows, Shared, Table, stack, stack_queries, unstack
-from hypdist.kernels.tile import Formula, Queries
+from hypdist.kernels.tile import NO_LOGIT, Formula, Queries, Summary
 from hypdist.sharding.layout import vary, varying_axes
 
 GROUP = 32
 
 Ranking = tuple[Array, Array]
 """Scores and class ids, (batch, k) each, best first."""
+
+_Found = tuple[Ranking, Summary | None]
 
 
 def shard_top_k(
@@ -24,23 +26,30 @@ def shard_top_k(
     shard: Rows,
     constants: Shared,
     first: Array,
-) -> Ranking:
-    """Ties go to the lower id. A shard with fewer than k classes fills up with −∞."""
+    summarize: bool,
+) -> tuple[Ranking, Summary | None]:
+    """Ties go to the lower id. With fewer than k classes it fills up with −∞. It may `summarize` them all."""
     batch = stack_queries(queries, block_rows)
 
-    def visit(index: Array, best: Ranking) -> Ranking:
+    def visit(index: Array, found: _Found) -> _Found:
         planes, ids = table.planes(table.read(shard, index), constants), table.ids(index, first)
 
-        def visit_rows(rows: tuple[Queries, Ranking]) -> Ranking:
-            logits, _, _ = formula.logits(rows[0], planes)
-            return best_of(k, rows[1], _candidates(jnp.where(ids >= 0, logits, -jnp.inf), ids, k))
+        def visit_rows(rows: tuple[Queries, _Found]) -> _Found:
+            queries, (best, summary) = rows
+            logits = jnp.where(formula.counted(queries, ids), formula.logits(queries, planes)[0], -jnp.inf)
+            best = best_of(k, best, _candidates(logits, ids, k))
+            if summary is None:
+                return best, None
+            peak = jnp.maximum(best[0][:, 0], NO_LOGIT)
+            mass = summary.mass * jnp.exp(summary.peak - peak) + formula.exp(logits - peak[:, None]).sum(1)
+            return best, summary._replace(peak=peak, mass=mass)
 
-        return lax.map(visit_rows, (batch, best))
+        return lax.map(visit_rows, (batch, found))
 
     shape = (*batch.time.shape, k)
-    nothing = (jnp.full(shape, -jnp.inf, batch.time.dtype), jnp.full(shape, -1, jnp.int32))
-    best = lax.fori_loop(0, table.count, visit, vary(nothing, varying_axes(queries)))
-    return unstack(best, len(queries.time))
+    nothing = jnp.full(shape, -jnp.inf, batch.time.dtype), jnp.full(shape, -1, jnp.int32)
+    start = vary((nothing, Summary.empty(batch.time) if summarize else None), varying_axes(queries))
+    return unstack(lax.fori_loop(0, table.count, visit, start), len(queries.time))
 
 
 def best_of(k: int, *rankings: Ranking) -> Ranking:

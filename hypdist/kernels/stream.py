@@ -142,7 +142,7 @@ class Walk:
             visit, sums, kept, length=table.count, reverse=True
         )[0]
         (d_time, d_space), summary = (unstack(part, len(inputs.queries.time)) for part in (d_batch, summary))
-        d_queries = Queries(d_time, d_space, None, None)  # type: ignore[arg-type]
+        d_queries = jax.tree.map(lambda _: None, inputs.queries)._replace(time=d_time, space=d_space)
         return Pulled(carry, d_queries, d_constants, summary)
 
 

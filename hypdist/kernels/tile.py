@@ -40,6 +40,8 @@ class Queries(NamedTuple):
     space: Array  # (batch, dim)
     floor: Array  # (batch,): the least product that rounding leaves meaningful
     labels: Array  # (batch,) int32
+    excluded: tuple[Array, ...] = ()
+    """Further classes that each row leaves out, or −1; (batch,) each."""
 
 
 class Summary(NamedTuple):
@@ -117,9 +119,11 @@ class Formula:
         """For each row, the weighted sum over the classes."""
         return jnp.sum(tile * self.of_classes(weights), axis=1)
 
-    def queries(self, points: Points, labels: Array) -> Queries:
+    def queries(self, points: Points, labels: Array, excluded: Array | None = None) -> Queries:
+        """`excluded` is (batch, width)."""
         floor = self.link.floor(points, products.rounding(self.precision, points.space.dtype))
-        return Queries(points.time[:, 0], points.space, lax.stop_gradient(floor[:, 0]), labels)
+        columns = () if excluded is None else jnp.unstack(excluded, axis=1)
+        return Queries(points.time[:, 0], points.space, lax.stop_gradient(floor[:, 0]), labels, columns)
 
     def product(self, left: Array, right: Array, contract: tuple[int, int], dtype: DTypeLike) -> Array:
         return products.product(left, right, contract, self.precision, dtype)
@@ -157,15 +161,18 @@ class Formula:
         series = e * (1 + e * (e * (1 / 3 - e / 4) - 1 / 2))
         return jnp.where(z < 0, 0, z) + jnp.where(small, series, self.log(1 + e))
 
-    def _counted(self, queries: Queries, ids: Array) -> Array:
-        return (self.of_classes(ids) >= 0) & (self.of_classes(ids) != self.of_rows(queries.labels))
+    def counted(self, queries: Queries, ids: Array) -> Array:
+        counted = self.of_classes(ids) >= 0
+        for left_out in (queries.labels, *queries.excluded):
+            counted &= self.of_classes(ids) != self.of_rows(left_out)
+        return counted
 
     def summarize(
         self, queries: Queries, planes: Planes, ids: Array, spatial: Array | None = None
     ) -> Summary:
         """`ids` holds each class's global id, or −1 for padding. `spatial` is computed unless it is given."""
         logits, _, _ = self.logits(queries, planes, spatial)
-        counted = self._counted(queries, ids)
+        counted = self.counted(queries, ids)
         if self.binary:
             total = jnp.sum(jnp.where(counted, self._softplus(logits), 0), axis=1)
             return Summary.empty(total)._replace(total=total)
@@ -193,7 +200,7 @@ class Formula:
             weights, shares = jnp.ones_like(weights), self.of_rows(weights) * shares
         if self.smoothing:
             shares += self.of_rows(cotangent.total)
-        shares = self.stored(jnp.where(self._counted(queries, ids), shares, 0))
+        shares = self.stored(jnp.where(self.counted(queries, ids), shares, 0))
         d_a = shares * slope * self.of_classes(planes.scale) * self.of_rows(weights)
 
         def of_planes() -> Planes:

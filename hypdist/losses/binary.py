@@ -13,9 +13,8 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
-from hypdist.losses.labels import checked_labels
 from hypdist.losses.plan import Options, Plan, as_constants
-from hypdist.losses.streamed import Call, Objective, Terms, streamed_losses
+from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
 from hypdist.sharding.layout import Axes
 
 
@@ -25,6 +24,7 @@ def binary_cross_entropy(
     labels: ArrayLike,
     c: ArrayLike | None = None,
     *,
+    exclude: ArrayLike | None = None,
     logit_scale: ArrayLike = 1.0,
     logit_bias: ArrayLike = 0.0,
     batch_axes: Axes = None,
@@ -44,6 +44,7 @@ def binary_cross_entropy(
         x,
         labels,
         c,
+        exclude=exclude,
         logit_scale=logit_scale,
         logit_bias=logit_bias,
         batch_axes=batch_axes,
@@ -60,14 +61,15 @@ def binary_call(
     labels: ArrayLike,
     c: ArrayLike | None = None,
     *,
+    exclude: ArrayLike | None = None,
     logit_scale: ArrayLike = 1.0,
     logit_bias: ArrayLike = 0.0,
     **options: Unpack[Options],
 ) -> Call:
     x, c = head.checked_input(x, c)
-    labels = checked_labels(labels, x.shape[:-1], head.num_classes)
+    targets = Targets.checked(labels, exclude, x, head)
     plan = Plan.make(head, x, binary=True, **options)
-    return Call(head, x, labels, as_constants(c, logit_scale, logit_bias), None, plan, Binary())
+    return Call(head, x, targets, as_constants(c, logit_scale, logit_bias), None, plan, Binary())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,5 +78,5 @@ class Binary(Objective):
     additive = True
 
     def __call__(self, terms: Terms) -> Array:
-        rivals, first, others, count = terms
+        rivals, first, others, count, _ = terms
         return rivals.total - others + jnp.where(count > 0, jax.nn.softplus(-first), 0)

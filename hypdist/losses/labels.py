@@ -48,6 +48,16 @@ def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) 
     return jnp.asarray(labels)
 
 
+def checked_exclusions(exclude: ArrayLike | None, shape: tuple[int, ...], num_classes: int) -> Array | None:
+    """They take any form that labels do."""
+    if exclude is None or np.shape(exclude) == (*shape, 0):
+        return None
+    try:
+        return checked_labels(exclude, shape, num_classes).astype(jnp.int32)
+    except UsageError as error:
+        raise UsageError(f"exclude is given as labels are, and {error}") from None
+
+
 def _filled(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
     rows = np.full((len(counts), counts.max(initial=1)), IGNORED, np.int32)
     rows[np.arange(rows.shape[1]) < counts[:, None]] = ids

@@ -14,10 +14,9 @@ from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
-from hypdist.losses.labels import checked_labels
 from hypdist.losses.plan import Options, Plan, as_constants
 from hypdist.losses.sampling import Sample
-from hypdist.losses.streamed import Call, Objective, Terms, streamed_losses
+from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
 from hypdist.sharding.layout import Axes
 
 
@@ -27,6 +26,7 @@ def cross_entropy(
     labels: ArrayLike,
     c: ArrayLike | None = None,
     *,
+    exclude: ArrayLike | None = None,
     sample: Sample | None = None,
     label_smoothing: float = 0.0,
     logit_scale: ArrayLike = 1.0,
@@ -47,6 +47,8 @@ def cross_entropy(
             out of range is an error, or under `jit` a NaN loss. For several labels a row, (..., width),
             filled up with −1: the target is then spread evenly over them.
         c: the curvature is −c. Defaults to the head's own where it has one, else to 1.
+        exclude: classes that each row leaves out, as if the head lacked them, in any form that `labels`
+            takes. A row's own labels stay. Each column adds a comparison to each logit.
         sample: from `sample_classes`, to score only those classes. It must have been drawn for `labels`.
         label_smoothing: the share of the target, from 0 to 1, that is spread over all classes.
         logit_scale: a factor on all logits, which may be learned.
@@ -67,6 +69,7 @@ def cross_entropy(
             x,
             labels,
             c,
+            exclude=exclude,
             sample=sample,
             label_smoothing=label_smoothing,
             logit_scale=logit_scale,
@@ -84,6 +87,7 @@ def softmax_call(
     labels: ArrayLike,
     c: ArrayLike | None = None,
     *,
+    exclude: ArrayLike | None = None,
     sample: Sample | None = None,
     label_smoothing: float = 0.0,
     logit_scale: ArrayLike = 1.0,
@@ -92,14 +96,14 @@ def softmax_call(
     x, c = head.checked_input(x, c)
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
-    labels = checked_labels(labels, x.shape[:-1], head.num_classes)
+    targets = Targets.checked(labels, exclude, x, head)
     if sample is not None:
         if label_smoothing:
             raise UsageError("label smoothing needs every class's logit; use it or sampling, not both")
         head = head.take(sample.ids)
     plan = Plan.make(head, x, smoothing=label_smoothing > 0, sampled=sample is not None, **options)
     objective = Softmax(float(label_smoothing), head.num_classes)
-    return Call(head, x, labels, as_constants(c, logit_scale), sample, plan, objective)
+    return Call(head, x, targets, as_constants(c, logit_scale), sample, plan, objective)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,12 +114,12 @@ class Softmax(Objective):
     additive = False
 
     def __call__(self, terms: Terms) -> Array:
-        rivals, first, others, count = terms
+        rivals, first, others, count, excluded = terms
         # softplus(logsumexp(rivals) − first) keeps its accuracy as the label's probability nears 1.
         # The mass is at least 1 unless there is no rival at all.
         loss = jax.nn.softplus((rivals.peak - first) + jnp.log(jnp.where(rivals.mass == 0, 1, rivals.mass)))
         mean = (first + others) / jnp.maximum(count, 1)
         loss += jnp.where(count > 1, first - mean, 0)
         if self.smoothing:
-            loss += self.smoothing * (mean - (first + rivals.total) / self.num_classes)
+            loss += self.smoothing * (mean - (first + rivals.total) / (self.num_classes - excluded))
         return loss

@@ -15,7 +15,7 @@ from hypdist.kernels.blocks import Rows, Table
 from hypdist.kernels.stream import Sink
 from hypdist.kernels.tile import Summary
 from hypdist.losses.plan import Constants, Plan
-from hypdist.losses.streamed import Call, Objective, Scored, shard_terms, walk_inputs
+from hypdist.losses.streamed import Call, Objective, Scored, Targets, shard_terms, walk_inputs
 from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import pad_rows, spec_of, vary, varying_axes
 
@@ -54,7 +54,7 @@ def update_while_scoring(
 def _update(
     head: Head,
     x: Array,
-    labels: Array,
+    labels: Targets,
     constants: Constants,
     weights: Array | None,
     tables: Tables,
@@ -72,9 +72,9 @@ def _update(
     )
 
     def run(
-        x: Array, labels: Array, constants: Constants, weights: Array | None, tables: Tables, update: Update
+        x: Array, labels: Targets, constants: Constants, weights: Array | None, tables: Tables, update: Update
     ) -> Any:
-        rows, dtype = Scored.of(labels.reshape(x.size // head.in_dim, -1), head, objective), constants.c.dtype
+        rows, dtype = Scored.of(labels.flat(x.size // head.in_dim), head, objective), constants.c.dtype
         weights = 1 / jnp.maximum(rows.scored.sum(dtype=dtype), 1) if weights is None else weights.reshape(-1)
         weights = pad_rows(jnp.where(rows.scored, weights, 0).astype(dtype), layout.batch_shards)
         points, pull_back, ids = jax.vjp(
@@ -106,7 +106,7 @@ def _device_update(
     plan: Plan,
     head: Head,
     objective: Objective,
-    batch: tuple[Points, Array, Array],
+    batch: tuple[Points, Targets, Array],
     state: tuple[Tables, Update],
     constants: Constants,
     start: Array,

@@ -19,10 +19,10 @@ from hypdist.model.module import Model
 from hypdist.sharding import weights
 from hypdist.sharding.draws import class_spec
 from hypdist.sharding.layout import Axes, Layout, axis_names, pad_rows, round_up
-from hypdist.sharding.table import ShardedTable, tables_in
+from hypdist.sharding.table import Embedding, ShardedTable, tables_in
 
 Arrays = dict[str, Array]
-"""By dotted path, under `model` and `optimizer`. Random keys are their raw bits."""
+"""By dotted path, under `model`, `optimizer` and `texts`. Random keys are their raw bits."""
 
 SplitModule = tuple[nnx.GraphDef, nnx.State]
 
@@ -41,6 +41,7 @@ class Blueprint:
     """Make it, and use it, under its mesh.
 
     `new_model` builds the model around a copy of `own`, the user's encoder. With a `rule` it is for training.
+    With `texts` it has a table of that name, for the part of each class's row that its text gave.
     """
 
     def __init__(
@@ -49,8 +50,9 @@ class Blueprint:
         mesh: Mesh,
         own: nnx.Module | None,
         rule: optax.GradientTransformation | None = None,
+        texts: bool = False,
     ) -> None:
-        self.mesh, self._new_model, self._rule = mesh, new_model, rule
+        self.mesh, self._new_model, self._rule, self._texts = mesh, new_model, rule, texts
         self._own = None if own is None else _placed(own, mesh)
         self.graph, shapes = jax.eval_shape(lambda own: nnx.split(self._build(own)), self._own)
         notes = _annotations(shapes)
@@ -82,11 +84,17 @@ class Blueprint:
             for mode in _MODES:
                 if getattr(layer, mode, False) is None:
                     setattr(layer, mode, False)
-        return nnx.Dict(model=model, optimizer=nnx.Optimizer(model, self._rule, wrt=is_trained))
+        parts = nnx.Dict(model=model, optimizer=nnx.Optimizer(model, self._rule, wrt=is_trained))
+        if self._texts:
+            parts["texts"] = texts = Embedding(
+                model.head.num_classes, model.head.dim, rngs=nnx.Rngs(0), scale=0
+            )
+            _fit_to_mesh(texts, self.mesh)
+        return parts
 
     @functools.cached_property
     def _makers(self) -> list[jax.stages.Wrapped]:
-        """A program for the model's arrays, and one for the optimizer's, after the draws' temporaries."""
+        """A program for the model's arrays, and one for each other part's, after the draws' temporaries."""
         shardings = dict(zip(_names(self.shapes), jax.tree.leaves(self.shardings), strict=True))
 
         def make(owner: str, own: SplitModule | None) -> dict[str, Array]:
@@ -99,7 +107,7 @@ class Blueprint:
                 functools.partial(make, owner),
                 out_shardings={name: shardings[name] for name in shardings if name.startswith(owner)},
             )
-            for owner in ("model", "optimizer")[: 1 + (self._rule is not None)]
+            for owner in self.shapes
         ]
 
     def trace_initial(self) -> list[jax.stages.Traced]:

@@ -65,6 +65,12 @@ class Model(nnx.Module):
             return sums(bag, bag.weighted(features), len(features.lengths))
         return self.encoded(features)
 
+    def embedded(self, features: EncoderInput) -> Array:
+        """`activations` as they are outside training, whatever mode this model is in."""
+        model = nnx.merge(*nnx.split(self), copy=True)
+        model.eval()
+        return model.spec.encoder.finish(model.encoder, model.inferred(features))
+
     def lifted(self, h: Array) -> Lifted:
         """For the encoder's output."""
         if h.shape[1:] != (self.head.dim,):

@@ -13,10 +13,12 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
+from hypdist.kernels.ranking import Ranking
 from hypdist.kernels.selection import Implementation
 from hypdist.losses.binary import binary_call
+from hypdist.losses.ranking import ranked
 from hypdist.losses.sampling import Sample
-from hypdist.losses.softmax import cross_entropy, softmax_call
+from hypdist.losses.softmax import softmax_call
 from hypdist.losses.streamed import Call
 from hypdist.parts import Part, Statistics, Values
 
@@ -29,6 +31,7 @@ class Scoring:
     """The head, its input, the labels and c."""
     sample: Sample | None
     implementation: Implementation
+    exclude: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,8 +58,8 @@ class LossSpec(Part):
         counts = jnp.sum(labels >= 0, axis=1)
         return owners, labels, counts / jnp.maximum(jax.ops.segment_sum(counts, owners, rows), 1)[owners]
 
-    def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:
-        """Of each row's best classes `ids`, given their unscaled logits."""
+    def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
+        """The probabilities and the ids of each row's k best classes."""
         raise NotImplementedError
 
 
@@ -79,6 +82,7 @@ class SoftmaxSpec(LossSpec):
     def call(self, given: Scoring) -> Call:
         return softmax_call(
             *given.inputs,
+            exclude=given.exclude,
             sample=given.sample,
             label_smoothing=self.label_smoothing,
             logit_scale=self.logit_scale,
@@ -86,10 +90,9 @@ class SoftmaxSpec(LossSpec):
             implementation=given.implementation,
         )
 
-    def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:
-        # The best class's loss is minus its log-probability, which fixes the others'.
-        loss = cross_entropy(head, x, ids[:, 0], c, logit_scale=self.logit_scale, implementation="xla")
-        return jnp.exp(self.logit_scale * (logits - logits[:, :1]) - loss[:, None])
+    def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
+        logarithms, ids = ranked(head, x, k, c, exclude, self.logit_scale, normalize=True)
+        return jnp.exp(logarithms), ids
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,6 +104,7 @@ class BinarySpec(LossSpec):
     def call(self, given: Scoring) -> Call:
         return binary_call(
             *given.inputs,
+            exclude=given.exclude,
             logit_scale=self.logit_scale,
             logit_bias=self.logit_bias(given.inputs[0]),
             precision=self.precision,
@@ -116,5 +120,6 @@ class BinarySpec(LossSpec):
             jnp.concatenate([weights, -weights[rows:]]),
         )
 
-    def probabilities(self, head: Head, x: Array, c: ArrayLike, logits: Array, ids: Array) -> Array:
-        return jax.nn.sigmoid(self.logit_scale * logits + self.logit_bias(head))
+    def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
+        logits, ids = ranked(head, x, k, c, exclude, self.logit_scale)
+        return jax.nn.sigmoid(logits + self.logit_bias(head)), ids

@@ -143,10 +143,12 @@ class RunFolder:
             origin = Origin(**header["origin"] | {"reading": Reading(**header["origin"]["reading"])})
         except (KeyError, TypeError) as error:
             raise UsageError(f"{self.path} has a damaged config.json ({error!r})") from None
+        named = header.get("class_texts")
         classes = Classes(
             restored_names(self._read_json("labels.json")),
             counts and np.array(counts["classes"]),
             counts["rows"] if counts else 0,
+            self._read_json("texts.json") if named else None,
         )
         featurizer, hierarchy = (
             features and featurizers.restored(features),
@@ -165,6 +167,7 @@ class RunFolder:
             "origin": dataclasses.asdict(record.origin),
             "backend": record.backend,
             "stopped": record.stopped,
+            "class_texts": classes.texts is not None,
             "versions": {"hypdist": __version__} | versions(),
         } | ({"weights_sha256": checksum} if checksum else {})
         files: dict[str, Json] = {
@@ -175,7 +178,7 @@ class RunFolder:
             if classes.counts is None
             else {"rows": classes.rows, "classes": classes.counts.tolist()},
             "hierarchy": record.hierarchy and record.hierarchy.edges(),
-        }
+        } | ({"texts": classes.texts} if classes.texts else {})
         with self.writing():
             make_folder(self.path)
             for name, content in files.items():
@@ -195,7 +198,7 @@ class RunFolder:
             return self.read()
         if self.weights.exists():
             raise UsageError(f"{self.path} holds an exported model; choose another --out")
-        names = [f"{name}.json" for name in ("config", "labels", "features", "counts", "hierarchy")]
+        names = [f"{name}.json" for name in ("config", "labels", "features", "counts", "hierarchy", "texts")]
         names += [self.metrics.name, self.checkpoints.name, self.events.name, self.repeat.name]
         taken = [name for name in names if (self.path / name).exists()]
         if taken and not ("config.json" in taken and "hypdist_format" in self._read_json("config.json")):

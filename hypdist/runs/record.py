@@ -8,10 +8,13 @@ from pathlib import Path
 
 from flax import nnx
 
+from hypdist.data.cache import Cache
 from hypdist.data.classes import Classes
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
+from hypdist.encoders.inputs import Inputs
+from hypdist.encoders.own import Featurize
 from hypdist.model.module import Model
 from hypdist.parts import Part, Values
 from hypdist.runs.spec import RunSpec
@@ -49,6 +52,10 @@ class Record:
     @property
     def num_features(self) -> int:
         return len(getattr(self.featurizer, "terms", ()))
+
+    def inputs(self, featurize: Featurize | None, cache: Cache) -> Inputs:
+        encoder, exclude = self.spec.model.encoder, self.spec.data.exclude_own_class
+        return Inputs(encoder, self.classes, self.featurizer, featurize, cache, exclude)
 
     def new_model(self, own: nnx.Module | None) -> Model:
         return Model(self.spec.model, len(self.classes), self.featurizer, self.spec.data.seed, own)

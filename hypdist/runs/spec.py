@@ -10,6 +10,8 @@ from hypdist.choices import Decay, Optimizer
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Part, Values
 
+_OTHER = {"digest": "other rows", "texts_digest": "other --class-texts"}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataSpec(Part):
@@ -18,6 +20,9 @@ class DataSpec(Part):
     batch_size: int
     seed: int
     accumulate: int = 1
+    texts_digest: str | None = None
+    """Of the classes' texts, if their rows come from them."""
+    exclude_own_class: bool = False
 
     @property
     def step_rows(self) -> int:
@@ -85,7 +90,7 @@ class RunSpec:
         schedule = self.schedule if step < steps else dataclasses.replace(saved.schedule, steps=steps)
         old, new = dataclasses.replace(saved, schedule=schedule).settings(), self.settings()
         changes = [
-            "other rows" if name == "digest" else f"{name} {old[name]}, not {value}"
+            _OTHER.get(name) or f"{name} {old[name]}, not {value}"
             for name, value in new.items()
             if old.get(name, value) != value
         ]

@@ -18,7 +18,7 @@ from hypdist.sharding.draws import Draw, class_spec, draw_table
 from hypdist.sharding.gathering import from_host, on_host
 from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, spec_of
 from hypdist.sharding.mesh import MODEL
-from hypdist.sharding.rows import NO_ROW, positions, take_rows
+from hypdist.sharding.rows import NO_ROW, positions, put_rows, take_rows
 
 
 class ShardedTable(nnx.Module):
@@ -87,6 +87,23 @@ class ShardedTable(nnx.Module):
     def rows(self, ids: Array) -> dict[str, Array]:
         """`table`, for the classes `ids` (count,) alone. A row that is not at hand is NaN; −1 gives zeros."""
         return _rows(self, ids, self.layout())
+
+    def classes_first(self, ids: Array) -> dict[str, Array]:
+        """`rows`, in float32 at least and with the class axis first. The count must fit the shards."""
+        return {
+            name: jnp.moveaxis(rows, self.class_dims[name], 0).astype(
+                jnp.promote_types(rows.dtype, jnp.float32)
+            )
+            for name, rows in self.rows(ids).items()
+        }
+
+    def put(self, ids: Array, rows: Mapping[str, Array]) -> None:
+        """Undoes `classes_first`, on Auto axes. −1 is no class."""
+        at = ids if self.touched is None else positions(self.touched, ids)
+        for name, values in rows.items():
+            dim, old = self.class_dims[name], getattr(self, name)[...]
+            new = put_rows(self.layout(), old, dim, at, jnp.moveaxis(values, 0, dim).astype(old.dtype))
+            getattr(self, name).set_value(new)
 
     def lookup(self, name: str, ids: ArrayLike) -> Array:
         """The rows of one parameter (classes, width) for ids (...): (..., width), sharded like the ids."""

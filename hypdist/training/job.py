@@ -54,8 +54,7 @@ class Job:
     @property
     def inputs(self) -> Inputs:
         """For one process on its own."""
-        record, cache = self.record, Cache(self.books.cache)
-        return Inputs(record.spec.model.encoder, record.classes, record.featurizer, self.own.featurize, cache)
+        return self.record.inputs(self.own.featurize, Cache(self.books.cache))
 
     @property
     def _preparing(self) -> Inputs:
@@ -69,6 +68,12 @@ class Job:
             if isinstance(content, Corpus)
             else content
         )
+
+    def class_texts(self) -> Dataset | None:
+        """With a row for each class."""
+        if (texts := self.rows.texts) is None:
+            return None
+        return dataclasses.replace(self.inputs, exclude_own_class=False).of_corpus(texts, "class")
 
     def validation_data(self) -> Dataset | None:
         if self.valid is None:

@@ -20,6 +20,7 @@ from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.sharding.processes import Share, to_devices
 from hypdist.terminal import console, warn
 from hypdist.training import health, signals
+from hypdist.training.class_texts import Refresher
 from hypdist.training.job import Job
 from hypdist.training.step import Report
 from hypdist.training.validation import Scores, Validation
@@ -34,9 +35,11 @@ def run(
     stream: Iterator[Batch],
     validation: Validation | None,
     earlier: dict[int, Scores],
+    refresher: Refresher | None,
 ) -> nnx.State | None:
     """Takes these steps, counted from 0, after logging the `earlier` scores. None if patience runs out."""
     folder, books, patience, collapsed = job.folder, job.books, job.record.spec.schedule.patience, False
+    sampled = job.record.spec.model.loss.sampled_classes
     start, total, mesh = steps.start, steps.stop, blueprint.mesh
     saver, window = Saver(folder, blueprint, books.keep_checkpoints), Window()
     previous, profiled, devices = None, books.profiled, len(Share.on(mesh).parts)
@@ -78,6 +81,12 @@ def run(
                 logs.training(step, metrics)
                 if not collapsed and (collapsed := window.spread() < health.COLLAPSED):
                     warn(health.collapse(job.record, step))
+            if refresher and step == total:
+                state = refresher.finish(state)
+            elif refresher and sampled and step % books.checkpoint_every == 0:
+                state = refresher(
+                    state
+                )  # A sampled step encodes all that it scores, so training is the same.
             if step == total:  # A finished run is never opened again, so its last scores come first.
                 validate(step, state)
             if due:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from hypdist.data import elements
+from hypdist.data import class_texts, elements
 from hypdist.data.batches import Dataset, Source
 from hypdist.data.cache import Cache, digest
 from hypdist.data.classes import Classes
@@ -35,6 +36,15 @@ class TrainingRows(NamedTuple):
     """Rows whose features are still to be made, or a Grain data set that goes to the encoder as it is."""
     classes: Classes
     digest: str
+
+    @property
+    def texts(self) -> Corpus | None:
+        """Of the classes."""
+        return self.content.beside if isinstance(self.content, Corpus) else None
+
+    @property
+    def texts_digest(self) -> str | None:
+        return None if self.texts is None else digest([self.texts.digest, self.classes.labels])
 
     @property
     def statistics(self) -> Statistics:
@@ -62,6 +72,14 @@ def read(
     if not rows.statistics.rows:
         raise UsageError(f"no row of {name_of(source)} has a label; name their column with --label-column")
     return rows
+
+
+def with_texts(cache: Cache, rows: TrainingRows, path: Path) -> TrainingRows:
+    if not isinstance(corpus := rows.content, Corpus) or corpus.kind != "text":
+        raise UsageError("class texts go through the encoder of the rows, so those must be texts too")
+    classes = class_texts.named(rows.classes, class_texts.read(path), str(path))
+    texts = class_texts.as_corpus(cache, classes, path.absolute())
+    return TrainingRows(dataclasses.replace(corpus, beside=texts), classes, rows.digest)
 
 
 def _warn_of_twins(classes: Classes, source: str) -> None:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
 
 from hypdist.data.batches import Dataset
 from hypdist.data.features import Outputs
@@ -17,9 +14,10 @@ from hypdist.encoders.pretrained import PretrainedEncoder, PretrainedSpec, load_
 from hypdist.encoders.transformer import Shape
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
+from hypdist.model.placing import put_classes
 from hypdist.sharding.gathering import from_host, on_host
-from hypdist.sharding.layout import Layout, round_up
-from hypdist.sharding.rows import NO_ROW, put_rows
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.rows import NO_ROW
 from hypdist.training import outputs
 from hypdist.training.job import Job
 
@@ -81,12 +79,6 @@ def _point_classes(model: Model, data: Dataset, encoded: Outputs, new: np.ndarra
         ids[: len(chosen)], used = chosen, np.unique(block.indices)
         for part in np.array_split(used, 1 + len(used) // _SAMPLE):
             sums[: len(chosen)] += block[:, part] @ _unit(_unit(encoded.values[part]) @ kernel + bias)
-        pointing = model.spec.head.pointing(model.head, jnp.asarray(_unit(sums)), model.c())
-        for name, dim in model.head.class_dims.items():
-            parameter = getattr(model.head, name)
-            parameter.set_value(_put(model.head.layout(), dim, parameter[...], ids, pointing[name]))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _put(layout: Layout, dim: int, table: Array, ids: Array, rows: Array) -> Array:
-    return put_rows(layout, table, dim, ids, jnp.moveaxis(rows, 0, dim).astype(table.dtype))
+        put_classes(
+            model.head, ids, model.spec.head.pointing(model.head, jnp.asarray(_unit(sums)), model.c())
+        )

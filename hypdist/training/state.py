@@ -32,7 +32,9 @@ def training_blueprint(
         _annotate(model := record.new_model(own), record.spec)
         return model
 
-    blueprint = Blueprint(new_model, mesh, own, rule or _rule(record.spec))
+    blueprint = Blueprint(
+        new_model, mesh, own, rule or _rule(record.spec), bool(record.spec.data.texts_digest)
+    )
     nodes = jax.tree.leaves(blueprint.shapes["model"], is_leaf=lambda node: isinstance(node, nnx.Variable))
     if rule and any(isinstance(node, ManifoldParam) for node in nodes) and not is_riemannian(blueprint):
         raise UsageError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,22 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from hypdist.data.batches import Batch
+from hypdist.data.batches import Batch, Chosen
 from hypdist.encoders import sums
 from hypdist.encoders.bag import sharded_bag
+from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
-from hypdist.losses.sampling import sample_classes
+from hypdist.losses.sampling import Sample, sample_classes
 from hypdist.losses.streamed import streamed_losses
 from hypdist.losses.updating import Updated, update_while_scoring
 from hypdist.model.blueprint import Blueprint, is_trained
 from hypdist.model.module import Model
-from hypdist.model.objectives import Scoring
+from hypdist.model.objectives import LossSpec, Scoring
 from hypdist.optim import touched_rows
 from hypdist.optim.in_place import InPlace
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding.table import ShardedTable
+from hypdist.training import class_texts
 
 _SAMPLING = 2**32 - 1
 """Folded into the seed, to keep the sampled classes apart from the weights' and the dropout's streams."""
@@ -45,6 +47,46 @@ class Report(NamedTuple):
     signal: Array
 
 
+class _Rows(NamedTuple):
+    """What the loss scores: the batch's rows, and then the further parts of those with very many labels."""
+
+    real: Array
+    """Which of the batch's own rows are not padding."""
+    owners: Array | None
+    labels: Array
+    excluded: Array | None
+    shares: Array
+    """Of its row's loss, for each part."""
+    weights: Array
+    """Of the batch's mean loss."""
+
+    @classmethod
+    def of(cls, batch: Batch, loss: LossSpec) -> _Rows:
+        labels, excluded, more = _whole((batch.labels, batch.excluded, batch.overflow))
+        real = labels[:, 0] >= 0
+        weights = real / jnp.maximum(real.sum(), 1)
+        if more is None:
+            return cls(real, None, labels, excluded, real, weights)
+        owners, labels, shares = loss.in_parts(
+            jnp.concatenate([jnp.arange(len(real)), more.owners]),
+            jnp.concatenate([labels, more.labels]),
+            len(real),
+        )
+        excluded = None if excluded is None else excluded[owners]
+        return cls(real, owners, labels, excluded, shares, weights[owners] * shares)
+
+    def of_parts(self, x: Array) -> Array:
+        return x if self.owners is None else x[self.owners]
+
+
+class _Found(NamedTuple):
+    losses: Array
+    spread: Array
+    figures: list[Array]
+    updated: Updated | None = None
+    moved: tuple[Head, Array] | None = None
+
+
 def compiled_step(
     blueprint: Blueprint, run: RunSpec, implementation: Implementation = "auto"
 ) -> jax.stages.Wrapped:
@@ -55,76 +97,80 @@ def compiled_step(
     """
 
     def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
-        both = nnx.merge(blueprint.graph, state)
-        labels: Array = jax.lax.with_sharding_constraint(batch.labels, P())
-        model, optimizer, real = both["model"], both["optimizer"], labels[:, 0] >= 0
-        spec, bag, sample = (
-            model.spec,
-            None if model.spec.encoder.freeze_encoder else sharded_bag(model.encoder),
-            None,
+        parts = nnx.merge(blueprint.graph, state)
+        model, optimizer, spec, chosen = (
+            parts["model"],
+            parts["optimizer"],
+            parts["model"].spec,
+            batch.classes,
         )
+        rows = _Rows.of(batch, spec.loss)
+        inputs = [batch.features] if chosen is None else [batch.features, chosen.features]
+        bag = None if spec.encoder.freeze_encoder else sharded_bag(model.encoder)
         touched: dict[ShardedTable, ArrayLike] = {}
         if bag and not run.updates_in_place:
-            touched[bag], bag = jax.lax.with_sharding_constraint(batch.features.ids, P()), None
-        weights, owners, shares = real / jnp.maximum(real.sum(), 1), None, real
-        if batch.overflow is not None:
-            more = jax.lax.with_sharding_constraint(batch.overflow, P())
-            owners, labels, shares = spec.loss.in_parts(
-                jnp.concatenate([jnp.arange(len(real)), more.owners]),
-                jnp.concatenate([labels, more.labels]),
-                len(real),
-            )
-            weights = weights[owners] * shares
-        if spec.loss.sampled_classes:
-            key = jax.random.fold_in(
-                jax.random.fold_in(jax.random.key(run.data.seed), _SAMPLING), optimizer.step[...]
-            )
-            sample = sample_classes(key, labels, model.head.num_classes, spec.loss.sampled_classes)
+            touched[bag], bag = _whole(jnp.concatenate([features.ids for features in inputs])), None
+        if sample := _sample(run, model.head.num_classes, rows.labels, chosen, optimizer.step[...]):
             touched[model.head] = sample.ids
         # The tables that are updated in place, and so need no gradient from `nnx.grad`.
-        head = InPlace(model, optimizer, model.head) if spec.fused and run.updates_in_place else None
-        embedding = bag and InPlace(model, optimizer, bag)
-        entries = bag and bag.weighted(batch.features)
-        h = sums.sums(bag, entries, len(real)) if bag and entries else None
+        fused = spec.fused and run.updates_in_place and chosen is None
+        head = InPlace(model, optimizer, model.head) if fused else None
+        embedding, entries = bag and InPlace(model, optimizer, bag), bag and bag.weighted(*inputs)
+        h = sums.sums(bag, entries, sum(len(one.lengths) for one in inputs)) if bag and entries else None
+        named = class_texts.Named.of(chosen, parts["texts"]) if chosen else None
 
-        def mean_loss(
-            model: Model, h: Array | None
-        ) -> tuple[Array, tuple[Array, Array, Array, Array, Updated | None]]:
-            h = model.activations(batch.features, run.data.accumulate) if h is None else h
-            (x, radius, capped), spread = model.lifted(h), _spread(h, real)
-            x = x if owners is None else x[owners]
-            call = spec.loss.call(Scoring((model.head, x, labels, model.c()), sample, implementation))
+        def mean_loss(model: Model, h: Array | None) -> tuple[Array, _Found]:
+            if h is None:
+                h = jnp.concatenate([model.activations(one, run.data.accumulate) for one in inputs])
+            h, moved = h[: len(rows.real)], named.moved(model, h[len(rows.real) :]) if named else None
+            x, *figures = model.lifted(h)
+            given = moved[0] if moved else model.head, rows.of_parts(x), rows.labels, model.c()
+            call = spec.loss.call(Scoring(given, sample, implementation, rows.excluded))
             if head:
-                loss, updated = update_while_scoring(call, weights, head.tables, head.update)
-                return loss, (updated.losses, spread, radius, capped, updated)
+                loss, updated = update_while_scoring(call, rows.weights, head.tables, head.update)
+                return loss, _Found(updated.losses, _spread(h, rows.real), figures, updated)
             losses = streamed_losses(*call)
-            return jnp.sum(jnp.where(weights != 0, weights * losses, 0)), (
-                losses,
-                spread,
-                radius,
-                capped,
-                None,
-            )
+            loss = jnp.sum(jnp.where(rows.weights != 0, rows.weights * losses, 0))
+            return loss, _Found(losses, _spread(h, rows.real), figures, moved=moved)
 
         # A user's optimizer may keep any state, and so gets whole tables.
         with touched_rows(model, optimizer, {} if run.optimizer.optimizer == "own" else touched):
             gradient = nnx.grad(mean_loss, argnums=(nnx.DiffState(0, is_trained), 1), has_aux=True)
-            (grads, d_h), (losses, spread, *figures, updated) = gradient(model, h)
+            (grads, d_h), found = gradient(model, h)
+            if named:
+                named.keep(model, parts["texts"], *found.moved)
             optimizer.update(model, grads)
         square = jnp.zeros(())
         if head:
-            head.commit(updated.tables)
-            square += updated.squared_gradient
+            head.commit(found.updated.tables)
+            square += found.updated.squared_gradient
             grads = _without(grads, "head", model.head)
         if bag and embedding and entries:
             square += sums.update(bag, embedding, entries, d_h)
             grads = _without(grads, "encoder", bag)
-        loss = jnp.sum(jnp.where(weights != 0, shares * losses, 0))
-        totals = [real.sum(), loss, *(jnp.sum(jnp.where(real, value, 0)) for value in figures)]
+        loss = jnp.sum(jnp.where(rows.weights != 0, rows.shares * found.losses, 0))
+        totals = [
+            rows.real.sum(),
+            loss,
+            *(jnp.sum(jnp.where(rows.real, value, 0)) for value in found.figures),
+        ]
         length = jnp.sqrt(square + optax.tree.norm(grads, squared=True))
-        return nnx.state(both), Report._make([*totals, length, model.c(), spread, signals.max()])
+        return nnx.state(parts), Report._make([*totals, length, model.c(), found.spread, signals.max()])
 
     return jax.jit(step, donate_argnums=0, out_shardings=(blueprint.shardings, P()))
+
+
+def _whole(tree: Any) -> Any:
+    return jax.lax.with_sharding_constraint(tree, P())
+
+
+def _sample(run: RunSpec, classes: int, labels: Array, chosen: Chosen | None, step: Array) -> Sample | None:
+    if not run.model.loss.sampled_classes:
+        return None
+    if chosen:
+        return Sample(*(_whole(values)[:classes] for values in chosen[:2]))
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.data.seed), _SAMPLING), step)
+    return sample_classes(key, labels, classes, run.model.loss.sampled_classes)
 
 
 def _spread(h: Array, real: Array) -> Array:

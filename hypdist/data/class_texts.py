@@ -1,0 +1,113 @@
+"""What the classes are called: reading their texts, and choosing those that a step encodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from hypdist.data import corpus, formats
+from hypdist.data.batches import Batch, Chosen, Dataset
+from hypdist.data.cache import Cache, digest
+from hypdist.data.classes import Classes
+from hypdist.data.corpus import Corpus
+from hypdist.data.features import Features
+from hypdist.data.labels import checked_label
+from hypdist.data.rows import Label, Reading, Row
+from hypdist.errors import UsageError
+from hypdist.kernels.tile import NO_LOGIT
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.processes import Share
+from hypdist.sharding.rows import NO_ROW
+from hypdist.terminal import warn
+
+Texts = Mapping[Label, str]
+
+
+def read(path: Path) -> Texts:
+    """From a file of any format, with a label and a text in each row."""
+
+    def pairs() -> Iterable[tuple[Label, str]]:
+        for number, row in enumerate(formats.read(path, Reading(), text=True), 1):
+            if len(row.labels) != 1 or not isinstance(row.content, str):
+                raise UsageError(f"{path}, row {number}: expected one label and its text")
+            yield row.labels[0], row.content
+
+    return checked(pairs(), str(path))
+
+
+def checked(pairs: Iterable[tuple[object, object]], where: str) -> Texts:
+    found: dict[str, tuple[Label, str]] = {}
+    for given, text in pairs:
+        label = checked_label(given.item() if isinstance(given, np.generic) else given, where)
+        if not isinstance(text, str):
+            raise UsageError(f"{where}: the label {label} needs a text, not {text!r:.60}")
+        if (earlier := found.setdefault(str(label), (label, text.strip()))[1]) != text.strip():
+            raise UsageError(f"{where} gives {label} two texts, {earlier[:40]!r} and {text[:40]!r}; keep one")
+    if empty := [label for label, text in found.values() if not text]:
+        warn(f"{where}: empty texts are left out: {len(empty):,}, the first for the label {empty[0]}")
+    if len(empty) == len(found):
+        raise UsageError(f"{where} has no class with a text")
+    return {label: text for label, text in found.values() if text}
+
+
+def named(classes: Classes, texts: Texts, where: str) -> Classes:
+    """Training's classes with their texts, and after them those that only have a text."""
+    if (classes.ids(list(texts)) < 0).all():
+        raise UsageError(
+            f"{where} has none of the training labels: it has {next(iter(texts))!r} where they have "
+            f"{classes.labels[0]!r}"
+        )
+    return classes.with_texts(texts)
+
+
+def as_corpus(cache: Cache, classes: Classes, key: object) -> Corpus:
+    """With a row for each class, in order."""
+    assert classes.texts is not None
+    rows = (Row([], text) for text in classes.texts)
+    return corpus.from_rows(
+        Cache(cache.folder), rows, "the class texts", ["texts", key], digest(classes.texts)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class WithTexts:
+    """Batches that bring the texts of their labels, and of one class from each of `drawn` equal ranges."""
+
+    rows: Dataset
+    classes: Classes
+    texts: Features
+    drawn: int
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def chosen(self, ids: np.ndarray, size: int, share: Share, weights: np.ndarray | None = None) -> Chosen:
+        def filled(values: np.ndarray, fill: float) -> np.ndarray:
+            return share.of(np.pad(values, (0, size - len(ids)), constant_values=fill))
+
+        logarithms = np.log(np.ones(len(ids)) if weights is None else weights).astype(np.float32)
+        return Chosen(
+            filled(ids.astype(np.int32), NO_ROW),
+            filled(logarithms, NO_LOGIT),
+            filled(self.classes.has_text[ids], False),
+            self.texts.read(ids, size, share),
+        )
+
+    def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
+        """The sample is that of `sample_classes`, but drawn where the texts are."""
+        rows, count = self.rows, len(self.classes)
+        labels = rows.class_ids[rows.labels.values[rows.labels.entries(rows.rows(indices))[1]]]
+        edges = np.arange((strata := min(self.drawn, count)) + 1) * count // strata
+        draws = np.random.RandomState([self.seed, epoch, indices[0]]).randint(edges[:-1], edges[1:])
+        ids, first = np.unique(np.concatenate([labels, draws]), return_index=True)
+        weights = np.concatenate([np.ones(len(labels)), np.diff(edges)])[first]
+        room = strata + math.ceil(size * len(rows.labels.values) / len(rows))
+        while room < len(ids):
+            room = math.ceil(1.25 * room)
+        chosen = self.chosen(ids, round_up(min(room, count), share.devices), share, weights)
+        return rows.batch(indices, size, share, epoch)._replace(classes=chosen)

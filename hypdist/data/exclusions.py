@@ -1,0 +1,63 @@
+"""Pairs of a row and a class that its ranking leaves out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hypdist.data import files
+from hypdist.data.batches import Dataset
+from hypdist.data.classes import Classes
+from hypdist.data.ragged import Ragged
+from hypdist.data.rows import Label
+from hypdist.errors import UsageError
+from hypdist.terminal import warn
+
+
+@dataclasses.dataclass(frozen=True)
+class Pairs:
+    source: str
+    rows: np.ndarray
+    labels: Sequence[Label]
+
+    @classmethod
+    def read(cls, path: Path) -> Pairs:
+        """From the Extreme Classification Repository's lines of a row, counted from 0, and a label."""
+        rows, labels = [], []
+        for number, line in files.lines(path):
+            if len(fields := line.split(maxsplit=1)) == 2 and fields[0].isdecimal() and len(fields[0]) < 18:
+                rows.append(int(fields[0]))
+                labels.append(fields[1].strip())
+            elif fields:
+                raise UsageError(
+                    f"{path}, line {number}: expected a row and a class, not {line.strip()[:60]!r}"
+                )
+        return cls(str(path), np.array(rows, np.int64), labels)
+
+    @classmethod
+    def of(cls, lists: Sequence[Sequence[Label]]) -> Pairs:
+        rows = np.repeat(np.arange(len(lists)), list(map(len, lists)))
+        return cls("exclude", rows, [label for labels in lists for label in labels])
+
+    def applied(self, datasets: Iterable[Dataset], classes: Classes) -> Iterator[Dataset]:
+        """The data sets are the parts of one file."""
+        ids, start = classes.ids(self.labels), 0
+        if len(unknown := np.flatnonzero(ids < 0)):
+            warn(f"{self.source}: {len(unknown):,} pairs name no class, such as {self.labels[unknown[0]]}")
+        for dataset in datasets:
+            count = len(dataset.labels)
+            here = (ids >= 0) & (start <= self.rows) & (self.rows < start + count)
+            keys = (self.rows[here] - start) * len(classes) + ids[here]
+            if own := dataset.excluded:
+                keys = np.append(keys, np.repeat(np.arange(count), own.lengths()) * len(classes) + own.values)
+            rows, values = np.divmod(np.unique(keys), len(classes))
+            excluded = Ragged.from_lengths(values.astype(np.int32), np.bincount(rows, minlength=count))
+            yield dataclasses.replace(dataset, excluded=excluded)
+            start += count
+        if self.rows.max(initial=-1) >= start:
+            raise UsageError(
+                f"{self.source} names row {self.rows.max()}, and the rows go from 0 to {start - 1}"
+            )
