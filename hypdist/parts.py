@@ -28,6 +28,7 @@ class Statistics:
     width: int | None = None
     """Of a pretrained encoder's output."""
     classes: int = 0
+    labels_per_row: float = 1.0
 
     @property
     def small(self) -> bool:

@@ -74,17 +74,8 @@ def task(folder: Path, part: str = "noun") -> Task:
     )
 
 
-def with_searched_defaults(recipe: Recipe) -> Recipe:
-    """What tools.compare's search found, for the heads and the dim that it found them for."""
-    found = {"logit_scale": 3 * 2**1.5, "learning_rate": 0.005}
-    if not (recipe.head.endswith("busemann") and recipe.dim == Recipe.dim):
-        return recipe
-    presets = {name: preset(value) for name, value in found.items() if name in recipe.left_open}
-    return dataclasses.replace(recipe, **presets)  # type: ignore[arg-type]
-
-
 def main(recipe: Recipe) -> None:
-    run(with_searched_defaults(recipe), "wordnet", lambda: task(recipe.wordnet), epochs=6)
+    run(recipe, "wordnet", lambda: task(recipe.wordnet), epochs=6)
 
 
 if __name__ == "__main__":

@@ -73,16 +73,6 @@ def test_the_icd10_recipe_scores_all_classes_where_asked_or_needed(tmp_path, fla
     assert (negatives(*flags.split()), negatives()) == (0, 1024)
 
 
-@pytest.mark.parametrize(
-    "options, found", [({}, True), ({"dim": 128}, False), ({"learning_rate": 0.02}, False)]
-)
-def test_wordnets_searched_rate_holds_only_where_it_was_found(tmp_path, options, found):
-    recipe = wordnet.with_searched_defaults(wordnet.Recipe(out=tmp_path / "run", **options))
-    assert (
-        job_of(configure(recipe, "made-up", TASK, 6)).record.spec.schedule.learning_rate == 0.005
-    ) == found
-
-
 def test_wordnets_lines(tmp_path):
     (tmp_path / "data.noun").write_text(
         "  1 A licence.\n"
@@ -90,7 +80,8 @@ def test_wordnets_lines(tmp_path):
         "00000002 05 n 02 tea_cup 0 mug 1 003 ~ 00000009 n 0000 @i 00000001 n 0000 "
         "@ 00000003 n 0000 | for tea\n"
     )
-    rows, edges, _ = wordnet.task(tmp_path)
+    rows, edges, *_ = task = wordnet.task(tmp_path)
+    assert task.class_texts() == [("00000001", "thing: whatever there is")]
     assert rows == [("00000002", "00000001", "tea cup, mug: for tea")]
     assert edges == [("00000002", "00000001"), ("00000002", "00000003")]
 

@@ -107,10 +107,25 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     values |= {name: earlier.get(name, PLAIN[name]) for name in unused}
     adaptable -= unused.keys()
 
-    settle({"precision": "highest" if context.platform == "cpu" else draft.head.tuning.precision})
+    settle({"precision": "highest" if context.platform == "cpu" else draft.head.fast_precision})
     if tuned:
         settle(schedule.fine_tuning(data, draft, config.optimizer))
+    if values["encoder"] == "bag":
+        radius = schedule.radius(
+            data, draft.head, None if "logit_scale" in adaptable else draft.loss.logit_scale
+        )
+        if run := saved or context.parent:
+            values["radius"] = run.spec.settings().get("radius")
+        elif draft.head.dim > 3:  # With fewer, the length is too much of all there is to give up.
+            values["radius"] = radius
     if adapts:
+        settle(
+            {
+                "logit_scale": schedule.logit_scale(
+                    data, draft.head, 1 if values["encoder"] != "bag" else radius
+                )
+            }
+        )
         for part in draft.parts.values():
             settle(part.defaults(data))
         settle({"batch_size": schedule.batch_size(data.rows)})

@@ -1,16 +1,21 @@
-"""The default batch size, steps and rate. docs/training.md gives these rules, and how they were chosen."""
+"""The default schedule and scales. docs/training.md gives these rules, and how they were chosen."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from hypdist.choices import Optimizer
 from hypdist.data.batches import batches_per_epoch
-from hypdist.heads.spec import NARROW, HeadSpec
+from hypdist.heads.spec import HeadSpec
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics, Values
 
 _RATE_FACTORS = {"adam": 1, "adagrad": 5, "sgd": 50}
+
+NARROW = 32
+"""Below this dim the classes are crowded, and take longer to find their places."""
 
 
 def epoch_factor(dim: int) -> int:
@@ -39,21 +44,42 @@ def steps(rows: int, dim: int, batch: int) -> int:
 
 
 def learning_rate(data: Statistics, head: HeadSpec, optimizer: Optimizer) -> float:
-    few = 0.005 if data.kind == "text" else 0.003
-    rate = _between(data.rows, {1000: 0.01, 5000: few, 10_000: 0.006, 32_000: 0.02})
-    rate = float(f"{rate:.2g}") * _RATE_FACTORS[optimizer]
-    return rate * min(1, 128 / head.dim) * head.rate_factor
+    """A row of length 1 turns by the rate times √dim."""
+    rate = _between(data.rows, {1000: 0.007, 10_000: 0.004, 32_000: 0.014}) * (128 / head.dim) ** 0.5
+    return _rounded(rate * _RATE_FACTORS[optimizer])
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _contrast(data: Statistics) -> float:
+    """What the logits need between a class and its rivals: more for many rivals, less for shared targets."""
+    return 1.4 * math.log(max(data.classes, 20)) / data.labels_per_row**0.2
+
+
+def radius(data: Statistics, head: HeadSpec, logit_scale: float | None) -> float:
+    """Of a bag's output. Crowded classes need the room further out; a given scale needs its own contrast."""
+    suited = min(3, 2 * (math.log(max(data.classes, 20)) / head.dim) ** 0.5) * head.unit_length
+    if logit_scale is None or head.contrast(1) == head.contrast(2):
+        return _rounded(suited)
+    radii = np.geomspace(0.05, 6, 100) * head.unit_length
+    return _rounded(np.interp(_contrast(data) / logit_scale, [*map(head.contrast, radii)], radii).item())
+
+
+def logit_scale(data: Statistics, head: HeadSpec, radius: float) -> float:
+    reach = min(radius * head.input_scale, head.max_norm or math.inf, 20 * head.unit_length)
+    return round(_contrast(data) / head.contrast(reach), 2)
 
 
 def fine_tuning(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Values:
     """For inputs of length 1, and class rows that start at their examples' mean direction."""
     factor = _RATE_FACTORS[optimizer]
-    sharpness = 1.55 * np.log(max(data.classes, 100)).item()  # More rivals take a wider margin.
     return {
-        "logit_scale": round(sharpness / model.head.tuning.slope, 2),
+        "logit_scale": logit_scale(data, model.head, 1),
         "batch_size": 32 * round(_between(data.rows, {1000: 32, 10_000: 64, 100_000: 128, 10**6: 512}) / 32),
-        "learning_rate": float(f"{factor * 0.04 / model.head.dim**0.5:.2g}"),
-        "encoder_rate": float(f"{factor * 4e-4 * (384 / (data.width or 384)) ** 2:.2g}"),
+        "learning_rate": _rounded(factor * 0.04 / model.head.dim**0.5),
+        "encoder_rate": _rounded(factor * 4e-4 * (384 / (data.width or 384)) ** 2),
     }
 
 

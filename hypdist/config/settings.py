@@ -148,7 +148,7 @@ class Settings(Placement, Architecture):
     """The cap on the input's distance from the origin."""
     logit_scale: Annotated[float, _ADAPTS] = adaptive(1.0)
     """A factor on the logits."""
-    init_scale: Annotated[float, _ADAPTS] = adaptive(1.0)
+    init_scale: float = adaptive(1.0)
     """A factor on the head's initial class rows."""
 
     ngrams: Annotated[int, _ADAPTS] = adaptive(1)
@@ -182,7 +182,7 @@ class Settings(Placement, Architecture):
     """Stop after this many evaluations that do not beat the best, and end with that one's weights."""
     weight_decay: float = 0.0
     """Decoupled decay toward the origin, of all but biases and norms."""
-    label_smoothing: Annotated[float, _ADAPTS] = adaptive(0.0)
+    label_smoothing: float = adaptive(0.0)
     """The share of the target that is spread over all classes."""
     seed: int = 0
     """Sets the initial weights, the order of examples, the dropout and the sampled classes."""

@@ -51,7 +51,7 @@ def examine(
         yield Check("devices", False, str(error), "check the placement options, and JAX's installation")
         return
     platform = mesh.devices.flat[0].platform
-    precision = spec.model.head.tuning.precision if platform != "cpu" else "highest"
+    precision = spec.model.head.fast_precision if platform != "cpu" else "highest"
 
     def speed() -> str:
         with verdicts.listening(cache, afresh=True) as heard:

@@ -27,14 +27,41 @@ from hypdist.sharding.table import Embedding
 _DENSE_ENTRIES = 2**21
 """A larger table is sharded, and only a batch's rows of it are updated."""
 
+OUTPUT_SIZE = 0.13
+"""Of each number of a sum at the start. Against it, the rate sets how fast the embeddings turn."""
+
 
 class BagEncoder(Embedding):
-    """The weighted sum of an example's feature embeddings. Sparse weights are scaled to length 1 first."""
+    """The weighted sum of an example's feature embeddings. Sparse weights are scaled to length 1 first.
 
-    def __init__(self, num_features: int, dim: int, dropout: float, sharded: bool, *, rngs: nnx.Rngs) -> None:
+    With a `radius` the sum is brought to that length. Dense rows then have an `offset` too, which turns their
+    magnitude into an angle.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        dim: int,
+        dropout: float,
+        sharded: bool,
+        radius: float | None,
+        dense: bool,
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
         axes = jax.sharding.get_abstract_mesh().axis_names if sharded else None
         super().__init__(num_features, dim, rngs=rngs, scale=0.03, row_axis=axes)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
+        self.radius = radius
+        if radius and dense:
+            self.offset = nnx.Param(
+                jax.random.normal(rngs.params(), (dim,)) * OUTPUT_SIZE / min(num_features, dim) ** 0.5
+            )
+
+    def sized(self, total: Array) -> Array:
+        """The output, for the sum of embeddings."""
+        total += self.offset[...] if hasattr(self, "offset") else 0
+        return total * (self.radius / norm(total)) if self.radius else total
 
     def weighted(self, *batches: Packed) -> Entries:
         """After dropout, and with each row scaled to length 1. The rows of several batches follow on."""
@@ -55,6 +82,9 @@ class BagEncoder(Embedding):
         )
 
     def __call__(self, features: Packed | Bag | Array) -> Array:  # type: ignore[override]
+        return self.sized(self._sum(features))
+
+    def _sum(self, features: Packed | Bag | Array) -> Array:
         if isinstance(features, Packed):
             ids, weights, owners = self.weighted(features)
             rows = weights[:, None] * self.lookup("embedding", ids)
@@ -75,11 +105,13 @@ class BagSpec(FeaturesSpec):
     feature_dropout: float = 0.1
     padded: bool = False
     """Whether a batch's bags are padded to one width, which gives other dropout masks and dense updates."""
+    radius: float | None = None
+    """The length of its output, unless that is free. No option sets it."""
 
-    further_texts = 1
+    shallow = True
 
     def defaults(self, data: Statistics) -> Values:
-        dropout = 0.1 if data.kind != "text" else 0.3 if data.small else 0.2
+        dropout = 0.0 if data.kind == "dense" else 0.3 if data.small else 0.2
         return super().defaults(data) | {"feature_dropout": dropout}
 
     def unused(self, data: Statistics) -> dict[str, str]:
@@ -99,4 +131,6 @@ class BagSpec(FeaturesSpec):
         assert isinstance(site.featurizer, Vocabulary | Columns)
         count, packed = len(site.featurizer.terms), not (self.padded or site.featurizer.centred)
         sharded = packed and (count * site.dim > _DENSE_ENTRIES or site.sampled)
-        return BagEncoder(count, site.dim, self.feature_dropout, sharded, rngs=rngs)
+        return BagEncoder(
+            count, site.dim, self.feature_dropout, sharded, self.radius, site.featurizer.centred, rngs=rngs
+        )

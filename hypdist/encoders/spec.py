@@ -41,8 +41,8 @@ class EncoderSpec(Part):
     """Whether a run's open settings follow the data. Otherwise they keep the values that `Config` shows."""
     arguments: ClassVar[tuple[str, ...]] = ()
     """What the user must pass to `train` and `load`, as a run folder holds no code."""
-    further_texts: ClassVar[float] = 0.25
-    """For each row of a batch, how many class texts beyond its labels' it can afford to encode in a step."""
+    shallow: ClassVar[bool] = False
+    """Whether a step can afford to encode so many class texts that none is long out of date."""
 
     def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
         """What it learns of the training rows before any step. The run folder keeps it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar
 
 import jax
@@ -11,13 +12,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.heads.hyperbolic import HyperbolicHead
-from hypdist.heads.spec import HyperbolicSpec, Tuning
+from hypdist.heads.spec import HyperbolicSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Logarithm
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, Poincare
 from hypdist.manifolds.vectors import norm
-from hypdist.parts import Statistics, Values
 from hypdist.sharding.draws import Draw
 
 
@@ -64,11 +64,9 @@ class HypRegressionHyperboloidBusemann(BusemannHead):
 
 class PoincareBusemannSpec(HyperbolicSpec):
     module: ClassVar[type[BusemannHead]] = HypRegressionPoincareBusemann
-    tuning = Tuning((2, 3), (0.75, 1), 0.1, slope=1.6)
 
-    def defaults(self, data: Statistics) -> Values:
-        # The rules for small data were chosen with the rows as they are drawn.
-        return super().defaults(data) | ({"init_scale": 1.0} if data.small else {})
+    def contrast(self, radius: float) -> float:
+        return radius + self.unit_length * math.log(math.cosh(radius / self.unit_length))
 
 
 class HyperboloidBusemannSpec(PoincareBusemannSpec):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import ClassVar
 
 import jax
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared, tangent_at_origin
-from hypdist.heads.spec import HyperbolicSpec, Tuning
+from hypdist.heads.spec import HyperbolicSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Acosh
 from hypdist.kernels.tile import Planes
@@ -80,9 +81,7 @@ def _projected(manifold: Hyperbolic, drawn: Array, c: Array) -> Array:
 
 class DistanceSpec(HyperbolicSpec):
     module = DistanceHead
-    tuning = Tuning(
-        (8, 8), (1.5, 3), 1, "bfloat16x3", 1.4
-    )  # Near classes differ by a small part of a product.
+    fast_precision = "bfloat16x3"  # Near classes differ by a small part of a product.
     has_points = True
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
@@ -93,6 +92,12 @@ class DistanceSpec(HyperbolicSpec):
             curvature=curvature,
             init_scale=0.01 * self.init_scale,
         )
+
+    def contrast(self, radius: float) -> float:
+        return self.unit_length * math.acosh(math.cosh(radius / self.unit_length) ** 2)
+
+    def row_length(self, radius: float) -> float:
+        return radius
 
     def vectors(self, head: Head, rows: Rows, c: ArrayLike) -> Array:
         assert isinstance(head, DistanceHead)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
-from hypdist.heads.spec import HeadSpec, Tuning
+from hypdist.heads.spec import HeadSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Identity
 from hypdist.kernels.tile import Planes
@@ -89,12 +89,13 @@ class CosineHead(EuclideanHead):
 
 class LinearSpec(HeadSpec):
     module = LinearHead
-    tuning = Tuning((3, 0.75), (3, 1.5), 0.1)
 
 
 class CosineSpec(HeadSpec):
     module = CosineHead
-    tuning = Tuning((1.5, 0.75), (1, 1), 0.1, slope=16)
+
+    def contrast(self, radius: float) -> float:
+        return 16.0
 
     def unused(self, data: Statistics) -> dict[str, str]:
         return dict.fromkeys(("input_scale", "max_norm"), "the cosine head ignores its input's length")

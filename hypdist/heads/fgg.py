@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from hypdist.errors import require_choice, require_positive
 from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import tangent_at_origin
-from hypdist.heads.spec import HyperbolicSpec, Tuning
+from hypdist.heads.spec import HyperbolicSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
@@ -76,7 +76,6 @@ class FGGLorentzMLR(Head):
 
 class FGGSpec(HyperbolicSpec):
     module = FGGLorentzMLR
-    tuning = Tuning((30, 30), (2.5, 1), 0.2)
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
         # Its hyperplane lies at bias / |z|, so a short row would start far from every input.

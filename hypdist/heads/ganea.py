@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import InputSpace, Shared
 from hypdist.heads.hyperplane import ClampedHead, ClampedSpec
-from hypdist.heads.spec import Tuning
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Poincare, poincare
@@ -68,8 +67,10 @@ class HypRegressionPoincare(ClampedHead):
 
 class GaneaSpec(ClampedSpec):
     module = HypRegressionPoincare
-    tuning = Tuning((3, 10), (2.5, 0.5), 0.02, slope=2)
     has_points = True
+
+    def contrast(self, radius: float) -> float:
+        return 2 * radius
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
         return self._instance(classes, rngs=rngs, clamping_factor=self.clamping_factor, curvature=curvature)

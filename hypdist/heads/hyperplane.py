@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared
-from hypdist.heads.spec import HyperbolicSpec, Tuning
+from hypdist.heads.spec import HyperbolicSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
@@ -107,15 +107,15 @@ class HypRegressionPV(HyperplaneHead):
 class ClampedSpec(HyperbolicSpec):
     clamping_factor: float | None = None
 
-    tuning = Tuning((3, 20), (2.5, 0.5))
-
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
         return self._instance(classes, rngs=rngs, clamping_factor=self.clamping_factor)
 
 
 class PoincarePPSpec(ClampedSpec):
     module = HypRegressionPoincarePP
-    tuning = Tuning((1.5, 10), (2.5, 0.5), slope=2)  # Its logit has a factor 2 of its own.
+
+    def contrast(self, radius: float) -> float:
+        return 2 * radius
 
 
 class HyperboloidSpec(ClampedSpec):

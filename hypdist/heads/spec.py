@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,22 +16,7 @@ from hypdist.heads.base import Head
 from hypdist.heads.hyperbolic import HyperbolicHead
 from hypdist.kernels.blocks import Rows
 from hypdist.manifolds.parameters import LearnableCurvature
-from hypdist.parts import Part, Statistics, Values
-
-NARROW = 32
-"""Below this dim the classes are crowded, and take longer to find their places."""
-
-
-class Tuning(NamedTuple):
-    """What suits one head. A pair has the value for a narrow dim, then that for any other."""
-
-    logit_scale: tuple[float, float] = (1, 1)
-    rate_factor: tuple[float, float] = (1, 1)
-    init_scale: float = 1
-    precision: Precision = "bfloat16"
-    """The fastest products on an accelerator that keep its accuracy."""
-    slope: float = 1
-    """Of its logit against the cosine, for an input and a `pointing` row that are fairly near."""
+from hypdist.parts import Part
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +30,8 @@ class HeadSpec(Part):
     max_norm: float | None = 8.0
 
     module: ClassVar[type[Head]]
-    tuning: ClassVar[Tuning] = Tuning()
+    fast_precision: ClassVar[Precision] = "bfloat16"
+    """The fastest products on an accelerator that keep its accuracy."""
     inherited = ("dim",)
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
@@ -85,15 +71,18 @@ class HeadSpec(Part):
         """Whether its classes are points, which a learned curvature moves at every step."""
         return False
 
-    @property
-    def rate_factor(self) -> float:
-        return self.tuning.rate_factor[self.dim >= NARROW]
+    def contrast(self, radius: float) -> float:
+        """How far a logit falls as an input at this radius turns a right angle away from a `pointing` row."""
+        return radius
 
-    def defaults(self, data: Statistics) -> Values:
-        return {
-            "logit_scale": float(self.tuning.logit_scale[self.dim >= NARROW]),
-            "init_scale": float(self.tuning.init_scale),
-        }
+    def row_length(self, radius: float) -> float:
+        """Of a class's vector at the start, for inputs at this radius."""
+        return 1.0
+
+    @property
+    def unit_length(self) -> float:
+        """The radius at which curvature shows."""
+        return 1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,3 +106,7 @@ class HyperbolicSpec(HeadSpec):
     @property
     def moves_points(self) -> bool:
         return self.has_points and self.learn_curvature
+
+    @property
+    def unit_length(self) -> float:
+        return self.curvature**-0.5

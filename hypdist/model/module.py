@@ -62,7 +62,7 @@ class Model(nnx.Module):
     def inferred(self, features: EncoderInput) -> Array:
         """`encoded`, by a quicker way where there is one that gives no gradient."""
         if (bag := sharded_bag(self.encoder)) and not isinstance(features, Encoded):
-            return sums(bag, bag.weighted(features), len(features.lengths))
+            return bag.sized(sums(bag, bag.weighted(features), len(features.lengths)))
         return self.encoded(features)
 
     def embedded(self, features: EncoderInput) -> Array:

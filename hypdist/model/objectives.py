@@ -20,7 +20,7 @@ from hypdist.losses.ranking import ranked
 from hypdist.losses.sampling import Sample
 from hypdist.losses.softmax import softmax_call
 from hypdist.losses.streamed import Call
-from hypdist.parts import Part, Statistics, Values
+from hypdist.parts import Part
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +75,6 @@ class SoftmaxSpec(LossSpec):
     @property
     def sampled_classes(self) -> int:
         return self.negatives or 0
-
-    def defaults(self, data: Statistics) -> Values:
-        return {"label_smoothing": 0.3 * (data.small and data.kind == "sparse" and not self.negatives)}
 
     def call(self, given: Scoring) -> Call:
         return softmax_call(

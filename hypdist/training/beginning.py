@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from flax import nnx
 from hypdist.data.batches import Dataset, Source
 from hypdist.data.class_texts import WithTexts
 from hypdist.data.elements import Elements
+from hypdist.encoders.bag import BagSpec
 from hypdist.encoders.pretrained import PretrainedSpec
 from hypdist.inference.loading import open_run
 from hypdist.model.blueprint import Blueprint
@@ -49,7 +49,7 @@ def begin(
     """`wait` returns once the program that draws a state is compiled."""
     state, encoded, spec, classes = None, None, job.record.spec, job.record.classes
     encoder, new = spec.model.encoder, np.ones(len(classes), bool)
-    pointed = isinstance(encoder, PretrainedSpec) and isinstance(data, Dataset)
+    pointed = isinstance(encoder, PretrainedSpec | BagSpec) and isinstance(data, Dataset)
     if job.parent or encoder.freeze_encoder or pointed or texts:
         wait()
     if job.parent:
@@ -59,7 +59,7 @@ def begin(
         say(f"starting from {job.parent}; {summary}")
         new = parent.record.classes.ids(classes.labels) < 0
         del parent
-    if pointed and isinstance(data, Dataset) and not job.saved and new.any():
+    if pointed and isinstance(data, Dataset) and not job.saved and (new & (classes.counts != 0)).any():
         state, encoded = starting.start(job, blueprint, data, state, new)
     # A Grain data set that is read as it is needed may be augmented anew in each epoch.
     if encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements):
@@ -71,14 +71,16 @@ def begin(
         return Beginning(state, data, valid, None)
 
     assert isinstance(data, Dataset)
-    drawn = spec.model.loss.sampled_classes or math.ceil(encoder.further_texts * spec.data.step_rows)
-    source = WithTexts(data, classes, texts.features, drawn, spec.data.seed)
-    refresher = Refresher(blueprint, source, max(spec.data.batch_size, 64))
-    if not job.saved:  # A row that starts at the mean of its examples keeps half of that.
+    sampled = spec.model.loss.sampled_classes
+    source = WithTexts(data, classes, texts.features, sampled or spec.data.step_rows, spec.data.seed)
+    # Under the full softmax, a deep encoder's stale encodings would undo what the own parts have learned.
+    follow = bool(sampled or encoder.shallow or encoder.freeze_encoder)
+    refresher = Refresher(blueprint, source, max(spec.data.batch_size, 64), follow)
+    if follow and not job.saved:  # A row that starts at the mean of its examples keeps half of that.
         state = refresher(
             state or blueprint.initial(), new * np.where(pointed & (classes.counts != 0), 0.5, 1)
         )
-    return Beginning(state, source, valid, refresher)
+    return Beginning(state, source if follow else data, valid, refresher)
 
 
 def _any_checkpoint(job: Job, blueprint: Blueprint) -> nnx.State:

@@ -17,10 +17,12 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from hypdist.data.batches import Chosen
 from hypdist.data.class_texts import WithTexts
 from hypdist.heads.base import Head
+from hypdist.manifolds.vectors import norm
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
 from hypdist.model.placing import place_by_text
@@ -28,6 +30,9 @@ from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import Share, to_devices
 from hypdist.sharding.table import Embedding
 from hypdist.terminal import progress
+
+TEXTS_WORTH = 5
+"""In training rows of its class."""
 
 
 class Named(NamedTuple):
@@ -63,43 +68,54 @@ class Named(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Refresher:
-    """Encodes every class's text."""
+    """Encodes every class's text. Unless the rows `follow` them in training, that happens only at the end."""
 
     blueprint: Blueprint
     source: WithTexts
     size: int
+    follow: bool
 
-    def __call__(self, state: nnx.State, pull: np.ndarray | None = None) -> nnx.State:
-        """At the start, each row goes its share `pull` of the way to its text, and the rest is its own."""
-        mesh, ids = self.blueprint.mesh, np.flatnonzero(self.source.classes.has_text)
-        share, blocks = Share.on(mesh), np.split(ids, range(self.size, len(ids), self.size))
+    def __call__(self, state: nnx.State, pull: ArrayLike | None = None, lean: ArrayLike = 0) -> nnx.State:
+        """At the start, a row goes the share `pull` of the way to its text. At the end it leans to it."""
+        mesh, classes = self.blueprint.mesh, self.source.classes
+        ids, share = np.flatnonzero(classes.has_text), Share.on(mesh)
+        blocks = np.split(ids, range(self.size, len(ids), self.size))
         source = dataclasses.replace(self.source, texts=self.source.texts.for_batches(blocks))
         size = round_up(len(blocks[0]), share.devices)
+        factors = [np.broadcast_to(one, len(classes)) for one in (np.nan if pull is None else pull, lean)]
         with progress(len(blocks)) as report:
             for done, block in enumerate(blocks, 1):
-                shares = None if pull is None else share.of(np.resize(pull[block], size).astype(np.float32))
-                state = self._step(state, *to_devices(mesh, (source.chosen(block, size, share), shares)))
+                mine = [share.of(np.resize(one[block], size).astype(np.float32)) for one in factors]
+                state = self._step(state, *to_devices(mesh, (source.chosen(block, size, share), *mine)))
                 jax.block_until_ready(state)
                 report(done, f"encoding the class texts: {done / len(blocks):.0%}")
         return state
 
     @functools.cached_property
     def _step(self) -> jax.stages.Wrapped:
-        def refresh(state: nnx.State, chosen: Chosen, pull: Array | None) -> nnx.State:
+        def refresh(state: nnx.State, chosen: Chosen, pull: Array, lean: Array) -> nnx.State:
             parts = nnx.merge(self.blueprint.graph, state)
             model, named = parts["model"], Named.of(chosen, parts["texts"])
-            new = model.embedded(chosen.features)
-            if pull is not None:
-                rows = model.spec.head.vectors(model.head, model.head.classes_first(named.ids), model.c())
-                named = named._replace(parts=new - pull[:, None] * (new - rows))
+            text, pull, lean = model.embedded(chosen.features), pull[:, None], lean[:, None]
+            rows = model.spec.head.vectors(model.head, model.head.classes_first(named.ids), model.c())
+            new = text * self.follow
+            named = named._replace(parts=jnp.where(jnp.isnan(pull), named.parts, new - pull * (new - rows)))
+            rows += new - named.parts
+            leaning = rows / norm(rows) + lean * text / norm(text)
+            new += jnp.where(lean > 0, norm(rows) * leaning / norm(leaning) - rows, 0)
             named.keep(model, parts["texts"], *named.moved(model, new))
             return nnx.state(parts)
 
         return jax.jit(refresh, donate_argnums=0, out_shardings=self.blueprint.shardings)
 
     def finish(self, state: nnx.State) -> nnx.State:
-        """A class with no training row was only ever a rival, so it loses what it has learned of its own."""
-        parts, classes = nnx.merge(self.blueprint.graph, self(state)), self.source.classes
+        """A row has fitted its few examples, so its text gets a further say.
+
+        A class with no example was only ever a rival, so it loses all that it has learned of its own.
+        """
+        classes = self.source.classes
+        assert classes.counts is not None
+        parts = nnx.merge(self.blueprint.graph, self(state, lean=TEXTS_WORTH / (classes.counts + 2)))
         if len(ids := classes.untrained):
             place_by_text(parts["model"], classes, ids, self.source.texts, ids, self.blueprint.mesh)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)

@@ -50,7 +50,8 @@ class TrainingRows(NamedTuple):
     def statistics(self) -> Statistics:
         if not isinstance(corpus := self.content, Corpus):
             return Statistics(None, len(self.content))
-        return Statistics(corpus.kind, self.classes.rows, len(corpus.content.values) / len(corpus))
+        rows, size = self.classes.rows, len(corpus.content.values) / len(corpus)
+        return Statistics(corpus.kind, rows, size, labels_per_row=len(corpus.labels.values) / max(rows, 1))
 
 
 def read(

@@ -19,6 +19,9 @@ from hypdist.runs.spec import RunSpec, Schedule
 _PROJECTION_FACTOR = 0.1
 """On the rate. Each of its numbers moves every class's logit."""
 
+_SCALARS_FACTOR = 0.05
+"""On the rate of a class's scale and bias, which would otherwise undo the bound that a fixed radius sets."""
+
 
 def training_blueprint(
     record: Record,
@@ -87,6 +90,10 @@ def _annotate(model: Model, spec: RunSpec) -> None:
             node.set_metadata(rate_factor=schedule.encoder_rate / schedule.learning_rate)
         elif id(node) not in in_body and path[0] == "encoder":
             node.set_metadata(rate_factor=_PROJECTION_FACTOR)
+        elif (
+            path[0] == "head" and path[-1] in ("bias", "log_scale") and getattr(model.encoder, "radius", None)
+        ):
+            node.set_metadata(rate_factor=_SCALARS_FACTOR)
         if (
             spec.optimizer.weight_decay
             and not spec.optimizer.decays_all

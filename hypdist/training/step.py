@@ -120,7 +120,9 @@ def compiled_step(
         named = class_texts.Named.of(chosen, parts["texts"]) if chosen else None
 
         def mean_loss(model: Model, h: Array | None) -> tuple[Array, _Found]:
-            if h is None:
+            if bag and h is not None:
+                h = bag.sized(h)
+            else:
                 h = jnp.concatenate([model.activations(one, run.data.accumulate) for one in inputs])
             h, moved = h[: len(rows.real)], named.moved(model, h[len(rows.real) :]) if named else None
             x, *figures = model.lifted(h)

@@ -37,6 +37,8 @@ def transfer(parent: Ranker, path: Path, new: Record, blueprint: Blueprint) -> t
         )
         sources = Classes(old.featurizer.terms).ids(new.featurizer.terms)
         summary += "; features: " + _copy_rows(parent.model.encoder, model.encoder, sources, size)
+        if hasattr(model.encoder, "offset"):
+            model.encoder.offset.set_value(parent.model.encoder.offset[...].copy())
     else:
         kept = nnx.state(parent.model.encoder, nnx.Not(nnx.RngState))
         nnx.update(model.encoder, jax.tree.map(jax.numpy.copy, nnx.to_pure_dict(kept)))

@@ -10,9 +10,9 @@ from hypdist.config import schedule
 from hypdist.config.jobs import job_of
 from hypdist.config.resolution import PLAIN
 from hypdist.encoders.own import OwnCode
-from hypdist.model.kinds import PARTS, build_head
+from hypdist.model.kinds import HEADS, PARTS, build_head
 from hypdist.runs.spec import RunSpec, joined
-from tests.cases import ALL
+from tests.cases import ALL, each
 from tests.small_run import logged, pretend_saved, write_rows
 
 
@@ -26,7 +26,7 @@ def spec_of(config, own=None, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dim", [2, 512])  # The far end of each of a head's two tunings.
+@pytest.mark.parametrize("dim", [2, 512])
 @pytest.mark.parametrize("head", ALL)
 def test_every_head_learns_with_its_defaults(tmp_path, head, dim):
     files = {"train": write_rows(tmp_path / "a.tsv", 500), "valid": write_rows(tmp_path / "b.tsv", seed=1)}
@@ -66,7 +66,7 @@ def test_a_spec_holds_plain_values_and_goes_through_json(plain):
 def test_a_spec_and_the_config_show_the_same_defaults():
     fields = [field for kinds in PARTS for spec in kinds.values() for field in dataclasses.fields(spec)]
     assert {field.name: field.default for field in fields if field.name in PLAIN}.items() <= PLAIN.items()
-    assert {field.name for field in fields} - PLAIN.keys() == {"padded", "source"}
+    assert {field.name for field in fields} - PLAIN.keys() == {"padded", "radius", "source"}
 
 
 def test_an_open_setting_keeps_its_value_and_a_given_one_must_be_repeated(plain):
@@ -137,3 +137,22 @@ def test_a_batch_size_of_ones_own_keeps_the_epochs():
     batch = schedule.batch_size(51_200)
     steps, more = (schedule.steps(51_200, 128, size) for size in (batch, batch // 4))
     assert more == pytest.approx(4 * steps, abs=2)
+
+
+@pytest.mark.parametrize("head", each("hyperboloid-busemann", "distance"))
+def test_a_heads_contrast_is_that_of_its_logits(head):
+    spec = HEADS.spec({"head": head, "dim": 2, "curvature": 0.5})
+    built = spec.build(1, c := spec.new_curvature(), nnx.Rngs(0))
+    rows = spec.pointing(built, np.float32([[spec.row_length(1.3), 0]]), c)
+    built.set_weights({name: np.moveaxis(rows[name], 0, dim) for name, dim in built.class_dims.items()})
+    along, across = built(hypdist.lift(built, 1.3 * np.eye(2), c=c), c)[:, 0]
+    assert along - across == pytest.approx(spec.contrast(1.3), rel=5e-3)
+
+
+def test_a_given_logit_scale_gets_the_radius_that_suits_it(plain):
+    def contrast(**given):
+        model = spec_of(plain, **given).model
+        return model.loss.logit_scale * model.head.contrast(model.encoder.radius * model.head.input_scale)
+
+    for given in {"logit_scale": 1.0}, {"logit_scale": 20.0, "head": "pv"}, {"input_scale": 3.0}:
+        assert contrast(**given) == pytest.approx(contrast(), rel=0.05)

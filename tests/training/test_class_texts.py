@@ -12,6 +12,7 @@ from hypdist.config.jobs import job_of
 from hypdist.data.class_texts import WithTexts
 from hypdist.model.kinds import HEADS
 from hypdist.sharding.processes import Share
+from hypdist.training import class_texts
 from tests.cases import assert_close
 from tests.small_run import LABELS, config, logged
 from tests.tiny_model import write_model
@@ -139,14 +140,15 @@ def test_a_sample_stands_for_all_classes(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("negatives", [None, 11])
-def test_training_equals_that_of_the_definition(tmp_path, negatives):
+def test_training_equals_that_of_the_definition(tmp_path, monkeypatch, negatives):
     """With few classes each step encodes them all, so the rows are exactly their text's plus their own."""
     options = {"optimizer": "sgd", "learning_rate": 0.5, "schedule": "constant", "feature_dropout": 0.0}
     settings = named(tmp_path, TEXTS, head="linear", batch_size=100, steps=4, negatives=negatives, **options)
+    monkeypatch.setattr(class_texts, "TEXTS_WORTH", 0)
     job, head = job_of(settings), hypdist.train(settings).model.head
     batch, texts = job.training_data().batch(np.arange(100), 100, Share()), job.class_texts().features
-    model = job.record.new_model(None)
-    model.head.kernel[...] *= 0
+    model = hypdist.train(dataclasses.replace(settings, out=tmp_path / "start", learning_rate=1e-12)).model
+    model.head.kernel[...] -= model.activations(texts.read(np.arange(10), 10, Share()))
 
     def rows(model):
         return model.head.kernel[...] + model.activations(texts.read(np.arange(10), 10, Share()))
@@ -168,6 +170,7 @@ KINDS = [
     {"negatives": 3, "clip_norm": 0.1, "head": "distance"},
     {"loss": "binary", "head": "fgg", "batch_size": 6},
     {"encoder": "model", "batch_size": 6},
+    {"encoder": "model", "batch_size": 6, "negatives": 3},
     {"encoder": "model", "freeze_encoder": True, "negatives": 3},
 ]
 
@@ -193,7 +196,21 @@ def test_the_losses_are_the_same_on_another_mesh_and_across_a_resume(tmp_path, k
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
-def test_each_head_knows_its_classes_by_their_texts_before_it_has_learned(tmp_path, head):
+def test_each_head_learns_with_texts_and_places_a_class_that_has_only_one(tmp_path, head):
     narrow = {} if head == "distance" else {"table_dtype": "bfloat16"}
-    settings = named(tmp_path, head=head, dim=128, steps=1, learning_rate=1e-6, **narrow)
-    assert hypdist.train(settings).evaluate([*TEXTS.values()], LABELS)["p@1"] == 1
+    classifier = hypdist.train(named(tmp_path, head=head, dim=64, steps=4, **narrow))
+    assert classifier.evaluate([*TEXTS.values(), "fresh"], [*LABELS, "new"])["p@1"] == 1
+
+
+@pytest.mark.slow
+def test_at_the_end_a_row_leans_toward_its_text_by_how_few_examples_it_has(tmp_path):
+    options = {"encoder": str(write_model(tmp_path / "model")), "head": "linear", "steps": 2}
+    plain = hypdist.train(config(tmp_path, out=tmp_path / "plain", dim=16, **options))
+    classifier = hypdist.train(settings := named(tmp_path, TEXTS, **options))
+    texts = classifier.model.activations(
+        job_of(settings).class_texts().features.read(np.arange(10), 10, Share())
+    )
+    rows = plain.model.head.get_weights()["kernel"]
+    leaning = rows / (length := np.linalg.norm(rows, axis=1, keepdims=True)) + 5 / 12 * texts
+    expected = length * leaning / np.linalg.norm(leaning, axis=1, keepdims=True)
+    assert_close(classifier.model.head.get_weights()["kernel"], expected, 1e-4)
