@@ -12,11 +12,18 @@ Decay = Literal["linear", "cosine", "constant"]
 
 Optimizer = Literal["adam", "adagrad", "sgd"]
 
-Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "npz", "lines"]
+MarginKind = Literal["additive", "angular"]
+
+Augmentation = Literal["none", "warp", "crop"]
+
+Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "npz", "arrayrecord", "lines"]
 
 CardName = Literal["h100", "a100"]
 
-RowKind = Literal["text", "sparse", "dense"]
+RowKind = Literal["text", "sparse", "dense", "image"]
+
+FALSE_ACCEPTS = (1e-2, 1e-3, 1e-4)
+"""The rates at which verification is measured, by default."""
 
 Json = Any
 """What `json.loads` gives."""

@@ -24,7 +24,7 @@ class Statistics:
     """None for a Grain data set that goes to the user's encoder as it is."""
     rows: int
     row_size: float = 0.0
-    """The mean count of a text's bytes, or of a row's features."""
+    """The mean count of a text's bytes, or of a row's features; or an image's usual side."""
     width: int | None = None
     """Of a pretrained encoder's output."""
     classes: int = 0

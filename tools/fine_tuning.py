@@ -27,7 +27,6 @@ from hypdist.config.jobs import job_of
 from hypdist.data.batches import Dataset
 from hypdist.data.tokens import Tokenizer, TokenRows
 from hypdist.encoders.pretrained import load_weights
-from hypdist.encoders.transformer import Shape
 from hypdist.errors import UsageError
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.processes import Share, to_devices
@@ -44,7 +43,7 @@ def ours(job: Job, data: Dataset, source: str) -> Step:
     with jax.set_mesh(mesh := with_auto_axes(hypdist.make_mesh())):
         blueprint = training_blueprint(job.record, mesh)
         both = nnx.merge(blueprint.graph, blueprint.initial())
-        load_weights(both["model"].body, source, Shape(**job.record.featurizer.network))
+        load_weights(both["model"].body, source, job.record.featurizer)
     state, advance, share = nnx.state(both), compiled_step(blueprint, job.record.spec), Share.on(mesh)
 
     def step(rows: np.ndarray) -> None:

@@ -10,6 +10,7 @@ from typing import Protocol
 import tyro
 
 from hypdist.cli.doctor import Doctor
+from hypdist.cli.embed import Embed
 from hypdist.cli.evaluate import Evaluate
 from hypdist.cli.export import Export
 from hypdist.cli.launch import Launch, parse_launch
@@ -31,6 +32,7 @@ VERBS: dict[str, Callable[..., Verb]] = {
     "train": Train,
     "eval": Evaluate,
     "predict": Predict,
+    "embed": Embed,
     "export": Export,
     "plan": Plan,
     "plot": Plot,

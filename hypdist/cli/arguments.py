@@ -70,7 +70,9 @@ class Scoring(ReadingOptions, Trained):
     cache: Path | None = None
     """Where compiled programs are kept, and where several processes keep the prepared file."""
 
-    def datasets(self, ranker: Ranker, *, labelled: bool, keep_blank: bool = False) -> Iterator[Dataset]:
+    def datasets(
+        self, ranker: Ranker, *, labelled: bool, keep_blank: bool = False, id_column: str | None = None
+    ) -> Iterator[Dataset]:
         """The file, read with the run's column options where none are given."""
         from hypdist.data.cache import Cache
 
@@ -83,7 +85,19 @@ class Scoring(ReadingOptions, Trained):
             literal=labelled and trained.literal,
             inherited=self.text_column is None,
             keep_blank=keep_blank,
+            id_column=id_column,
         )
         return dataclasses.replace(ranker.inputs, cache=Cache(self.cache)).of_file(
             self.file, reading, labelled
         )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Answering(Scoring):
+    keep_blank: Flag = False
+    """Answer blank lines too, as empty texts."""
+    id_column: str | None = None
+    """A column to carry through to the answers. An image's id is otherwise its path."""
+
+    def questions(self, ranker: Ranker) -> Iterator[Dataset]:
+        return self.datasets(ranker, labelled=False, keep_blank=self.keep_blank, id_column=self.id_column)

@@ -56,8 +56,10 @@ class Plan(Architecture):
         )
 
         from hypdist.config.resolution import planned
+        from hypdist.data.featurizers import network_of
+        from hypdist.data.pictures import Pictures
         from hypdist.diagnosis import planning
-        from hypdist.encoders import hub
+        from hypdist.encoders.pretrained import describe
         from hypdist.sharding import cards
         from hypdist.sharding.mesh import devices_or_stand_ins, make_mesh
 
@@ -67,9 +69,23 @@ class Plan(Architecture):
             raise UsageError(
                 "plan cannot know the input of your own encoder; leave --encoder out for the head's part"
             )
-        tokenizer = hub.describe(self.encoder).limited(self.max_tokens) if is_model(self.encoder) else None
-        spec = planned(self, platform, tokenizer.network["width"] if tokenizer else None)
-        record = planning.abstract_run(spec, self.classes, tokenizer or self.features)
+        model = describe(self.encoder) if is_model(self.encoder) else None
+        images = self.encoder == "resnet" or isinstance(model, Pictures)
+        spec = planned(
+            self,
+            platform,
+            "image" if images else "text" if model else "sparse",
+            network_of(model).get("width"),
+        )
+        encoder = spec.model.encoder
+        features = (
+            encoder.adjusted(model)
+            if model
+            else Pictures(encoder.image_size)
+            if encoder.image_size
+            else self.features
+        )
+        record = planning.abstract_run(spec, self.classes, features)
         costs = [
             planning.cost(record, make_mesh(*shape, devices=devices), self.implementation, self.tokens)
             for shape in shapes

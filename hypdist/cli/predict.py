@@ -5,23 +5,26 @@ from __future__ import annotations
 import dataclasses
 import json
 
-from hypdist.cli.arguments import Flag, Scoring
+from hypdist.cli.arguments import Answering
 from hypdist.cli.reporting import write_result
-from hypdist.errors import require_positive
+from hypdist.errors import require_fraction, require_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Predict(Scoring):
+class Predict(Answering):
     """Write a JSON line for each row or plain line, with its best labels and their probabilities."""
 
     top_k: int = 5
     """How many labels to give."""
-    keep_blank: Flag = False
-    """Answer blank lines too, as empty texts."""
+    threshold: float = 0.0
+    """Of those, give only the ones with at least this probability."""
 
     def run(self) -> None:
         require_positive(top_k=self.top_k)
-        ranker = self.load()
-        for dataset in self.datasets(ranker, labelled=False, keep_blank=self.keep_blank):
-            predictions = ranker.predict([dataset], self.top_k)
-            write_result("\n".join(json.dumps(one._asdict(), ensure_ascii=False) for one in predictions))
+        require_fraction(threshold=self.threshold)
+        ranker, encode = self.load(), json.JSONEncoder(ensure_ascii=False, default=str).encode
+        for dataset in self.questions(ranker):
+            answers = [one._asdict() for one in ranker.predict([dataset], self.top_k, self.threshold)]
+            if dataset.ids is not None:
+                answers = [{"id": one} | answer for one, answer in zip(dataset.ids, answers, strict=True)]
+            write_result("\n".join(map(encode, answers)))

@@ -86,21 +86,28 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]
     return path
 
 
-def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
-    """Writes the task's files into NAME-data beside the run folder. `epochs` is the default at a wide dim."""
-    from hypdist.config.schedule import epoch_factor
+def data_folder(recipe: Settings, name: str) -> Path:
+    """Beside the run folder, if that is on a disk."""
     from hypdist.folders import default_cache
     from hypdist.runs.folder import RunFolder
 
-    folder, settings = RunFolder(recipe.out), values_of(Settings, recipe)
+    return (
+        recipe.out.parent if RunFolder(recipe.out).local else recipe.cache or default_cache()
+    ) / f"{name}-data"
+
+
+def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
+    """Writes the task's files into NAME-data beside the run folder. `epochs` is the default at a wide dim."""
+    from hypdist.config.schedule import epoch_factor
+
+    settings = values_of(Settings, recipe)
     if is_model(recipe.encoder):  # A recipe's own defaults are for the bag of words.
         plain = {field.name: field.default for field in dataclasses.fields(Settings)}
         settings |= {name: plain[name] for name, value in settings.items() if is_default(value)}
     elif recipe.epochs is None and recipe.steps is None:
         settings["epochs"] = preset(epochs * epoch_factor(recipe.dim))
     train, held_out = split(task.rows, recipe.tune)
-    beside = recipe.out.parent if folder.local else recipe.cache or default_cache()
-    data = beside / f"{name}{'-tuning' * recipe.tune}-data"
+    data = data_folder(recipe, name + "-tuning" * recipe.tune)
     return Config(
         train=write_table(data / "train.tsv", Row._fields, train),
         valid=write_table(data / "valid.tsv", Row._fields, held_out),

@@ -16,12 +16,12 @@ from hypdist.config.resolution import PLAIN, Context, earlier_encoder, open_sett
 from hypdist.config.settings import Config, values_of
 from hypdist.data import formats
 from hypdist.data.cache import digest
+from hypdist.data.featurizers import network_of
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Label, Reading, ReadingOptions
-from hypdist.data.tokens import Tokenizer
-from hypdist.encoders import hub
 from hypdist.encoders.inputs import is_path, shared_cache
 from hypdist.encoders.own import OwnCode
+from hypdist.encoders.pretrained import describe
 from hypdist.errors import UsageError
 from hypdist.folders import address
 from hypdist.model.kinds import is_factory, is_model
@@ -54,7 +54,9 @@ def job_of(
     )
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
     own, width = _encoder(config, own, saved, parent)
-    rows = preparation.read(cache, config.train, reading, own, classes)
+    rows = preparation.read(
+        cache, config.train, reading, own, classes, files.located(config.out), bool(saved)
+    )
     if config.class_texts:
         rows = preparation.with_texts(cache, rows, Path(config.class_texts))
     if peers.count() > 1:
@@ -111,10 +113,9 @@ def _encoder(
         settings |= {name: earlier[name] for name in settings.keys() & earlier.keys() & open_settings(config)}
         return OwnCode.from_factory(config.encoder, **settings), None
     elif run := earlier_encoder(config, saved, parent):
-        assert isinstance(run.featurizer, Tokenizer)
-        return own, run.featurizer.network["width"]
+        return own, network_of(run.featurizer)["width"]
     elif is_model(config.encoder):
-        return own, hub.describe(config.encoder).network["width"]
+        return own, network_of(describe(config.encoder))["width"]
     return own, None
 
 
@@ -122,7 +123,7 @@ def _agree_on_settings(config: Config, own: OwnCode) -> None:
     """A host may keep its files where it likes, so those are compared later, by their content."""
     settings = values_of(Config, config)
     files = {name: "none" if settings[name] is None else "one" for name in _FILES}
-    apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "left_open")
+    apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "workers", "left_open")
     out = address(config.out) or os.path.abspath(config.out)  # noqa: PTH100
     facts = {name: value for name, value in settings.items() if name not in apart} | files | {"out": out}
     peers.agree(facts | {"own encoder": own.kind, "hypdist": __version__, "jax": jax.__version__})

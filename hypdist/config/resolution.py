@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from hypdist.choices import RowKind
 from hypdist.config import schedule
 from hypdist.config.defaults import is_adaptive, is_default, unmarked
 from hypdist.config.settings import Architecture, Config, Settings, values_of
@@ -25,6 +26,9 @@ PLAIN: Values = {
     if field.default is not dataclasses.MISSING
 }
 """The value that each setting shows when it is not given."""
+
+_OPEN_IF_NONE = {"encoder_rate", "warmup", "max_tokens", "image_size"}
+"""With hypdist's deep encoders."""
 
 
 class Context(NamedTuple):
@@ -47,8 +51,9 @@ def open_settings(config: Settings) -> set[str]:
     """Those that the user did not give. "steps" stands for the run's length, however that is said."""
     names = {name for name, value in values_of(Settings, config).items() if is_default(value)}
     length = all(value is None or is_default(value) for value in (config.epochs, config.steps))
-    if is_model(config.encoder) or is_default(config.encoder):  # That may be an earlier run's model.
-        names |= {name for name in ("encoder_rate", "warmup", "max_tokens") if getattr(config, name) is None}
+    # A default may stand for an earlier run's model.
+    if is_model(config.encoder) or is_default(config.encoder) or config.encoder == "resnet":
+        names |= {name for name in _OPEN_IF_NONE if getattr(config, name) is None}
     return names - {"epochs", "steps"} | ({"steps"} if length else set())
 
 
@@ -68,7 +73,7 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     values = earlier | {name: unmarked(value) for name, value in given.items()}
     values |= {"digest": context.digest, "texts_digest": context.texts_digest}
     adaptable = {name for name, value in given.items() if is_adaptive(value)}
-    adaptable |= open_settings(config) & {"encoder_rate", "warmup", "max_tokens"}
+    adaptable |= open_settings(config) & _OPEN_IF_NONE
 
     def settle(found: Mapping[str, Value]) -> None:
         values.update({name: found[name] for name in adaptable & found.keys()})
@@ -98,6 +103,7 @@ def resolve(config: Settings, context: Context) -> RunSpec:
             settle({name: getattr(part, name) for name in part.inherited})
 
     adapts, tuned = ModelSpec.of(values).encoder.adapts, values["encoder"] == "pretrained"
+    deep = tuned or values["encoder"] == "resnet"
     settle({"dim": data.width or 128} if adapts else {})
     draft = ModelSpec.of(values)
     unused = _unused(draft, data)
@@ -108,8 +114,8 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     adaptable -= unused.keys()
 
     settle({"precision": "highest" if context.platform == "cpu" else draft.head.fast_precision})
-    if tuned:
-        settle(schedule.fine_tuning(data, draft, config.optimizer))
+    if deep:
+        settle((schedule.fine_tuning if tuned else schedule.from_scratch)(data, draft, config.optimizer))
     if values["encoder"] == "bag":
         radius = schedule.radius(
             data, draft.head, None if "logit_scale" in adaptable else draft.loss.logit_scale
@@ -119,27 +125,22 @@ def resolve(config: Settings, context: Context) -> RunSpec:
         elif draft.head.dim > 3:  # With fewer, the length is too much of all there is to give up.
             values["radius"] = radius
     if adapts:
-        settle(
-            {
-                "logit_scale": schedule.logit_scale(
-                    data, draft.head, 1 if values["encoder"] != "bag" else radius
-                )
-            }
-        )
+        reach = radius if values["encoder"] == "bag" else 1
+        settle({"logit_scale": schedule.logit_scale(data, draft.head, reach)})
         for part in draft.parts.values():
             settle(part.defaults(data))
         settle({"batch_size": schedule.batch_size(data.rows)})
         settle({"learning_rate": schedule.learning_rate(data, draft.head, config.optimizer)})
     if values["steps"] is None:
         batch, epochs = DataSpec.of(values).step_rows, unmarked(config.epochs)
-        if tuned and epochs is None:
-            epochs = schedule.fine_tuning_epochs(data.rows)
+        if deep and epochs is None:
+            epochs = schedule.deep_epochs(data.rows, tuned)
         values["steps"] = (
             schedule.steps(data.rows, draft.head.dim, batch)
             if adapts and epochs is None
             else (epochs or 10) * batches_per_epoch(data.rows, batch)
         )
-    if tuned:
+    if deep:
         settle({"warmup": Schedule.of(values).steps // 20})
     return RunSpec.of(values)
 
@@ -161,7 +162,8 @@ def _encoder(config: Settings, context: Context) -> Values:
     if is_model(config.encoder):
         name = unmarked(config.encoder)
         return {"encoder": "pretrained", "source": os.path.abspath(name) if Path(name).is_dir() else name}  # noqa: PTH100
-    return {"encoder": unmarked(config.encoder)}
+    images = context.data.kind == "image" and is_default(config.encoder)
+    return {"encoder": "resnet" if images else unmarked(config.encoder)}
 
 
 def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
@@ -189,10 +191,10 @@ def refuse_unused(config: Settings, reasons: Mapping[str, str], saved: Record | 
             raise UsageError(f"{name} {value} has no effect: {reason}. Leave it out")
 
 
-def planned(architecture: Architecture, platform: str = "cpu", width: int | None = None) -> RunSpec:
+def planned(
+    architecture: Architecture, platform: str = "cpu", kind: RowKind = "sparse", width: int | None = None
+) -> RunSpec:
     """For `hypdist plan`, which has no data."""
     settings = Config(train="", out="", steps=1000, **values_of(Architecture, architecture))  # type: ignore[arg-type]
     settings.check()
-    return resolve(
-        settings, Context(Statistics("text" if width else "sparse", 10**6, width=width), "", platform)
-    )
+    return resolve(settings, Context(Statistics(kind, 10**6, 112 * (kind == "image"), width), "", platform))

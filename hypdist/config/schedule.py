@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def epoch_factor(dim: int) -> int:
     return 3 if dim < NARROW else 1
 
 
-def _between(rows: int, anchors: dict[int, float]) -> float:
+def _between(rows: int, anchors: Mapping[int, float]) -> float:
     """A power law from each count of rows to the next, and level beyond the ends."""
     return float(np.exp(np.interp(np.log(rows), np.log([*anchors]), np.log([*anchors.values()]))))
 
@@ -83,5 +84,16 @@ def fine_tuning(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Val
     }
 
 
-def fine_tuning_epochs(rows: int) -> int:
-    return round(_between(rows, {100: 10, 1000: 6, 10_000: 4, 40_000: 3}))
+def from_scratch(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Values:
+    """For the residual network."""
+    factor = _RATE_FACTORS[optimizer]
+    return {
+        "batch_size": 32 * round(_between(data.rows, {1000: 32, 10_000: 128, 200_000: 128, 10**6: 512}) / 32),
+        "learning_rate": _rounded(factor * 0.1 / model.head.dim**0.5),
+        "encoder_rate": _rounded(factor * 3e-3),
+    }
+
+
+def deep_epochs(rows: int, pretrained: bool) -> int:
+    anchors = {100: 10, 1000: 6, 10_000: 4, 40_000: 3} if pretrained else {1000: 30, 10_000: 12, 100_000: 6}
+    return round(_between(rows, anchors))

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 import tyro
 
-from hypdist.choices import Activations, Decay, Format, Optimizer, Precision, TableType
+from hypdist.choices import (
+    Activations,
+    Augmentation,
+    Decay,
+    Format,
+    MarginKind,
+    Optimizer,
+    Precision,
+    TableType,
+)
 from hypdist.config import files
 from hypdist.config.defaults import Marked, adaptive, is_adaptive
 from hypdist.data.rows import ReadingOptions
@@ -96,7 +105,9 @@ class Architecture:
     """What decides the shapes in a step."""
 
     encoder: Annotated[str, _ENCODER] = adaptive("bag")
-    """bag sums the embeddings of features. Or a pretrained model's name or folder; or your own code."""
+    """bag sums features' embeddings, and resnet is for images. Or a pretrained model, or your own code."""
+    image_size: int | None = None
+    """The side of the square that the encoder sees. Default: a pretrained model's, or suited to the data."""
     max_tokens: int | None = None
     """Where a pretrained encoder cuts a text off. Default: the model's own limit."""
     freeze_encoder: bool = False
@@ -161,9 +172,15 @@ class Settings(Placement, Architecture):
     """Keep this many of the commonest features."""
     feature_dropout: Annotated[float, _ADAPTS] = adaptive(0.1)
     """The share of an example's features that each training step leaves out."""
+    augment: Augmentation = "warp"
+    """For images. warp shifts, scales, turns and shears a little. crop takes a part, and mirrors half."""
 
     loss: LossName = "softmax"
     """binary scores each class on its own, with a sigmoid."""
+    margin: float = adaptive(0.0)
+    """A handicap on the logit of a row's own class, in training."""
+    margin_kind: MarginKind = "additive"
+    """additive is on the cosine (CosFace) or the distance, and angular on the angle (ArcFace)."""
     exclude_own_class: bool = False
     """A row leaves out any class whose text is its own, in training and afterwards."""
     epochs: int | None = None
@@ -195,6 +212,8 @@ class Settings(Placement, Architecture):
     """Steps between lines of metrics.jsonl."""
     profile: str | None = None
     """FIRST:LAST: trace these steps with jax.profiler, into the run folder."""
+    workers: int = 0
+    """How many of Grain's processes make batches, beside each of the run's. With 0, one thread does."""
     cache: Path | None = None
     """Where prepared data and compiled programs are kept. Default: hypdist, in your user's cache folder."""
 
@@ -224,7 +243,7 @@ class Settings(Placement, Architecture):
             raise UsageError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
         if self.char_ngrams not in (0, *range(2, 11)):
             raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
-        for name in ("opening_words", "warmup"):
+        for name in ("opening_words", "warmup", "workers"):
             if (getattr(self, name) or 0) < 0:
                 raise UsageError(f"{name} must be 0 or more, not {getattr(self, name)}")
         if self.epochs is not None and self.steps is not None:
@@ -248,11 +267,13 @@ _CHOICES = {
     "loss": LossName,
     "activations": Activations,
     "schedule": Decay,
+    "augment": Augmentation,
+    "margin_kind": MarginKind,
 }
 
 _POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale init_scale ngrams max_features
     batch_size epochs steps learning_rate checkpoint_every keep_checkpoints log_every negatives
-    max_tokens accumulate clip_norm encoder_rate patience"""
+    max_tokens accumulate clip_norm encoder_rate patience image_size"""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -260,7 +281,7 @@ class Config(ReadingOptions, Settings):
     """A whole training run."""
 
     train: Path
-    """The training file, or a glob of them. In Python, also a Grain data set."""
+    """The training file, a glob of them, or a folder of images. In Python, also a Grain data set."""
     valid: Path | None = None
     """Data like it, to evaluate on at each checkpoint."""
     hierarchy: Path | None = None

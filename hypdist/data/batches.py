@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Generator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
 
+from hypdist.choices import Json
 from hypdist.data.features import EncoderInput, Features, power_of_two
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label
@@ -68,6 +74,8 @@ class Dataset:
     """The same for the same rows in the same order."""
     excluded: Ragged | None = None
     """The class ids that each row leaves out."""
+    ids: Sequence[Json] | None = None
+    """What each row's answer is to be known by."""
 
     def __len__(self) -> int:
         return len(self.labels if self.kept is None else self.kept)
@@ -151,11 +159,32 @@ def batch_of(source: Source, batch_size: int, share: Share, step: int, seed: int
     return source.batch(indices, round_up(batch_size, share.devices), share, epoch)
 
 
-def batches(source: Source, batch_size: int, share: Share, steps: range, seed: int) -> Iterator[Batch]:
-    """The batches of these steps, prefetched."""
+def batches(
+    source: Source, batch_size: int, share: Share, steps: range, seed: int, workers: int = 0
+) -> Generator[Batch]:
+    """The batches of these steps, prefetched. Closing it ends the `workers`, which take the steps in turn."""
     import grain  # Predicting does without it.
 
     made = grain.MapDataset.range(steps.start, steps.stop).map(
-        lambda step: batch_of(source, batch_size, share, step, seed)
+        functools.partial(batch_of, source, batch_size, share, seed=seed)
     )
-    return iter(made.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
+    stream = made.to_iter_dataset(grain.ReadOptions(0, 0) if workers else grain.ReadOptions(1, 4))
+    if workers:
+        options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
+        stream = stream.mp_prefetch(options, worker_init_fn=_follow_parent)
+    with contextlib.closing(iter(stream)) as iterator:
+        yield from iterator
+
+
+def _follow_parent(*_: int) -> None:
+    """A worker outlasts a signal to the whole group, until the run is saved. It ends with its parent."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -55,7 +55,7 @@ def file_stamps(paths: Iterable[Path]) -> list[list[object]] | None:
     """What changes when a file does, even if its date is put back. None for a pipe."""
     stamps = []
     for path in paths:
-        if not path.is_file():
+        if not (path.is_file() or path.is_dir()):
             return None
         status = path.stat()
         stamps.append([str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
@@ -120,7 +120,7 @@ class Cache:
         from those of all, in order. With no stamp, each process builds alone, and nothing is kept.
         """
         team = self.team if stamp is not None else ()
-        first, kind = not team or not self._rank, f"{digest([_VERSION, key])[:24]}-"
+        first, kind = not team or not self._rank, _kind(key)
         prefix = f"{kind}{digest(stamp)[:24]}-"
         with self._root() as root:
             name, entry = _find(root, prefix) if first and stamp is not None else (None, None)
@@ -136,11 +136,19 @@ class Cache:
                     entry = _build(scratch, build, pieces)
                     if stamp is not None:
                         _publish(scratch, root / new, kind, prefix)
+                        with contextlib.suppress(OSError):  # By their lasting names, for workers to map.
+                            entry = _open(root / new)
                 peers.from_each(None, team)
             finally:
                 if first:  # Mapped files outlive their names.
                     shutil.rmtree(scratch, ignore_errors=True)
             return entry or _open(root / new)
+
+    def forget(self, key: object) -> None:
+        with self._root() as root:
+            for entry in root.glob(f"{_kind(key)}*"):
+                if entry.suffix != _UNFINISHED:
+                    shutil.rmtree(entry, ignore_errors=True)
 
     def _pooled(self, scratch: Path, pieces: Iterable[Piece]) -> Iterator[Piece]:
         """Does this process's turns now, and gives a way to read the whole team's."""
@@ -159,6 +167,10 @@ class Cache:
 
         members = itertools.starmap(of_member, enumerate(peers.from_each(made, self.team)))
         return heapq.merge(*members, key=lambda piece: piece.turn)
+
+
+def _kind(key: object) -> str:
+    return f"{digest([_VERSION, key])[:24]}-"
 
 
 def _machine() -> str:

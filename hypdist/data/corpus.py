@@ -16,7 +16,7 @@ from hypdist.data import formats
 from hypdist.data.cache import Append, Cache, Piece, file_stamps
 from hypdist.data.labels import number_of
 from hypdist.data.ragged import Offsets, Ragged
-from hypdist.data.rows import Declared, Label, Reading, Row, kind_of
+from hypdist.data.rows import Declared, Label, Locator, Reading, Row, kind_of
 from hypdist.errors import UsageError
 from hypdist.terminal import progress
 
@@ -51,7 +51,7 @@ class Corpus:
     """What each number in `labels` stands for. A range, where a header gave the label count."""
     labels: Ragged
     content: Ragged
-    """UTF-8 bytes, or features' values."""
+    """UTF-8 bytes, packed locators, or features' values."""
     ids: np.ndarray
     """Of sparse features, beside their values."""
     declared: Declared = dataclasses.field(default_factory=Declared)
@@ -68,7 +68,11 @@ class Corpus:
         parts: list[Any] = [row.content.values if kind == "sparse" else row.content for row in rows]
         if kind == "text":
             parts = [text.encode(errors="replace") for text in parts]
-        values = np.frombuffer(b"".join(parts), np.uint8) if kind == "text" else np.concatenate(parts)
+        elif kind == "image":
+            parts = [locator.packed() for locator in parts]
+        values = (
+            np.frombuffer(b"".join(parts), np.uint8) if kind in ("text", "image") else np.concatenate(parts)
+        )
         ids = np.concatenate([row.content.ids for row in rows]) if kind == "sparse" else np.empty(0, np.int32)
         return cls(
             source,
@@ -198,6 +202,8 @@ def from_rows(
 def _as_bytes(row: Row) -> bytes:
     """Run folders hold a digest of these, so they must never change."""
     labels, content = "\x1f".join(map(str, row.labels)), row.content
+    if isinstance(content, Locator):  # Each host may keep its images where it likes.
+        content = f"{Path(content.path).name}\0{content.record}"
     if isinstance(content, str):
         return f"{labels}\0{content}\0".encode(errors="replace")
     body = content.tobytes() if isinstance(content, np.ndarray) else b"".join(a.tobytes() for a in content)

@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import sys
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ from hypdist.sharding.processes import Share
 from hypdist.terminal import warn
 
 SOURCE = "the data set"
+
+_PROBES = 64
 
 GrainDataset = Any
 """A `MapDataset` or an `IterDataset`, or any other collection of examples."""
@@ -137,7 +140,11 @@ class Elements:
                     "repeated; leave the shuffling to the trainer"
                 )
                 example = None
-            examples.append(example or split(self.dataset[position]))
+            if example is None:
+                example = split(first) if (first := self.dataset[position]) is not None else None
+                if example is None or _hash(example[1]) != expected:
+                    raise UsageError(f"element {position} of {SOURCE} is not what it was when the run began")
+            examples.append(example)
         return examples
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Elements:
@@ -163,11 +170,26 @@ def labels_digest(labels: Ragged, names: Sequence[Label]) -> str:
 
 
 def _hash(labels: list[Label]) -> int:
-    return hash(tuple(labels))
+    return zlib.crc32(repr(labels).encode())  # Python's own differs between processes.
 
 
-def scan(cache: Cache, dataset: GrainDataset, literal: bool) -> tuple[Features, Ragged, list[Label]]:
-    """Reads a data set once, for its labels. Features that have no random access are written to the cache."""
+def outline(dataset: GrainDataset) -> object:
+    """The length of a large `MapDataset` and some of its labels, which stand for it when its run resumes."""
+    import grain
+
+    if not isinstance(dataset, grain.MapDataset) or len(dataset) <= 4 * _PROBES:
+        return None
+    some = map(dataset.__getitem__, np.linspace(0, len(dataset) - 1, _PROBES, dtype=int).tolist())
+    return len(dataset), [None if element is None else split(element)[1] for element in some]
+
+
+def scan(
+    cache: Cache, dataset: GrainDataset, literal: bool, key: object = None
+) -> tuple[Features, Ragged, list[Label]]:
+    """Reads a data set once, for its labels. Features that have no random access are written to the cache.
+
+    Under a `key`, the cache keeps what was found.
+    """
     names = Names()
     structure: Any = None
     labels: list[list[int]] = []
@@ -190,15 +212,19 @@ def scan(cache: Cache, dataset: GrainDataset, literal: bool) -> tuple[Features, 
                 )
             append(**{str(index): leaf for index, leaf in enumerate(leaves)})
 
-    if hasattr(dataset, "__getitem__"):
+    def index(append: Append, _: Iterable[Piece]) -> list[Label]:
         labels.extend(names(given) for _, given in understood(passing(), literal))
+        append(found=np.array(found, np.int64).reshape(-1, 2), **vars(Ragged.of(labels, np.int32)))
+        return names.labels
+
+    features: Features
+    if hasattr(dataset, "__getitem__"):
+        arrays, known = cache.get(key or "elements", key and outline(dataset), index)
+        features, rows = Elements(dataset, None, *arrays.pop("found").T), Ragged(**arrays)
     else:
-        arrays, _ = cache.get("elements", None, spool)
-    if not labels:
+        arrays, known = cache.get("elements", None, spool)[0], names.labels
+        features = Arrays(jax.tree.unflatten(structure, arrays.values()) if labels else None)
+        rows = Ragged.of(labels, np.int32)
+    if not len(rows):
         raise UsageError(f"{SOURCE} has no rows")
-    features: Features = (
-        Elements(dataset, None, *np.array(found, np.int64).T)
-        if structure is None
-        else Arrays(jax.tree.unflatten(structure, arrays.values()))
-    )
-    return features, Ragged.of(labels, np.int32), names.labels
+    return features, rows, known

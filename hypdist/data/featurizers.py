@@ -12,11 +12,17 @@ from hypdist.data.cache import Append, Cache, Piece
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Arrays, Bags, Features
+from hypdist.data.pictures import Pictures
 from hypdist.data.ragged import Offsets, Ragged
 from hypdist.data.tokens import Tokenizer
 from hypdist.data.vocabulary import Vocabulary
 
-Featurizer = Vocabulary | Columns | Tokenizer
+Featurizer = Vocabulary | Columns | Tokenizer | Pictures
+
+
+def network_of(featurizer: Featurizer | None) -> dict[str, Json]:
+    """A pretrained model's shape, and nothing for any other."""
+    return getattr(featurizer, "network", None) or {}
 
 
 def stored(featurizer: Featurizer) -> dict[str, Json]:
@@ -24,6 +30,8 @@ def stored(featurizer: Featurizer) -> dict[str, Json]:
 
 
 def restored(fields: dict[str, Json]) -> Featurizer:
+    if "squash" in fields:
+        return Pictures(**fields)
     if "definition" in fields:
         return Tokenizer(**fields)
     return Vocabulary(**fields) if "idf" in fields else Columns(**fields)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hypdist.choices import Format, RowKind
+from hypdist.choices import Format, Json, RowKind
 from hypdist.errors import UsageError
 
 if TYPE_CHECKING:
@@ -30,6 +31,25 @@ class Sparse(NamedTuple):
     values: np.ndarray  # float32
 
 
+class Locator(NamedTuple):
+    """Where an image is."""
+
+    path: str
+    record: int | None = None
+    """Its number in an ArrayRecord file."""
+
+    def __str__(self) -> str:
+        return self.path if self.record is None else f"{self.path}, record {self.record}"
+
+    def packed(self) -> bytes:
+        return os.fsencode(self.path if self.record is None else f"{self.path}\0{self.record}")
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Locator:
+        path, _, record = os.fsdecode(packed).partition("\0")
+        return cls(path, int(record) if record else None)
+
+
 class Declared(NamedTuple):
     """What a source says of all its rows."""
 
@@ -44,10 +64,12 @@ class Declared(NamedTuple):
 class Row(NamedTuple):
     labels: list[Label]
     content: Any
-    """A text, a `Sparse`, or a float32 vector."""
+    """A text, a `Sparse`, a `Locator`, or a float32 vector."""
     classes: int | None = None
     """The label count in the file's header, or the width of its label matrix."""
     declared: Declared = Declared()
+    id: Json = None
+    """What its answer is to be known by."""
 
 
 class Rows(NamedTuple):
@@ -57,7 +79,9 @@ class Rows(NamedTuple):
     parse: Callable[[Any], Row]
 
 
-def kind_of(content: str | Sparse | np.ndarray) -> RowKind:
+def kind_of(content: str | Sparse | Locator | np.ndarray) -> RowKind:
+    if isinstance(content, Locator):
+        return "image"
     return "text" if isinstance(content, str) else "sparse" if isinstance(content, Sparse) else "dense"
 
 
@@ -81,6 +105,8 @@ class ReadingOptions:
     """The labels' column: its name, or its number from 1 where there is no header. Default: label."""
     text_column: str | None = None
     """The text's column, or several with commas between. Default: text."""
+    image_column: str | None = None
+    """The column of images' paths, from the table's folder. Default: path, in a CSV or TSV with no text."""
     label_separator: str | None = None
     """What stands between the labels in one cell."""
 
@@ -97,6 +123,9 @@ class Reading(ReadingOptions):
     """Whether the column options are the run's, and so may not suit this file."""
     keep_blank: bool = False
     """Whether a blank line is a row."""
+    images: bool = False
+    """Whether the model takes images, so that a plain line is a path."""
+    id_column: str | None = None
 
     def wanted(self, labelled: bool) -> list[Sequence[str]]:
         """The columns to read, the labels' first, each as the names that it may have."""

@@ -17,6 +17,8 @@ from hypdist.data.batches import Batch
 from hypdist.data.classes import Classes
 from hypdist.data.columns import Columns
 from hypdist.data.features import Encoded, EncoderInput, Packed, power_of_two
+from hypdist.data.featurizers import Featurizer, network_of
+from hypdist.data.pictures import Pictures, Pixels
 from hypdist.data.tokens import Tokenizer, Tokens, rows_for
 from hypdist.kernels.selection import Implementation
 from hypdist.model.blueprint import Blueprint
@@ -47,8 +49,8 @@ class Cost:
         return self.parameters + self.optimizer_state + self.temporaries
 
 
-def abstract_run(spec: RunSpec, classes: int, features: int | Tokenizer) -> Record:
-    featurizer = features if isinstance(features, Tokenizer) else Columns(range(features), [], None, None)
+def abstract_run(spec: RunSpec, classes: int, features: int | Featurizer) -> Record:
+    featurizer = Columns(range(features), [], None, None) if isinstance(features, int) else features
     return Record(spec, Classes(range(classes)), featurizer)
 
 
@@ -66,8 +68,10 @@ def compile_step(
     features: EncoderInput = Packed(split(entries), split(entries, jnp.float32), split((rows,)))
     tokenizer = record.featurizer if isinstance(record.featurizer, Tokenizer) else None
     if record.spec.model.encoder.freeze_encoder:
-        width = tokenizer.network["width"] if tokenizer else record.spec.model.head.dim
+        width = network_of(record.featurizer).get("width", record.spec.model.head.dim)
         features = Encoded(split((rows, width), jnp.float32))
+    elif isinstance(pictures := record.featurizer, Pictures):
+        features = Pixels(split((rows, pictures.size, pictures.size, 3), jnp.uint8), split((rows,), bool))
     elif tokenizer:  # Lengths vary by half of their mean, and the longest is four times that.
         mean, length = min(tokens, tokenizer.limit), power_of_two(min(4 * tokens, tokenizer.limit))
         packed = split((round_up(rows_for(rows, mean, mean / 2, length), mesh.size), length))
@@ -88,7 +92,9 @@ def cost(
 
     def held(owner: str) -> int:
         counted = (
-            name for name in arrays if name in blueprint.row_axes or re.search(r"encoder\.(body|proj)", name)
+            name
+            for name in arrays
+            if name in blueprint.row_axes or re.search(r"encoder\.(body|proj|stem|stages)", name)
         )
         mine = (arrays[name] for name in counted if name.startswith(owner))
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in mine)

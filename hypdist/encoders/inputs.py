@@ -21,8 +21,9 @@ from hypdist.data.corpus import Corpus, Names
 from hypdist.data.elements import GrainDataset
 from hypdist.data.features import Arrays, Features
 from hypdist.data.featurizers import Featurizer
+from hypdist.data.pictures import PictureRows, Pictures
 from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Label, Reading
+from hypdist.data.rows import Label, Reading, Row
 from hypdist.data.tokens import Tokenizer
 from hypdist.data.vocabulary import Vocabulary
 from hypdist.encoders.own import Featurize, OwnSpec
@@ -36,12 +37,19 @@ def is_path(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
-def read_corpus(cache: Cache, source: Path | GrainDataset, reading: Reading, role: str) -> Corpus:
-    """Files, or a Grain data set of texts or vectors."""
+def read_corpus(
+    cache: Cache, source: Path | GrainDataset, reading: Reading, role: str, key: object = None
+) -> Corpus:
+    """Files, or a Grain data set of texts or vectors, which the cache keeps only under a `key`."""
     if is_path(source):
         return corpus.from_files(cache, Path(source), reading)
-    examples = elements.understood(map(elements.split, elements.checked(source)), reading.literal)
-    return corpus.from_rows(cache, elements.as_rows(examples), elements.SOURCE, role, None)
+    dataset = elements.checked(source)
+
+    def rows() -> Iterator[Row]:
+        yield from elements.as_rows(elements.understood(map(elements.split, dataset), reading.literal))
+
+    stamp = key and elements.outline(dataset)
+    return corpus.from_rows(Cache(cache.folder), rows(), elements.SOURCE, key if stamp else role, stamp)
 
 
 def shared_cache(folder: Path | None, sources: Sequence[Path | GrainDataset | None]) -> Cache:
@@ -77,7 +85,8 @@ class Inputs:
         return Dataset(features, labels, names, self.classes.ids(names), None, fingerprint, excluded)
 
     def _reading(self, reading: Reading) -> Reading:
-        return dataclasses.replace(reading, feature_columns=self._columns or ())
+        images = isinstance(self.featurizer, Pictures)
+        return dataclasses.replace(reading, feature_columns=self._columns or (), images=images)
 
     @property
     def _columns(self) -> list[str] | None:
@@ -126,6 +135,8 @@ class Inputs:
         return self.dataset(self.features(rows), rows.labels, self._names(rows), fingerprint, texts)
 
     def features(self, rows: Corpus) -> Features:
+        if rows.kind == "image" and not isinstance(self.featurizer, Pictures):
+            raise UsageError(f"{rows.source} holds images, which this run's encoder does not take")
         if self.featurize is not None and rows.kind == "text":
             return self._featurized(rows.texts())
         return self.encoder.features(self.cache, rows, self.featurizer)
@@ -141,11 +152,16 @@ class Inputs:
     def of_values(self, given: Any, labels: Sequence[list[Label]]) -> Iterator[Dataset]:
         peers.agree({"the count of examples": len(labels)})
         given = values.examples(given, self._columns)
-        if self.featurize is not None or self.raw:
+        if self.featurize is not None or self.raw or isinstance(self.featurizer, Pictures):
             names = Names()
             ids = Ragged.of(list(map(names, labels)), "int32")
             peers.agree({"the labels' digest": elements.labels_digest(ids, names.labels)[:12]})
-            yield self.dataset(self._featurized(given), ids, names.labels, "", given)
+            features: Features = (
+                PictureRows(self.featurizer, list(given), bare=isinstance(self.encoder, OwnSpec))
+                if isinstance(self.featurizer, Pictures)
+                else self._featurized(given)
+            )
+            yield self.dataset(features, ids, names.labels, "", given)
             return
         for group in corpus.in_groups(elements.as_rows(zip(given, labels, strict=True))):
             yield self.of_corpus(Corpus.of(group, values.SOURCE))
@@ -157,12 +173,18 @@ class Inputs:
             if path == files.STDIN:
                 raise UsageError("several processes cannot share standard input; name a file")
             shared = dataclasses.replace(self, cache=shared_cache(self.cache.folder, [path]))
-            yield shared.of_corpus(
+            dataset = shared.of_corpus(
                 corpus.from_files(shared.cache, path, reading, labelled=labelled, text=text)
             )
+            named = not labelled and (reading.id_column or reading.images)
+            known = (
+                [row.id for row in formats.read(path, reading, labelled=False, text=text)] if named else None
+            )
+            yield dataclasses.replace(dataset, ids=known)
             return
         rows = formats.read(path, reading, labelled=labelled, text=text)
         for part in files.as_available(rows, 1024) if path == files.STDIN else [rows]:
             for group in corpus.in_groups(part):
                 names = Names(group[0].declared.numbered and not reading.literal)
-                yield self.of_corpus(Corpus.of(group, str(path), names))
+                known = [row.id for row in group] if reading.id_column or reading.images else None
+                yield dataclasses.replace(self.of_corpus(Corpus.of(group, str(path), names)), ids=known)

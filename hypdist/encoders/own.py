@@ -16,6 +16,7 @@ from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Arrays, EncoderInput, Features
 from hypdist.data.featurizers import Featurizer
+from hypdist.data.pictures import Pictures, suited_size, usual_side
 from hypdist.encoders.spec import EncoderSpec, FeaturesSpec
 from hypdist.errors import UsageError
 
@@ -59,15 +60,19 @@ class OwnCode(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OwnSpec(FeaturesSpec):
-    """It gets hypdist's features of texts and sparse rows, and anything else as it is."""
+    """It gets hypdist's features of texts and sparse rows, an image's pixels, and anything else as it is."""
 
     adapts = False
     arguments = ("encoder",)
 
     def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
+        if corpus.kind == "image":
+            return Pictures(self.image_size or suited_size(usual_side(corpus)))
         return None if corpus.kind == "dense" else super().fit(cache, corpus)
 
     def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
+        if isinstance(featurizer, Pictures):
+            return dataclasses.replace(featurizer.features(corpus), bare=True)
         if featurizer is None and corpus.kind == "dense":
             return Arrays(corpus.content.values.reshape(len(corpus), -1))
         return super().features(cache, corpus, featurizer)

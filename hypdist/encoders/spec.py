@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from flax import nnx
 from jax import Array
 
-from hypdist.choices import Activations
+from hypdist.choices import Activations, Augmentation
 from hypdist.data import featurizers
 from hypdist.data.cache import Cache
 from hypdist.data.columns import Columns
@@ -36,6 +36,8 @@ class EncoderSpec(Part):
     freeze_encoder: bool = False
     activations: Activations = "float32"
     remat: bool = False
+    image_size: int | None = None
+    augment: Augmentation = "warp"
 
     adapts: ClassVar[bool] = True
     """Whether a run's open settings follow the data. Otherwise they keep the values that `Config` shows."""
@@ -44,9 +46,18 @@ class EncoderSpec(Part):
     shallow: ClassVar[bool] = False
     """Whether a step can afford to encode so many class texts that none is long out of date."""
 
+    def unused(self, data: Statistics) -> dict[str, str]:
+        if data.kind != "image":
+            return dict.fromkeys(("image_size", "augment"), "the rows are not images")
+        return {"augment": "a frozen encoder sees each image once"} if self.freeze_encoder else {}
+
     def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
         """What it learns of the training rows before any step. The run folder keeps it."""
         return None
+
+    def adjusted(self, earlier: Featurizer) -> Featurizer:
+        """That of the run that it starts from, under its own settings."""
+        return earlier
 
     def refits(self, earlier: Featurizer) -> bool:
         """Whether a run that starts from another gets new features, with weights matched to them by name."""
@@ -91,17 +102,20 @@ class FeaturesSpec(EncoderSpec):
         }
 
     def unused(self, data: Statistics) -> dict[str, str]:
-        reasons = {} if data.kind == "text" else dict.fromkeys(self.inherited, "the rows are not texts")
-        if data.kind in ("dense", None):
+        reasons = super().unused(data)
+        reasons |= {} if data.kind == "text" else dict.fromkeys(self.inherited, "the rows are not texts")
+        if data.kind in ("dense", "image", None):
             reasons["max_features"] = "all of a dense row's features are kept"
         return reasons
 
     def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
+        if corpus.kind == "image":
+            raise UsageError(f"{corpus.source} holds images; give --encoder resnet, or a pretrained model")
         return featurizers.fit(
             cache, corpus, self.ngrams, self.char_ngrams, self.max_features, self.opening_words
         )
 
     def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
-        if not isinstance(featurizer, Vocabulary | Columns):
+        if corpus.kind == "image" or not isinstance(featurizer, Vocabulary | Columns):
             return super().features(cache, corpus, featurizer)
         return featurizers.features_of(cache, corpus, featurizer, packed=False)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import jax
@@ -30,38 +30,70 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
-    vocabulary: int
-    positions: int
+class Stack:
     width: int
     inner: int
     layers: int
     heads: int
     activation: str
     epsilon: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape(Stack):
+    vocabulary: int
+    positions: int
     pooling: Pooling
 
 
 class Layer(nnx.Module):
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: Stack, rngs: nnx.Rngs) -> None:
         linear = functools.partial(nnx.Linear, kernel_init=nnx.initializers.zeros, rngs=rngs)
         self.heads, self.activation = shape.heads, shape.activation
         self.query_key_value = linear(shape.width, 3 * shape.width)
         self.mix = linear(shape.width, shape.width)
         self.up, self.down = linear(shape.width, shape.inner), linear(shape.inner, shape.width)
-        self.first_norm, self.second_norm = _norm(shape, rngs), _norm(shape, rngs)
+        self.first_norm, self.second_norm = layer_norm(shape, rngs), layer_norm(shape, rngs)
 
-    def __call__(self, x: Array, mask: Array) -> Array:
+    def attend(self, x: Array, length: int, mask: Array | None) -> Array:
         """x is (rows · length, width), and mask (rows, 1, length, length)."""
         parts = jnp.split(self.query_key_value(x), 3, axis=1)
-        query, key, value = (part.reshape(len(mask), mask.shape[2], self.heads, -1) for part in parts)
-        attended = jax.nn.dot_product_attention(query, key, value, mask=mask)
-        x = self.first_norm(x + self.mix(attended.reshape(x.shape)))
-        return self.second_norm(x + self.down(ACTIVATIONS[self.activation](self.up(x))))
+        query, key, value = (part.reshape(len(x) // length, length, self.heads, -1) for part in parts)
+        return self.mix(jax.nn.dot_product_attention(query, key, value, mask=mask).reshape(x.shape))
+
+    def feed_forward(self, x: Array) -> Array:
+        return self.down(ACTIVATIONS[self.activation](self.up(x)))
+
+    def __call__(self, x: Array, length: int, mask: Array | None) -> Array:
+        x = self.first_norm(x + self.attend(x, length, mask))
+        return self.second_norm(x + self.feed_forward(x))
 
 
-def _norm(shape: Shape, rngs: nnx.Rngs) -> nnx.LayerNorm:
+def layer_norm(shape: Stack, rngs: nnx.Rngs) -> nnx.LayerNorm:
     return nnx.LayerNorm(shape.width, epsilon=shape.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def through(layers: Iterable[Layer], x: Array, mask: Array | None, dtype: DTypeLike, remat: bool) -> Array:
+    """From (rows, length, width) to (rows · length, width). A layer's weights are gathered only to run it."""
+    length = x.shape[1]
+
+    def apply(layer: Layer, x: Array, mask: Array | None) -> Array:
+        return by_rows(whole(jax.tree.map(lambda weight: weight.astype(dtype), layer))(x, length, mask))
+
+    x = x.reshape(-1, x.shape[2]).astype(dtype)
+    for layer in layers:
+        x = (jax.checkpoint(apply) if remat else apply)(layer, x, mask)
+    return x
+
+
+def in_parts(function: Callable[..., Array], rows: tuple[Array, ...], parts: int) -> Array:
+    """`function(*rows)`, and then some padding, with the activations of one part at a time."""
+    if parts == 1:
+        return function(*rows)
+    filled = (jnp.pad(one, [(0, -len(one) % parts)] + [(0, 0)] * (one.ndim - 1)) for one in rows)
+    split = tuple(one.reshape(parts, -1, *one.shape[1:]) for one in filled)
+    x = jax.lax.map(lambda part: jax.checkpoint(function)(*part), split)
+    return x.reshape(-1, x.shape[-1])
 
 
 class Transformer(nnx.Module):
@@ -71,7 +103,7 @@ class Transformer(nnx.Module):
         embed = functools.partial(nnx.Embed, embedding_init=nnx.initializers.zeros, rngs=rngs)
         self.pooling = shape.pooling
         self.words, self.positions = embed(shape.vocabulary, shape.width), embed(shape.positions, shape.width)
-        self.norm = _norm(shape, rngs)
+        self.norm = layer_norm(shape, rngs)
         self.layers = nnx.List(Layer(shape, rngs) for _ in range(shape.layers))
 
     def __call__(
@@ -79,29 +111,12 @@ class Transformer(nnx.Module):
     ) -> Array:
         """Each text's pooled output. In several `parts`, the activations of only one exist at a time."""
 
-        def apply(layer: Layer, x: Array, mask: Array) -> Array:
-            return by_rows(whole(jax.tree.map(lambda weight: weight.astype(dtype), layer))(x, mask))
-
-        def states(rows: tuple[Array, ...]) -> Array:
+        def states(*rows: Array) -> Array:
             ids, positions, owners = map(by_rows, rows)
             x = whole(self.norm)(by_rows(self.words(ids)) + whole(self.positions)(positions))
-            x, mask = (
-                x.reshape(ids.size, -1).astype(dtype),
-                owners[:, None, :, None] == owners[:, None, None, :],
-            )
-            for layer in self.layers:
-                x = (jax.checkpoint(apply) if remat else apply)(layer, x, mask)
-            return x
+            return through(self.layers, x, owners[:, None, :, None] == owners[:, None, None, :], dtype, remat)
 
-        rows = tuple(map(jnp.asarray, tokens[:3]))
-        if parts == 1:
-            x = states(rows)
-        else:
-            filled = (jnp.pad(one, [(0, -len(one) % parts), (0, 0)]) for one in rows)
-            x = jax.lax.map(
-                jax.checkpoint(states), tuple(one.reshape(parts, -1, one.shape[1]) for one in filled)
-            )
-            x = x.reshape(-1, x.shape[-1])[: rows[0].size]
+        x = in_parts(states, tuple(map(jnp.asarray, tokens[:3])), parts)[: tokens.ids.size]
         return by_rows(self._pooled(x.astype(jnp.float32), tokens))
 
     def _pooled(self, x: Array, tokens: Tokens) -> Array:

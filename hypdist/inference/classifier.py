@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from hypdist.choices import FALSE_ACCEPTS
 from hypdist.data import class_texts, values
 from hypdist.data.batches import Dataset
 from hypdist.data.exclusions import Pairs
 from hypdist.data.rows import Label
 from hypdist.encoders.own import Featurize, OwnCode
-from hypdist.errors import UsageError, require_positive
+from hypdist.errors import UsageError, require_fraction, require_positive
+from hypdist.inference.embedding import embedded
 from hypdist.inference.loading import Checkpoint, open_run
 from hypdist.inference.ranker import Prediction, Ranker
 from hypdist.model.module import Model
@@ -24,7 +27,7 @@ from hypdist.sharding import peers
 from hypdist.sharding.mesh import make_mesh
 
 Examples = Any
-"""A list of texts or of a Grain data set's features, or a NumPy or SciPy matrix, or a data frame."""
+"""A list of texts, images or a Grain data set's features; or a NumPy or SciPy matrix, or a data frame."""
 
 
 class Classifier:
@@ -44,23 +47,35 @@ class Classifier:
         return self._ranker.record.classes.labels
 
     def predict(
-        self, texts: Examples, top_k: int = 5, *, exclude: Sequence[object] | None = None
+        self,
+        texts: Examples,
+        top_k: int = 5,
+        *,
+        threshold: float = 0.0,
+        exclude: Sequence[object] | None = None,
     ) -> list[Prediction]:
-        """The best `top_k` labels of each text, or all of them if there are fewer.
+        """The best `top_k` labels of each text, of those whose probability is at least `threshold`.
 
-        A model of numeric features takes a NumPy or SciPy sparse matrix, and one that was trained on a Grain
-        data set a list of its elements' features. `exclude` has labels that each text leaves out, in any
-        form that `evaluate` takes.
+        A model of numeric features takes a NumPy or SciPy sparse matrix; one of images takes paths, Pillow
+        images or arrays of uint8; and one of a Grain data set a list of its elements' features. `exclude` has
+        labels that each text leaves out, in any form that `evaluate` takes.
         """
         require_positive(top_k=top_k)
+        require_fraction(threshold=threshold)
         if not (count := values.count(texts)):
             return []
-        return list(self._ranker.predict(self._datasets(texts, [[]] * count, exclude), top_k))
+        return list(self._ranker.predict(self._datasets(texts, [[]] * count, exclude), top_k, threshold))
 
     def evaluate(
-        self, texts: Examples, labels: Sequence[object], *, exclude: Sequence[object] | None = None
+        self,
+        texts: Examples,
+        labels: Sequence[object],
+        *,
+        exclude: Sequence[object] | None = None,
+        open_set: bool = False,
+        far: Sequence[float] = FALSE_ACCEPTS,
     ) -> dict[str, float]:
-        """The metrics of `hypdist eval`.
+        """The metrics of `hypdist eval`: with `open_set`, retrieval, and verification at the rates `far`.
 
         Each entry of `labels` is a label, or a list of them that may be filled up with −1. It may also be a
         matrix of 0 and 1, dense or sparse, with a column for each of `self.labels`.
@@ -68,7 +83,23 @@ class Classifier:
         if not (count := values.count(texts)) == (given := values.count(labels)) > 0:
             raise UsageError(f"evaluate needs a label for each text, not {given} for {count}")
         lists = values.label_lists(labels, self._ranker.record.classes)
-        return self._ranker.evaluate(self._datasets(texts, lists, exclude))
+        if not open_set:
+            return self._ranker.evaluate(self._datasets(texts, lists, exclude))
+        if exclude is not None:
+            raise UsageError("an open set ranks no classes, so exclude has no effect; leave it out")
+        from hypdist.inference.open_set import evaluate
+
+        return evaluate(self._ranker, self._datasets(texts, lists, None), far)
+
+    def embed(self, texts: Examples, *, tangent: bool = False) -> np.ndarray:
+        """Each example's point on the head's manifold, or the `tangent` vector (dim) that leads to it.
+
+        A Euclidean head gives its input either way: of length 1 for the cosine head.
+        """
+        if not (count := values.count(texts)):
+            return np.empty((0, self.model.head.dim if tangent else self.model.head.in_dim), np.float32)
+        datasets = self._datasets(texts, [[]] * count, None)
+        return np.concatenate([part for one in datasets for part in embedded(self._ranker, one, tangent)])
 
     def _datasets(
         self, texts: Examples, labels: Sequence[list[Label]], exclude: Sequence[object] | None

@@ -20,6 +20,7 @@ from hypdist.data.class_texts import Texts
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import EncoderInput, power_of_two
+from hypdist.data.pictures import Pictures
 from hypdist.data.rows import Label, Row
 from hypdist.encoders.bag import BagEncoder
 from hypdist.encoders.inputs import Inputs
@@ -52,10 +53,11 @@ class Ranker:
     inputs: Inputs
     mesh: Mesh
 
-    def predict(self, datasets: Iterable[Dataset], k: int) -> Iterator[Prediction]:
+    def predict(self, datasets: Iterable[Dataset], k: int, threshold: float = 0.0) -> Iterator[Prediction]:
         agree({"top_k": k})
         for dataset in datasets:
             for _, scores, ids in self.rank(dataset, k, probabilities=True):
+                ids = np.where(scores >= threshold, ids, -1)
                 for row, probabilities in zip(ids.tolist(), scores.tolist(), strict=True):
                     labels = [self.record.classes.labels[i] for i in row if i >= 0]
                     yield Prediction(labels, probabilities[: len(labels)])
@@ -91,7 +93,7 @@ class Ranker:
             raise UsageError(
                 f"the model has {len(known):,} of these classes already, such as {labels[known[0]]}"
             )
-        if self.inputs.raw or isinstance(self.record.featurizer, Columns):
+        if self.inputs.raw or isinstance(self.record.featurizer, Columns | Pictures):
             raise UsageError("this model does not take texts, and so cannot place a class by its text")
         record = dataclasses.replace(self.record, classes=old.with_texts(texts))
         features = self.inputs.features(Corpus.of([Row([], text) for text in texts.values()], "the classes"))
@@ -109,8 +111,13 @@ class Ranker:
     ) -> Iterator[tuple[np.ndarray, _Arguments]]:
         """Each batch's rows, and its arguments for `_rank_batch`."""
         self.model.eval()
-        graph, state = nnx.split(self.model)
-        share, k = Share.on(self.mesh), min(k, len(self.record.classes.labels))
+        (graph, state), k = nnx.split(self.model), min(k, len(self.record.classes.labels))
+        for rows, features, left_out in self.batches(dataset):
+            yield rows, (graph, k, probabilities, state, features, left_out)
+
+    def batches(self, dataset: Dataset) -> Iterator[tuple[np.ndarray, EncoderInput, Array | None]]:
+        """Each batch's rows, and on the devices their features and the classes that they leave out."""
+        share = Share.on(self.mesh)
         most = max(self.record.spec.data.batch_size, 256 if isinstance(self.model.encoder, BagEncoder) else 1)
         size = round_up(min(most, power_of_two(len(dataset))), share.devices)
         count = len(dataset)
@@ -126,7 +133,7 @@ class Ranker:
             )
             with jax.set_mesh(self.mesh):
                 features, left_out = to_devices(self.mesh, mine)
-            yield rows, (graph, k, probabilities, state, features, left_out)
+            yield rows, features, left_out
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

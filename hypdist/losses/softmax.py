@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from hypdist.choices import Precision
+from hypdist.choices import MarginKind, Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
+from hypdist.losses.margins import Margin
 from hypdist.losses.plan import Options, Plan, as_constants
 from hypdist.losses.sampling import Sample
 from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
@@ -29,6 +30,8 @@ def cross_entropy(
     exclude: ArrayLike | None = None,
     sample: Sample | None = None,
     label_smoothing: float = 0.0,
+    margin: float = 0.0,
+    margin_kind: MarginKind = "additive",
     logit_scale: ArrayLike = 1.0,
     batch_axes: Axes = None,
     precision: Precision = "highest",
@@ -51,6 +54,9 @@ def cross_entropy(
             takes. A row's own labels stay. Each column adds a comparison to each logit.
         sample: from `sample_classes`, to score only those classes. It must have been drawn for `labels`.
         label_smoothing: the share of the target, from 0 to 1, that is spread over all classes.
+        margin: a handicap on the logit of each row's label, of which it must have one.
+        margin_kind: "additive" takes it off the cosine (CosFace), or adds it to a hyperbolic head's distance,
+            in units of 1/√c. "angular" turns the class away from the input by that many radians (ArcFace).
         logit_scale: a factor on all logits, which may be learned.
         batch_axes: the mesh axes that split the batch. Defaults to all that do not split the classes.
         precision: of the batch × classes products. "highest" is the compute type's on every device;
@@ -72,6 +78,8 @@ def cross_entropy(
             exclude=exclude,
             sample=sample,
             label_smoothing=label_smoothing,
+            margin=margin,
+            margin_kind=margin_kind,
             logit_scale=logit_scale,
             batch_axes=batch_axes,
             precision=precision,
@@ -90,6 +98,8 @@ def softmax_call(
     exclude: ArrayLike | None = None,
     sample: Sample | None = None,
     label_smoothing: float = 0.0,
+    margin: float = 0.0,
+    margin_kind: MarginKind = "additive",
     logit_scale: ArrayLike = 1.0,
     **options: Unpack[Options],
 ) -> Call:
@@ -97,12 +107,14 @@ def softmax_call(
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     targets = Targets.checked(labels, exclude, x, head)
+    if margin and targets.ids.size > x.size // head.in_dim:
+        raise UsageError("a margin sets one class above all others, so it needs one label a row")
     if sample is not None:
         if label_smoothing:
             raise UsageError("label smoothing needs every class's logit; use it or sampling, not both")
         head = head.take(sample.ids)
     plan = Plan.make(head, x, smoothing=label_smoothing > 0, sampled=sample is not None, **options)
-    objective = Softmax(float(label_smoothing), head.num_classes)
+    objective = Softmax(float(label_smoothing), head.num_classes, Margin(float(margin), margin_kind))
     return Call(head, x, targets, as_constants(c, logit_scale), sample, plan, objective)
 
 
@@ -110,6 +122,7 @@ def softmax_call(
 class Softmax(Objective):
     smoothing: float
     num_classes: int
+    margin: Margin
     scores_unlabelled = False
     additive = False
 

@@ -17,6 +17,7 @@ from hypdist.kernels.blocks import Rows
 from hypdist.kernels.stream import Inputs, Walk, stream
 from hypdist.kernels.tile import Planes, Summary
 from hypdist.losses.labels import IGNORED, checked_exclusions, checked_labels, label_sets
+from hypdist.losses.margins import Margin
 from hypdist.losses.plan import LOG_WEIGHT, Constants, Plan
 from hypdist.losses.sampling import Sample
 from hypdist.manifolds.unit import Points
@@ -53,6 +54,7 @@ class Objective(abc.ABC):
     """Whether a row with no label has a loss."""
     additive: ClassVar[bool]
     """Whether the rivals only add their `total` to the loss, so that its gradient need not wait for them."""
+    margin: Margin = Margin()
 
     @abc.abstractmethod
     def __call__(self, terms: Terms) -> Array:
@@ -137,7 +139,8 @@ def streamed_losses(
     ) -> Array:
         walk = plan.walk(head)
         rivals, targets = stream(walk, walk_inputs(walk, *batch, constants, start), shard)
-        return objective(shard_terms(walk, *batch, start, rivals, targets).over(layout.class_axes))
+        terms = shard_terms(walk, objective.margin, *batch, start, rivals, targets)
+        return objective(terms.over(layout.class_axes))
 
     def losses(table: Rows, x: Array, labels: Targets, constants: Constants, sample: Sample | None) -> Array:
         if size == 0:
@@ -162,7 +165,7 @@ def walk_inputs(walk: Walk, points: Points, labels: Targets, constants: Constant
 
 
 def shard_terms(
-    walk: Walk, points: Points, given: Targets, start: Array, rivals: Summary, targets: Planes
+    walk: Walk, margin: Margin, points: Points, given: Targets, start: Array, rivals: Summary, targets: Planes
 ) -> Terms:
     """The terms of the classes from `start` on, given the planes of the labels."""
 
@@ -174,7 +177,7 @@ def shard_terms(
     here = among_them(labels)
 
     own = jax.tree.map(lambda leaf: leaf[:, 0], planes)
-    first = own.scale * formula.link.paired(points, own.time, own.space) + own.offset
+    first = margin.logit(formula.link, points, own)
     # The further labels stay among the rivals, so they are scored as the tiles scored them.
     further = formula.paired_logits(
         formula.queries(points, labels[:, 0]), jax.tree.map(lambda leaf: leaf[:, 1:], planes)

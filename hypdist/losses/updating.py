@@ -122,7 +122,9 @@ def _device_update(
         else walk.forward(inputs, tables[0], keep=True)
     )
     terms, pull_terms = jax.vjp(
-        lambda points, targets: shard_terms(walk, points, labels, start, rivals, targets), points, targets
+        lambda points, targets: shard_terms(walk, objective.margin, points, labels, start, rivals, targets),
+        points,
+        targets,
     )
     losses = objective(terms := terms.over(layout.class_axes))
     terms = vary(terms, varying_axes(inputs))

@@ -56,6 +56,7 @@ ENCODERS: Kinds[EncoderSpec] = Kinds(
     "encoder",
     {
         "bag": "hypdist.encoders.bag:BagSpec",
+        "resnet": "hypdist.encoders.resnet:ResNetSpec",
         "pretrained": "hypdist.encoders.pretrained:PretrainedSpec",
         "own": "hypdist.encoders.own:OwnSpec",
         "own-featurized": "hypdist.encoders.own:OwnFeaturizedSpec",

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from hypdist.choices import Precision
+from hypdist.choices import MarginKind, Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.ranking import Ranking
 from hypdist.kernels.selection import Implementation
 from hypdist.losses.binary import binary_call
+from hypdist.losses.margins import Margin
 from hypdist.losses.ranking import ranked
 from hypdist.losses.sampling import Sample
 from hypdist.losses.softmax import softmax_call
 from hypdist.losses.streamed import Call
-from hypdist.parts import Part
+from hypdist.parts import Part, Statistics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +68,11 @@ class LossSpec(Part):
 class SoftmaxSpec(LossSpec):
     negatives: int | None = None
     label_smoothing: float = 0.0
+    margin: float = 0.0
+    margin_kind: MarginKind = "additive"
 
     def __post_init__(self) -> None:
+        Margin(self.margin, self.margin_kind)
         if self.negatives and self.label_smoothing:
             raise UsageError("give negatives or label_smoothing, not both")
 
@@ -76,12 +80,19 @@ class SoftmaxSpec(LossSpec):
     def sampled_classes(self) -> int:
         return self.negatives or 0
 
+    def unused(self, data: Statistics) -> dict[str, str]:
+        if data.labels_per_row > 1:
+            return dict.fromkeys(("margin", "margin_kind"), "a margin needs one label a row")
+        return {} if self.margin else {"margin_kind": "there is no --margin"}
+
     def call(self, given: Scoring) -> Call:
         return softmax_call(
             *given.inputs,
             exclude=given.exclude,
             sample=given.sample,
             label_smoothing=self.label_smoothing,
+            margin=self.margin,
+            margin_kind=self.margin_kind,
             logit_scale=self.logit_scale,
             precision=self.precision,
             implementation=given.implementation,

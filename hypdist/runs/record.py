@@ -69,4 +69,5 @@ class Bookkeeping(Part):
     keep_checkpoints: int
     log_every: int
     profiled: range
+    workers: int
     cache: Path | None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from flax import nnx
 from hypdist.data.batches import Dataset, Source
 from hypdist.data.class_texts import WithTexts
 from hypdist.data.elements import Elements
+from hypdist.data.pictures import PictureRows
 from hypdist.encoders.bag import BagSpec
 from hypdist.encoders.pretrained import PretrainedSpec
 from hypdist.inference.loading import open_run
@@ -67,6 +69,9 @@ def begin(
         weights = state or _any_checkpoint(job, blueprint)
         data = encoded or outputs.encoded(job, data, blueprint, weights)
         valid, texts = (rows and outputs.encoded(job, rows, blueprint, weights) for rows in (valid, texts))
+    if isinstance(data, Dataset) and isinstance(data.features, PictureRows):
+        augmented = dataclasses.replace(data.features, training=(encoder.augment, spec.data.seed))
+        data = dataclasses.replace(data, features=augmented)
     if texts is None:
         return Beginning(state, data, valid, None)
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from hypdist.data.batches import Batch
-from hypdist.errors import DivergedError
+from hypdist.errors import DivergedError, UsageError
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs.checkpoints import Saver
 from hypdist.runs.logs import Logs
@@ -58,8 +58,23 @@ def run(
         for step, scores in earlier.items():
             if logs and validation and step <= start:
                 logs.validation(step, scores, validation.rows)
+
+        def arriving() -> Iterator[Batch]:
+            """An image that turns out to be damaged costs no training, where one process can save alone."""
+            try:
+                yield from window.timed(stream)
+            except UsageError as error:
+                saver.wait()
+                if jax.process_count() == 1 and step > folder.latest_step():
+                    saver.save(step, state)
+                    saver.wait()
+                raise UsageError(
+                    f"{error}; {folder.what_is_kept()}. Mend that, and repeat the command"
+                ) from None
+
         window.restart()
-        for step, batch in enumerate(window.timed(stream), start + 1):
+        step = start
+        for step, batch in enumerate(arriving(), start + 1):
             if step in profiled and step == max(profiled.start, start + 1):
                 traces = folder.events if folder.local else profiler.enter_context(staged(folder.events))
                 profiler.enter_context(jax.profiler.trace(str(traces)))
@@ -79,14 +94,15 @@ def run(
             metrics = window.metrics(step)
             if logs:
                 logs.training(step, metrics)
+                if metrics["data_wait"] > 0.3 and step >= start + 100:
+                    warn("the devices often wait for their batches; more --workers would make them sooner")
                 if not collapsed and (collapsed := window.spread() < health.COLLAPSED):
                     warn(health.collapse(job.record, step))
             if refresher and step == total:
                 state = refresher.finish(state)
             elif refresher and sampled and step % books.checkpoint_every == 0:
-                state = refresher(
-                    state
-                )  # A sampled step encodes all that it scores, so training is the same.
+                # A sampled step encodes all that it scores, so training is the same.
+                state = refresher(state)
             if step == total:  # A finished run is never opened again, so its last scores come first.
                 validate(step, state)
             if due:

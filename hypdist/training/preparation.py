@@ -19,8 +19,8 @@ from hypdist.data.corpus import Corpus
 from hypdist.data.elements import GrainDataset
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.labels import number_of
+from hypdist.data.pictures import usual_side
 from hypdist.data.rows import Label, Reading
-from hypdist.data.tokens import Tokenizer
 from hypdist.encoders.inputs import is_path, read_corpus
 from hypdist.encoders.own import OwnCode
 from hypdist.encoders.spec import EncoderSpec
@@ -28,6 +28,7 @@ from hypdist.errors import UsageError
 from hypdist.parts import Statistics
 from hypdist.runs.record import Record
 from hypdist.runs.spec import RunSpec
+from hypdist.sharding import peers
 from hypdist.terminal import warn
 
 
@@ -50,7 +51,8 @@ class TrainingRows(NamedTuple):
     def statistics(self) -> Statistics:
         if not isinstance(corpus := self.content, Corpus):
             return Statistics(None, len(self.content))
-        rows, size = self.classes.rows, len(corpus.content.values) / len(corpus)
+        rows = self.classes.rows
+        size = usual_side(corpus) if corpus.kind == "image" else len(corpus.content.values) / len(corpus)
         return Statistics(corpus.kind, rows, size, labels_per_row=len(corpus.labels.values) / max(rows, 1))
 
 
@@ -60,17 +62,22 @@ def read(
     reading: Reading,
     own: OwnCode,
     given: int | Sequence[Label] | None,
+    run: str,
+    resumes: bool,
 ) -> TrainingRows:
-    """`given` is the classes, if the caller named them."""
+    """`given` is the classes, if the caller named them. A Grain data set is read through once a `run`."""
+    key = ["elements of", run, peers.index(), own.kind]
+    if not (resumes or is_path(source)):
+        cache.forget(["rows", key])
     if own.kind == "own" and not is_path(source):
-        rows = _raw_elements(cache, source, given, reading.literal)
+        rows = _raw_elements(Cache(cache.folder), source, given, reading.literal, ["rows", key])
     elif given is not None:
         raise UsageError("classes= goes with a Grain data set and encoder=, without featurize=")
     else:
-        corpus = read_corpus(cache, source, reading, "training")
+        corpus = read_corpus(cache, source, reading, "training", key)
         rows = TrainingRows(corpus, Classes.fit(corpus.names, corpus.labels), corpus.digest)
         _warn_of_twins(rows.classes, corpus.source)
-    if not rows.statistics.rows:
+    if not (rows.classes.rows if isinstance(rows.content, Corpus) else len(rows.content)):
         raise UsageError(f"no row of {name_of(source)} has a label; name their column with --label-column")
     return rows
 
@@ -98,7 +105,7 @@ def name_of(source: Path | GrainDataset) -> str:
 
 
 def _raw_elements(
-    cache: Cache, source: GrainDataset, given: int | Sequence[Label] | None, literal: bool
+    cache: Cache, source: GrainDataset, given: int | Sequence[Label] | None, literal: bool, key: object
 ) -> TrainingRows:
     dataset = elements.checked(source)
     if given is not None:
@@ -108,7 +115,7 @@ def _raw_elements(
         return TrainingRows(
             elements.Elements(dataset, classes), classes, digest([len(dataset), classes.labels])
         )
-    features, labels, names = elements.scan(cache, dataset, literal)
+    features, labels, names = elements.scan(cache, dataset, literal, key)
     classes = Classes.fit(names, labels)
     labelled = Dataset(features, labels, names, classes.ids(names)).labelled()
     return TrainingRows(labelled, classes, elements.labels_digest(labels, names))
@@ -120,10 +127,8 @@ def featurizer_for(
     if saved:
         return saved.featurizer
     earlier = parent.featurizer if parent and type(parent.spec.model.encoder) is type(encoder) else None
-    if isinstance(earlier, Tokenizer):
-        return earlier.limited(encoder.settings()["max_tokens"])  # type: ignore[arg-type]
     if earlier and not encoder.refits(earlier):
-        return earlier
+        return encoder.adjusted(earlier)
     return encoder.fit(cache, rows.content) if isinstance(rows.content, Corpus) else None
 
 

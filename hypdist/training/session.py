@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from hypdist.data.batches import Source, batch_of, batches
+from hypdist.data.pictures import Pictures
 from hypdist.data.tokens import Tokenizer
 from hypdist.encoders.bag import sharded_bag
 from hypdist.errors import DivergedError, UsageError
@@ -75,7 +76,8 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(job, data, blueprint)}")
         if reason:
             say(reason)
-        stream = batches(data, batch_size, share, range(start, total), spec.data.seed)
+        stream = batches(data, batch_size, share, range(start, total), spec.data.seed, job.books.workers)
+        stack.callback(stream.close)
         if valid is not None:
             ahead.compile(ranker(state).trace_evaluation(valid))
         ahead.wait()
@@ -117,6 +119,10 @@ def _summary(job: Job, data: Source, blueprint: Blueprint) -> str:
         f"{tokenizer.network['pooling']} pooling of up to {tokenizer.limit} tokens"
         if isinstance(tokenizer := record.featurizer, Tokenizer)
         else "",
+        f"images of {pictures.size} × {pictures.size}"
+        if isinstance(pictures := record.featurizer, Pictures)
+        else "",
+        f"margin {getattr(model.loss, 'margin', 0):g}" * bool(getattr(model.loss, "margin", 0)),
         "frozen encoder" * model.encoder.freeze_encoder,
         "row-sparse embedding" * (sharded_bag(blueprint.model(blueprint.shapes).encoder) is not None),
         f"{frozen} of the encoder's layers left in evaluation mode" * bool(frozen),

@@ -16,10 +16,8 @@ from flax import nnx
 
 from hypdist.data.batches import Dataset
 from hypdist.data.features import Arrays, Bags, Outputs
-from hypdist.data.tokens import Tokenizer
 from hypdist.encoders.bag import OUTPUT_SIZE, BagEncoder
 from hypdist.encoders.pretrained import PretrainedEncoder, PretrainedSpec, load_weights
-from hypdist.encoders.transformer import Shape
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
 from hypdist.model.placing import put_classes
@@ -44,13 +42,12 @@ def start(
 
     Also gives the rows as a pretrained encoder encoded them.
     """
-    spec, tokenizer, encoded = job.record.spec.model.encoder, job.record.featurizer, None
+    spec, encoded = job.record.spec.model.encoder, None
     both = nnx.merge(blueprint.graph, state or blueprint.initial())
     model, encoder, members = both["model"], both["model"].encoder, _members(data, len(new))
     if isinstance(spec, PretrainedSpec):
-        assert isinstance(tokenizer, Tokenizer)
         if state is None:
-            load_weights(encoder.body, spec.source, Shape(**tokenizer.network))
+            load_weights(encoder.body, spec.source, job.record.featurizer)
         encoded = outputs.encoded(job, data, blueprint, nnx.state(both))
         assert isinstance(encoded.features, Outputs)
         embed, radius = _projected(encoder, encoded.features, fit=state is None), 1.0

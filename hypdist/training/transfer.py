@@ -50,7 +50,7 @@ def transfer(parent: Ranker, path: Path, new: Record, blueprint: Blueprint) -> t
 def _require_alike(old: Record, new: Record, path: Path) -> None:
     before, after = old.spec.settings(), new.spec.settings()
     shared = "head", "dim", "curvature", "learn_curvature"
-    for name in shared if new.spec.model.encoder.arguments else (*shared, "encoder", "source"):
+    for name in shared if new.spec.model.encoder.arguments else (*shared, "encoder", "source", "image_size"):
         if (was := before.get(name)) != (now := after.get(name)):
             raise UsageError(f"{path} has {name} {was}, not {now}; its weights need the same")
     kinds = [(type(record.featurizer), getattr(record.featurizer, "centred", None)) for record in (old, new)]

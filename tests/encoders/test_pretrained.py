@@ -13,7 +13,7 @@ from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Row
 from hypdist.data.tokens import TokenRows
 from hypdist.encoders import hub
-from hypdist.encoders.pretrained import load_weights
+from hypdist.encoders.pretrained import describe, load_weights
 from hypdist.encoders.transformer import Shape, Transformer
 from hypdist.sharding.processes import Share
 from tests.tiny_model import write_model
@@ -21,9 +21,9 @@ from tests.tiny_model import write_model
 
 def embed(source, texts, **options):
     """The texts' token ids, and their pooled outputs."""
-    tokenizer = hub.describe(str(source))
-    body = Transformer(shape := Shape(**tokenizer.network), nnx.Rngs(0))
-    load_weights(body, str(source), shape)
+    tokenizer = describe(str(source))
+    body = Transformer(Shape(**tokenizer.network), nnx.Rngs(0))
+    load_weights(body, str(source), tokenizer)
     rows = tokenizer.features(Cache(), Corpus.of([Row([], text) for text in texts], "texts"))
     tokens = rows.read(np.arange(len(texts)), len(texts), Share())
     ids = [part.tolist() for part in np.split(rows.texts.values, rows.texts.starts[1:-1])]
@@ -139,7 +139,7 @@ REAL_TEXTS = [
 def test_ids_and_embeddings_are_those_of_sentence_transformers(name, tmp_path):
     peer = pytest.importorskip("sentence_transformers")
     if isinstance(name, dict):
-        real = hub._folder("sentence-transformers/all-MiniLM-L6-v2", *hub._DESCRIPTIONS, hub._WEIGHTS)
+        real = hub.folder_of("sentence-transformers/all-MiniLM-L6-v2", *hub.DESCRIPTIONS, hub._WEIGHTS)
         shutil.copytree(real, tmp_path / "model", ignore=shutil.ignore_patterns("1_Pooling"))
         pooling = {"word_embedding_dimension": 384, "pooling_mode_mean_tokens": False} | name
         name = str(as_sentence_model(tmp_path / "model", pooling))

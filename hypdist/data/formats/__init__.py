@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hypdist.choices import Format
 from hypdist.data import files, labels
-from hypdist.data.formats import delimited, fasttext, npz, records, sparse
+from hypdist.data.formats import delimited, fasttext, images, npz, records, sparse
 from hypdist.data.formats.guessing import BY_SUFFIX, fitted_to, guess
 from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, Rows, kind_of
 from hypdist.errors import UsageError
@@ -21,8 +22,14 @@ def paths_of(pattern: Path) -> list[Path]:
 
 
 def sources_of(pattern: Path) -> list[Path]:
-    """Every file that `read` may open."""
-    return [found for path in paths_of(pattern) for found in (path, npz.label_file(path)) if found]
+    """Every file that `read` may take rows from, and every folder that it may list."""
+
+    def of_one(path: Path) -> list[Path]:
+        if path.is_dir():
+            return [folder for folder, _ in images.walk(path)]
+        return [found for found in (path, npz.label_file(path)) if found]
+
+    return [found for path in paths_of(pattern) for found in of_one(path)]
 
 
 def read(
@@ -73,20 +80,49 @@ def may_have_columns(pattern: Path, reading: Reading) -> bool:
     """Whether the options that name columns can apply to one of these files. A pipe is not looked at."""
 
     def chosen(path: Path) -> Format:
+        if path.is_dir() or images.is_image(path) or images.is_array_record(path):
+            return "lines"
         named = reading.format or BY_SUFFIX.get(files.suffix(path))
         if named or not path.is_file():
             return named or "csv"
         return guess(path, delimited.peek(path)[0], reading, True, False)
 
-    return any(chosen(path) not in ("xc", "libsvm", "fasttext", "lines") for path in paths_of(pattern))
+    return any(
+        chosen(path) not in ("xc", "libsvm", "fasttext", "arrayrecord", "lines") for path in paths_of(pattern)
+    )
 
 
 def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Rows:
     chosen = reading.format or BY_SUFFIX.get(files.suffix(path))
+    if path.is_dir():
+        return images.read_folder(path, labelled)
+    if chosen == "arrayrecord" or images.is_array_record(path):
+        return images.read_array_record(path)
+    if not chosen and images.is_image(path):
+        return images.read_image(path)
     top, lines = ([], iter(())) if chosen in ("parquet", "npz") else delimited.peek(path, reading.literal)
+    if (column := images.column_of(top, reading)) or reading.images:
+        reading = dataclasses.replace(reading, text_column=column)
+        return images.of_table(path, _read_rows(path, chosen, top, lines, reading, labelled, True))
+    return _read_rows(path, chosen, top, lines, reading, labelled, text)
+
+
+def _read_rows(
+    path: Path,
+    chosen: Format | None,
+    top: list[files.Line],
+    lines: Iterator[files.Line],
+    reading: Reading,
+    labelled: bool,
+    text: bool,
+) -> Rows:
     if not labelled:
         reading = fitted_to(path, top, reading)
     chosen = chosen or guess(path, top, reading, labelled, text)
+    if reading.id_column and chosen not in ("csv", "tsv", "jsonl", "parquet"):
+        raise UsageError(
+            f"{path} is read as {chosen}, which has no columns, so it has no {reading.id_column!r}"
+        )
     if chosen == "xc":
         return sparse.read_xc(path, lines)
     if chosen == "libsvm":

@@ -70,12 +70,14 @@ def header_of(top: Iterable[Line], wanted: list[Sequence[str]]) -> tuple[int, st
 
 
 def read(path: Path, top: list[Line], lines: Iterator[Line], reading: Reading, labelled: bool) -> Rows:
-    names, rows = columns(path, top, lines, reading.wanted(labelled), reading, labelled)
+    wanted = reading.wanted(labelled)
+    ids = [[reading.id_column]] if reading.id_column else []
+    names, rows = columns(path, top, lines, [*wanted, *ids], reading, labelled)
 
     def parse(row: Cells) -> Row:
         number, cells = row
         labels = in_cell(cells[0], names[0], reading, f"{path}, line {number}") if labelled else []
-        return Row(labels, " ".join(cells[labelled:]))
+        return Row(labels, " ".join(cells[labelled : len(wanted)]), id=cells[-1] if ids else None)
 
     return Rows(rows, parse)
 

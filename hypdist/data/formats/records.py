@@ -35,6 +35,7 @@ class _Fields(NamedTuple):
     content: list[str]
     numbers: bool = False
     """Whether each of `content` is one feature."""
+    id: str | None = None
 
 
 def read_jsonl(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) -> Rows:
@@ -81,7 +82,7 @@ def read_parquet(path: Path, reading: Reading, labelled: bool) -> Rows:
                 if labelled and fields.label is None:
                     raise _missing(kinds, reading, labelled, str(path))
                 for part in table.iter_batches(
-                    1024, columns=[*filter(None, [fields.label]), *fields.content]
+                    1024, columns=[*dict.fromkeys(filter(None, [fields.label, fields.id, *fields.content]))]
                 ):
                     yield from part.to_pylist()
             except pyarrow.ArrowException as error:
@@ -98,6 +99,15 @@ def _missing(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: 
 
 
 def _fields(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: str) -> _Fields:
+    fields = _label_and_content(kinds, reading, labelled, where)
+    if not reading.id_column:
+        return fields
+    if (at := find_columns([[reading.id_column]], list(kinds), where)[0]) is None:
+        raise UsageError(f"{where} lacks the column {reading.id_column!r}")
+    return fields._replace(id=list(kinds)[at])
+
+
+def _label_and_content(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: str) -> _Fields:
     """The text; failing that a vector; failing that every column of numbers, if there is no other."""
     keys = list(kinds)
     found = [None if at is None else keys[at] for at in find_columns(reading.wanted(True), keys, where)]
@@ -123,6 +133,11 @@ def _fields(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: s
 
 
 def _row(record: dict[str, Json], fields: _Fields, reading: Reading, where: str) -> Row:
+    row = _without_id(record, fields, reading, where)
+    return row._replace(id=record[fields.id]) if fields.id else row
+
+
+def _without_id(record: dict[str, Json], fields: _Fields, reading: Reading, where: str) -> Row:
     value = None if fields.label is None else record[fields.label]
     if isinstance(value, str):
         checked_label(value, where)

@@ -1,0 +1,64 @@
+"""`hypdist embed`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from hypdist.choices import Json
+from hypdist.cli.arguments import Answering, Flag
+from hypdist.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Embed(Answering):
+    """Write each row's point on the head's manifold, as a row of a NumPy array."""
+
+    out: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="OUT")]
+    """A new .npy file. The rows' ids, if they have any, go beside it in a .ids.json."""
+    tangent: Flag = False
+    """Write the tangent vector at the origin that leads to the point, instead."""
+
+    def run(self) -> None:
+        import numpy as np
+
+        from hypdist.inference.embedding import embedded
+        from hypdist.sharding.peers import on_leader
+
+        beside = self.out.with_name(f"{self.out.stem}.ids.json")
+
+        def require_room() -> None:
+            if (
+                self.out.suffix != ".npy"
+                or self.out.exists()
+                or beside.exists()
+                or not self.out.parent.is_dir()
+            ):
+                raise UsageError(
+                    f"{self.out} must be a new .npy file in a folder that exists, with no {beside.name}"
+                )
+
+        on_leader(require_room)
+        ranker = self.load()
+        parts: list[np.ndarray] = []
+        ids: list[Json] = []
+        for dataset in self.questions(ranker):
+            parts += embedded(ranker, dataset, self.tangent)
+            ids += dataset.ids or ()
+        if not parts:
+            raise UsageError(f"{self.file} has no rows")
+
+        def write() -> None:
+            try:
+                np.save(self.out, np.concatenate(parts))
+                if ids:
+                    beside.write_text(json.dumps(ids, default=str))
+            except OSError as error:
+                self.out.unlink(missing_ok=True)
+                raise UsageError(f"cannot write {self.out}: {error.strerror or error}") from None
+
+        on_leader(write)

@@ -1,0 +1,110 @@
+"""Images with labels: a folder with a subfolder a class, a table of paths, or ArrayRecord files."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from hypdist.data import array_records, decoding
+from hypdist.data.files import Line
+from hypdist.data.formats import delimited
+from hypdist.data.rows import TEXT_COLUMNS, Locator, Reading, Row, Rows, as_label
+from hypdist.errors import UsageError
+from hypdist.terminal import warn
+
+_COLUMNS = ("path", "image", "file", "filename", "file_name", "filepath", "image_path")
+_CLUTTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini")
+
+
+def is_array_record(path: Path) -> bool:
+    return bool(re.search(r"\.array_?record(-\d+-of-\d+)?$", path.name))
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in decoding.SUFFIXES
+
+
+def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, list[str]]]:
+    """It and each folder below, in order, with the names of its files. Links are followed."""
+    if (real := os.path.realpath(folder)) in above:
+        raise UsageError(f"{folder} is a link to a folder that holds it")
+    try:
+        entries = [entry for entry in os.scandir(folder) if not _CLUTTER.fullmatch(entry.name)]
+    except OSError as error:
+        raise UsageError(f"cannot read {folder}: {error.strerror}") from None
+    entries.sort(key=lambda entry: unicodedata.normalize("NFC", entry.name))
+    yield folder, [entry.name for entry in entries if not entry.is_dir()]
+    for entry in filter(os.DirEntry.is_dir, entries):
+        yield from walk(Path(entry), (*above, real))
+
+
+def _row(path: Path, label: str | None) -> Row:
+    decoding.shorter_side(locator := Locator(str(path.absolute())))
+    labels = [as_label(unicodedata.normalize("NFC", label))] if label else []
+    return Row(labels, locator, id=str(path))
+
+
+def read_folder(root: Path, labelled: bool) -> Rows:
+    def found() -> Iterator[tuple[Path, str | None]]:
+        others, depths = [], set()
+        for folder, names in walk(root):
+            below = folder.relative_to(root).parts
+            for path in map(folder.joinpath, names):
+                if is_image(path):
+                    depths.add(len(below))
+                    yield path, next(iter(below), None)
+                else:
+                    others.append(path)
+        if not depths or (labelled and not any(depths)):
+            raise UsageError(
+                f"{root} is a folder, so it needs a subfolder of images for each class; or name a file"
+            )
+        if others:
+            warn(f"files that are not named as images are left out: {len(others):,}, such as {others[0]}")
+        if labelled and 1 not in depths:
+            warn(f"the classes are the folders right inside {root}, and those hold only further folders")
+
+    return Rows(found(), lambda item: _row(*item))
+
+
+def read_image(path: Path) -> Rows:
+    return Rows([path], lambda _: _row(path, path.absolute().parent.name))
+
+
+def read_array_record(path: Path) -> Rows:
+    whole = str(path.absolute())
+
+    def parse(record: int) -> Row:
+        content, labels = array_records.read(locator := Locator(whole, record))
+        decoding.shorter_side(locator, content)
+        return Row(labels, locator, id=str(Locator(str(path), record)))
+
+    return Rows(range(array_records.count(whole)), parse)
+
+
+def column_of(top: list[Line], reading: Reading) -> str | None:
+    """That of a table's paths, if it has one."""
+    if reading.image_column or reading.text_column:
+        return reading.image_column
+    if not reading.images and delimited.header_of(top, [TEXT_COLUMNS]):
+        return None
+    named = reading.images or any(suffix in line.lower() for _, line in top for suffix in decoding.SUFFIXES)
+    return next((name for name in _COLUMNS if named and delimited.header_of(top, [[name]])), None)
+
+
+def of_table(table: Path, rows: Rows) -> Rows:
+    """For rows whose text is a path."""
+
+    def parse(item: object) -> Row:
+        row = rows.parse(item)
+        if not isinstance(row.content, str) or not row.content:
+            raise UsageError(f"{table}: expected the path of an image, not {row.content!r:.60}")
+        # Lines are read in composed form, and a Mac's file names are not.
+        forms = [table.parent / row.content, table.parent / unicodedata.normalize("NFD", row.content)]
+        located = _row(next(filter(os.path.exists, forms), forms[0]), None).content
+        return row._replace(content=located, id=row.content if row.id is None else row.id)
+
+    return Rows(rows.items, parse)

@@ -1,0 +1,70 @@
+"""The network of ViT and DINOv2: the text models' layers, with each norm first, on an image's patches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from hypdist.data.pictures import Pixels
+from hypdist.encoders.transformer import Layer, Stack, in_parts, layer_norm, through
+from hypdist.sharding.weights import by_rows, whole
+
+
+@dataclasses.dataclass(frozen=True)
+class VisionShape(Stack):
+    patch: int
+    scaled: bool
+    """Whether each residual has a learned factor."""
+    mean: Sequence[float]
+    deviation: Sequence[float]
+    """Of each colour, from 0 to 1."""
+
+
+class VisionLayer(Layer):
+    def __init__(self, shape: VisionShape, rngs: nnx.Rngs) -> None:
+        super().__init__(shape, rngs)
+        self.first_scale, self.second_scale = (
+            nnx.Param(jnp.ones(shape.width)) if shape.scaled else None for _ in range(2)
+        )
+
+    def __call__(self, x: Array, length: int, mask: Array | None) -> Array:
+        first, second = (1 if one is None else one[...] for one in (self.first_scale, self.second_scale))
+        x += first * self.attend(self.first_norm(x), length, mask)
+        return x + second * self.feed_forward(self.second_norm(x))
+
+
+class VisionTransformer(nnx.Module):
+    """Its weights start at zero, for pretrained ones to take their place."""
+
+    def __init__(self, shape: VisionShape, size: int, rngs: nnx.Rngs) -> None:
+        self.patch, self.mean, self.deviation = shape.patch, tuple(shape.mean), tuple(shape.deviation)
+        self.patches = nnx.Linear(
+            3 * shape.patch**2, shape.width, kernel_init=nnx.initializers.zeros, rngs=rngs
+        )
+        # The first position's holds the class token too.
+        self.positions = nnx.Param(jnp.zeros((1 + (size // shape.patch) ** 2, shape.width)))
+        self.layers = nnx.List(VisionLayer(shape, rngs) for _ in range(shape.layers))
+        self.norm = layer_norm(shape, rngs)
+
+    def __call__(
+        self, pixels: Pixels, *, dtype: DTypeLike = jnp.float32, remat: bool = False, parts: int = 1
+    ) -> Array:
+        """The output at each image's class token."""
+
+        def first_states(values: Array) -> Array:
+            x, grid = (
+                (by_rows(values) / 255 - jnp.array(self.mean)) / jnp.array(self.deviation),
+                values.shape[1] // self.patch,
+            )
+            x = x.reshape(len(x), grid, self.patch, grid, self.patch, 3).transpose(0, 1, 3, 5, 2, 4)
+            x = whole(self.patches)(x.reshape(len(x), grid * grid, -1))
+            x = jnp.pad(x, [(0, 0), (1, 0), (0, 0)]) + whole(self.positions[...])
+            return through(self.layers, x, None, dtype, remat).reshape(x.shape)[:, 0].astype(jnp.float32)
+
+        x = in_parts(first_states, (jnp.asarray(pixels.values),), parts)[: len(pixels.values)]
+        return by_rows(whole(self.norm)(x))

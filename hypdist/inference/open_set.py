@@ -1,0 +1,114 @@
+"""Retrieval and verification among a file's own rows, whose classes training need not have seen."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import scipy.sparse
+
+from hypdist.choices import FALSE_ACCEPTS
+from hypdist.data.batches import Dataset
+from hypdist.data.corpus import Names
+from hypdist.errors import UsageError
+from hypdist.heads.hyperbolic import HyperbolicHead
+from hypdist.inference.embedding import embedded
+from hypdist.inference.metrics import RANKS
+from hypdist.inference.ranker import Ranker
+from hypdist.terminal import progress, warn
+
+_BLOCK = 2**22
+"""How many distances are held at a time."""
+
+
+def evaluate(
+    ranker: Ranker, datasets: Iterable[Dataset], far: Sequence[float] = FALSE_ACCEPTS
+) -> dict[str, float]:
+    if wrong := [rate for rate in far if not 0 < rate < 1]:
+        raise UsageError(f"far must be above 0 and below 1, not {wrong[0]}")
+    names, unlabelled = Names(), 0
+    vectors: list[np.ndarray] = []
+    labels: list[list[int]] = []
+    for dataset in map(Dataset.labelled, datasets):
+        vectors += embedded(ranker, dataset, tangent=True)
+        rows = filter(len, np.split(dataset.labels.values, dataset.labels.starts[1:-1]))
+        labels += (names(dataset.names[index] for index in row) for row in rows)
+        unlabelled += dataset.unlabelled
+    if not labels:
+        raise UsageError("no row to evaluate on has a label")
+    starts = np.cumsum([0, *map(len, labels)])
+    marks = scipy.sparse.csr_array((np.ones(starts[-1], bool), np.concatenate(labels), starts))
+    c = float(np.asarray(ranker.model.c())) if isinstance(ranker.model.head, HyperbolicHead) else 0
+    return Gallery(np.concatenate(vectors).astype(np.float64), marks, c).scores(far) | {
+        "examples": len(labels),
+        "unlabelled": unlabelled,
+        "classes": len(names.labels),
+        "trained_classes": int(np.sum(ranker.record.classes.ids(names.labels) >= 0)),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Gallery:
+    """Two rows are mates if they share a label, and otherwise strangers."""
+
+    vectors: np.ndarray
+    """Tangent at the origin."""
+    marks: scipy.sparse.csr_array
+    c: float
+    """0 for a flat space."""
+
+    @functools.cached_property
+    def _factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their products grow with the distance: its square, or its cosh."""
+        length = np.linalg.norm(v := self.vectors, axis=1, keepdims=True)
+        if not self.c:
+            ones = np.ones_like(length)
+            return np.hstack([length**2, ones, v]), np.hstack([ones, length**2, -2 * v])
+        time, space = np.cosh(radius := self.c**0.5 * length), np.sinh(radius) * v / np.maximum(length, 1e-30)
+        return np.hstack([time, space]), np.hstack([time, -space])
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For some rows at a time: how far the others are, who their mates are, and which come after them."""
+        (left, right), count = self._factors, len(self.vectors)
+        size, members = max(1, _BLOCK // count), self.marks.T.tocsr()
+        with progress(count) as report:
+            for start in range(0, count, size):
+                rows = np.arange(start, min(start + size, count))
+                apart, mates = (
+                    (left[rows] @ right.T - bool(self.c)).astype(np.float32),
+                    (self.marks[rows] @ members).toarray(),
+                )
+                apart[rows - start, rows] = np.inf
+                yield apart, mates, np.arange(count) > rows[:, None]
+                report(start, f"comparing: {start:,} of {count:,} rows")
+
+    def scores(self, far: Sequence[float]) -> dict[str, float]:
+        """Exact, over all pairs. A tie counts against the model."""
+        count = len(self.vectors)
+        room, pairs, strangers = int(max(far, default=0) * count**2 / 2) + 1, 0, 0
+        ranks, nearest, bound = [], np.empty(0, np.float32), np.inf
+        for apart, mates, later in self._blocks():
+            best = np.where(mates, apart, np.inf).min(axis=1, keepdims=True)
+            ranks.append(np.sum((apart <= best) & ~mates, axis=1)[np.isfinite(best[:, 0])])
+            pairs, strangers = pairs + int(np.sum(mates & later)), strangers + int(np.sum(later & ~mates))
+            nearest = np.append(nearest, apart[later & ~mates & (apart <= bound)])
+            if len(nearest) > 2 * room:
+                nearest = np.partition(nearest, room)[: room + 1]
+                bound = nearest[-1]
+        if not (pairs and strangers):
+            raise UsageError("an open set needs two rows that share a label, and two that do not")
+        nearest.sort()
+        if few := [rate for rate in far if rate * strangers < 1]:
+            warn(f"{strangers:,} pairs of strangers are too few for a false-accept rate of {max(few):g}")
+        limits = {rate: nearest[int(rate * strangers)] for rate in far if rate not in few}
+        accepted = np.zeros(len(limits))
+        for apart, mates, later in self._blocks() if limits else ():
+            accepted += np.sum(apart[mates & later, None] < [*limits.values()], axis=0)
+        rank = np.concatenate(ranks)
+        return (
+            {f"recall@{k}": float(np.mean(rank < k)) for k in RANKS}
+            | {f"tar@{rate:g}": float(found / pairs) for rate, found in zip(limits, accepted, strict=True)}
+            | {"queries": len(rank)}
+        )
