@@ -57,7 +57,7 @@ def fused_step(
         loss: "softmax" for `cross_entropy`, or "binary" for `binary_cross_entropy`.
         weights: one for each row, to minimise Σ weights · losses. The default is the mean, which for the
             softmax leaves out rows with no label.
-        **options: the loss's other keywords, but for `sample`.
+        **options: the loss's other keywords, but for `sample` and `return_logsumexp`.
 
     Returns:
         Each row's loss before the step.
@@ -65,6 +65,10 @@ def fused_step(
     require_choice("loss", loss, CALLS)
     if options.get("sample") is not None:
         raise UsageError("a fused step scores all classes; update a sample's rows with touched_rows")
+    if not isinstance(head, Head):
+        raise UsageError(
+            "a fused step needs a hypdist head; for a matrix, take the gradient and call optimizer.update"
+        )
     in_place = InPlace(model, optimizer, head)
     path = next(path for path, table in tables_in(model).items() if table is head)
 

@@ -100,11 +100,11 @@ class Dataset:
     def _most_excluded(self) -> int:
         return 0 if self.excluded is None else int(self.excluded.lengths().max(initial=1))
 
-    def left_out(self, rows: np.ndarray, size: int) -> np.ndarray | None:
+    def left_out(self, rows: np.ndarray, size: int, least: int = 1) -> np.ndarray | None:
         """A whole batch's. Each column costs a comparison for each logit, so only a few are always there."""
         if self.excluded is None:
             return None
-        width = power_of_two(max(int(self.excluded.lengths(rows).max()), min(self._most_excluded, 4)))
+        width = power_of_two(max(int(self.excluded.lengths(rows).max()), min(self._most_excluded, 4), least))
         return np.pad(
             self.excluded.padded(rows, width, -1), [(0, size - len(rows)), (0, 0)], constant_values=-1
         )

@@ -88,6 +88,32 @@ class Bags:
         return Packed(ids, weights, share.of(lengths).astype(np.int32))
 
 
+class Totals(NamedTuple):
+    """Each row's weighted sum of embeddings, in place of its bag."""
+
+    sums: np.ndarray | Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Summed:
+    """For one process."""
+
+    bags: Bags
+    embeddings: np.ndarray
+
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Summed:
+        return self
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Totals:
+        sums, (weights, starts) = (
+            np.zeros((size, self.embeddings.shape[1]), np.float32),
+            vars(self.bags.weights).values(),
+        )
+        for total, start, stop in zip(sums, starts[rows].tolist(), starts[rows + 1].tolist(), strict=False):
+            np.dot(weights[start:stop], self.embeddings.take(self.bags.ids[start:stop], axis=0), out=total)
+        return Totals(sums)
+
+
 @dataclasses.dataclass(frozen=True)
 class Arrays:
     """Any pytree of arrays with a row for each example."""

@@ -109,8 +109,11 @@ def without_blanks(
         yield row
 
 
-def as_available(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Groups of up to `size` items. A group ends early when its source pauses, as a person or a pipe may."""
+def as_available(items: Iterable[Item], size: int, patience: float = 0.002) -> Iterator[list[Item]]:
+    """Groups of up to `size` items. A group ends early when its source pauses, as a person or a pipe may.
+
+    `patience` is how many seconds count as a pause for the first group.
+    """
     waiting: queue.Queue[tuple[bool, Any]] = queue.Queue(size)
 
     def pump() -> None:
@@ -126,7 +129,7 @@ def as_available(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     group: list[Item] = []
     while True:
         try:
-            more, item = waiting.get(timeout=0.2 if group else None)
+            more, item = waiting.get(timeout=patience if group else None)
         except queue.Empty:
             pass
         else:
@@ -136,7 +139,7 @@ def as_available(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
             if len(group) < size:
                 continue
         yield group
-        group = []
+        group, patience = [], 0.002
     if group:
         yield group
     if item is not None:

@@ -135,7 +135,9 @@ class TokenRows:
         lengths = [self.texts.lengths(rows) for rows in batches]
         length = max(map(self._length_for, lengths))
         most = max(_packed(one, length)[1] for one in lengths)
-        return dataclasses.replace(self, least=(round_up(most, power_of_two(most) // 8 or 1), length))
+        # The small batches that a server sees would otherwise each have a shape of their own.
+        step = power_of_two(most) // (8 if len(batches[0]) > 8 else 1)
+        return dataclasses.replace(self, least=(round_up(most, step or 1), length))
 
     def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Tokens:
         lengths = self.texts.lengths(rows)

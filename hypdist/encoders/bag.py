@@ -15,7 +15,7 @@ from hypdist.data import featurizers
 from hypdist.data.cache import Cache
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import Bag, EncoderInput, Features, Packed
+from hypdist.data.features import Bag, EncoderInput, Features, Packed, Totals
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.vocabulary import Vocabulary
 from hypdist.encoders.spec import FeaturesSpec, Site
@@ -81,10 +81,12 @@ class BagEncoder(Embedding):
             start + owners,
         )
 
-    def __call__(self, features: Packed | Bag | Array) -> Array:  # type: ignore[override]
+    def __call__(self, features: Packed | Bag | Totals | Array) -> Array:  # type: ignore[override]
         return self.sized(self._sum(features))
 
-    def _sum(self, features: Packed | Bag | Array) -> Array:
+    def _sum(self, features: Packed | Bag | Totals | Array) -> Array:
+        if isinstance(features, Totals):
+            return jnp.asarray(features.sums)
         if isinstance(features, Packed):
             ids, weights, owners = self.weighted(features)
             rows = weights[:, None] * self.lookup("embedding", ids)

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head
 from hypdist.manifolds.base import Hyperbolic
+from hypdist.manifolds.hyperbolix import as_ours
 from hypdist.manifolds.parameters import Curvature, LearnableCurvature, ManifoldParam
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import as_curvature
@@ -58,7 +59,7 @@ class HyperbolicHead(Head):
         param_dtype: DTypeLike = jnp.float32,
         class_axis: Axes = MODEL,
     ) -> None:
-        if not isinstance(manifold_module, self.model):
+        if not isinstance(manifold_module := as_ours(manifold_module), self.model):
             wanted = (
                 "a hyperbolic manifold"
                 if self.model is Hyperbolic
@@ -87,6 +88,10 @@ class HyperbolicHead(Head):
     def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
         own = getattr(self, "curvature", None)
         if own is None:
+            if c is None and self.manifold.c != 1:
+                raise UsageError(
+                    f"a manifold only keeps its c={self.manifold.c}; pass c= to each call, and to lift"
+                )
             return super().resolve_curvature(c)
         if c is None:
             if callable(own) and not isinstance(own, LearnableCurvature):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
@@ -16,25 +15,25 @@ from hypdist.data.features import EncoderInput
 from hypdist.errors import UsageError
 from hypdist.heads.euclidean import CosineHead
 from hypdist.heads.hyperbolic import HyperbolicHead
+from hypdist.inference.programs import Structure
 from hypdist.inference.ranker import Ranker
 from hypdist.manifolds.vectors import norm
-from hypdist.model.module import Model
 
 
 def embedded(ranker: Ranker, dataset: Dataset, tangent: bool) -> Iterator[np.ndarray]:
     """Each batch's points. A `tangent` vector has the point's direction, and its distance from the origin."""
-    graph, state = nnx.split(ranker.model)
+    model = ranker.snapshot
     for rows, features, _ in ranker.batches(dataset):
         with jax.set_mesh(ranker.mesh):
-            points = np.asarray(_embed(graph, tangent, state, features))[: len(rows)]
+            points = np.asarray(_embed(model.structure, tangent, model.arrays, features))[: len(rows)]
         if not np.isfinite(points).all():
             raise UsageError("an embedding is not finite; look for huge or missing values among the features")
         yield points
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _embed(graph: nnx.GraphDef, tangent: bool, state: nnx.State, features: EncoderInput) -> Array:
-    model: Model = nnx.merge(graph, state)
+def _embed(structure: Structure, tangent: bool, arrays: list[Array], features: EncoderInput) -> Array:
+    model = structure.model(arrays)
     head, (x, radius, _) = model.head, model.lifted(h := model.embedded(features))
     if isinstance(head, HyperbolicHead):
         x = radius[:, None] * h / norm(h) if tangent else head.manifold.expmap_0(x, model.c())

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import digest
 from hypdist.data.class_texts import Texts
 from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import EncoderInput, power_of_two
+from hypdist.data.features import Bags, EncoderInput, Summed
 from hypdist.data.pictures import Pictures
 from hypdist.data.rows import Label, Row
 from hypdist.encoders.bag import BagEncoder
 from hypdist.encoders.inputs import Inputs
 from hypdist.errors import UsageError
 from hypdist.inference.metrics import RANKS, Metrics
-from hypdist.losses.ranking import ranked
+from hypdist.inference.programs import Snapshot, rank_batch
 from hypdist.model.module import Model
 from hypdist.model.placing import grown, place_by_text
 from hypdist.runs.record import Record
@@ -34,8 +33,6 @@ from hypdist.sharding.layout import round_up
 from hypdist.sharding.peers import agree
 from hypdist.sharding.processes import Share, to_devices
 from hypdist.terminal import warn
-
-_Arguments = tuple[nnx.GraphDef, int, bool, nnx.State, EncoderInput, Array | None]
 
 
 class Prediction(NamedTuple):
@@ -52,6 +49,7 @@ class Ranker:
     record: Record
     inputs: Inputs
     mesh: Mesh
+    _kept: list[Snapshot] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     def predict(self, datasets: Iterable[Dataset], k: int, threshold: float = 0.0) -> Iterator[Prediction]:
         agree({"top_k": k})
@@ -75,15 +73,22 @@ class Ranker:
 
     def rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
         """Each batch's rows, scores and class ids."""
-        for rows, arguments in self._batches(dataset, k, probabilities):
-            with jax.set_mesh(self.mesh):
-                scores, ids = jax.device_get(_rank_batch(*arguments))
-            if not (finite := np.isfinite(scores[: len(rows)]).all(axis=1)).all() and probabilities:
+        calls = self._calls(dataset, max(k, *RANKS), probabilities)
+        # The host makes a batch, and hands out another's results, while the devices work.
+        for (rows, found), _ in itertools.pairwise(
+            itertools.chain(itertools.starmap(self._started, calls), [((), ())])
+        ):
+            scores, ids = (np.asarray(one)[: len(rows), :k] for one in found)
+            if probabilities and not (finite := np.isfinite(scores).all(axis=1)).all():
                 raise UsageError(
                     f"the scores of example {rows[finite.argmin()] + 1} of a group of {len(dataset)} are not "
                     "finite; look for huge or missing values among its features"
                 )
-            yield rows, scores[: len(rows)], ids[: len(rows)]
+            yield rows, scores, ids
+
+    def _started(self, rows: np.ndarray, arguments: tuple[Any, ...]) -> Any:
+        with jax.set_mesh(self.mesh):
+            return rows, rank_batch(*arguments)
 
     def with_classes(self, texts: Texts) -> Ranker:
         """With further classes, each placed by its text."""
@@ -104,47 +109,50 @@ class Ranker:
 
     def trace_evaluation(self, dataset: Dataset) -> jax.stages.Traced:
         """The program that `evaluate` runs on it."""
-        return _rank_batch.trace(*next(self._batches(dataset.labelled(), max(RANKS), False))[1])
+        return rank_batch.trace(*next(self._calls(dataset.labelled(), max(RANKS), False))[1])
 
-    def _batches(
+    @property
+    def snapshot(self) -> Snapshot:
+        if not (self._kept and self._kept[0].is_current):
+            self._kept[:] = [Snapshot(self.model)]
+        return self._kept[0]
+
+    def _calls(
         self, dataset: Dataset, k: int, probabilities: bool
-    ) -> Iterator[tuple[np.ndarray, _Arguments]]:
-        """Each batch's rows, and its arguments for `_rank_batch`."""
-        self.model.eval()
-        (graph, state), k = nnx.split(self.model), min(k, len(self.record.classes.labels))
-        for rows, features, left_out in self.batches(dataset):
-            yield rows, (graph, k, probabilities, state, features, left_out)
+    ) -> Iterator[tuple[np.ndarray, tuple[Any, ...]]]:
+        """Each batch's rows, and its arguments for `rank_batch`. Only a prediction's model is here to stay."""
+        model, k = self.snapshot, min(k, len(self.record.classes.labels))
+        with jax.set_mesh(self.mesh):
+            planes = model.planes if probabilities else None
+        for rows, features, left_out in self.batches(dataset, on_host=probabilities):
+            yield rows, (model.structure, k, probabilities, model.arrays, planes, features, left_out)
 
-    def batches(self, dataset: Dataset) -> Iterator[tuple[np.ndarray, EncoderInput, Array | None]]:
-        """Each batch's rows, and on the devices their features and the classes that they leave out."""
-        share = Share.on(self.mesh)
-        most = max(self.record.spec.data.batch_size, 256 if isinstance(self.model.encoder, BagEncoder) else 1)
-        size = round_up(min(most, power_of_two(len(dataset))), share.devices)
-        count = len(dataset)
+    def batches(
+        self, dataset: Dataset, on_host: bool = True
+    ) -> Iterator[tuple[np.ndarray, EncoderInput, Array | None]]:
+        """Each batch's rows, their features and the classes that they leave out. There are three sizes."""
+        share, count, store = self._share, len(dataset), dataset.features
+        if isinstance(self.model.encoder, BagEncoder):
+            most = max(self.record.spec.data.batch_size, 256)
+            size = 1 if count == 1 else 16 if count <= 64 else most
+        else:  # Where a row is dear, few may be padding.
+            most = self.record.spec.data.batch_size
+            size = 1 if count == 1 else min(8, most) if count <= 4 * most else most
+        size = round_up(size, share.devices)
         batches = [
             dataset.rows(np.arange(start, min(start + size, count))) for start in range(0, count, size)
         ]
-        store = dataset.features.for_batches(batches) if batches else dataset.features
+        if on_host and isinstance(store, Bags) and (embeddings := self.snapshot.embeddings) is not None:
+            store = Summed(store, embeddings)
+        store = store.for_batches(batches) if batches else store
         for rows in batches:
-            excluded = dataset.left_out(rows, size)
+            excluded = dataset.left_out(rows, size, least=4)
             mine = (
                 store.read(rows, size, share),
                 None if excluded is None else excluded[share.of(np.arange(size))],
             )
-            with jax.set_mesh(self.mesh):
-                features, left_out = to_devices(self.mesh, mine)
-            yield rows, features, left_out
+            yield rows, *(mine if self.mesh.size == 1 else to_devices(self.mesh, mine))
 
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _rank_batch(
-    graph: nnx.GraphDef,
-    k: int,
-    probabilities: bool,
-    state: nnx.State,
-    features: EncoderInput,
-    excluded: Array | None,
-) -> tuple[Array, Array]:
-    model: Model = nnx.merge(graph, state)
-    x, best = model.lifted(model.embedded(features)).x, model.spec.loss.best if probabilities else ranked
-    return jax.lax.with_sharding_constraint(best(model.head, x, k, model.c(), excluded), P())
+    @functools.cached_property
+    def _share(self) -> Share:
+        return Share.on(self.mesh)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hypdist.choices import Precision
-from hypdist.heads.base import Head
+from hypdist.heads.matrix import HeadLike, as_head
 from hypdist.kernels.selection import Implementation
 from hypdist.losses.plan import Options, Plan, as_constants
 from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
@@ -19,7 +19,7 @@ from hypdist.sharding.layout import Axes
 
 
 def binary_cross_entropy(
-    head: Head,
+    head: HeadLike,
     x: ArrayLike,
     labels: ArrayLike,
     c: ArrayLike | None = None,
@@ -56,7 +56,7 @@ def binary_cross_entropy(
 
 
 def binary_call(
-    head: Head,
+    head: HeadLike,
     x: ArrayLike,
     labels: ArrayLike,
     c: ArrayLike | None = None,
@@ -66,7 +66,7 @@ def binary_call(
     logit_bias: ArrayLike = 0.0,
     **options: Unpack[Options],
 ) -> Call:
-    x, c = head.checked_input(x, c)
+    x, c = (head := as_head(head)).checked_input(x, c)
     targets = Targets.checked(labels, exclude, x, head)
     plan = Plan.make(head, x, binary=True, **options)
     return Call(head, x, targets, as_constants(c, logit_scale, logit_bias), None, plan, Binary())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,8 +46,18 @@ def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) 
             if not IGNORED <= label < num_classes:
                 raise UsageError(
                     f"label {label} is not a class: use 0 to {num_classes - 1}, or -1 to ignore a row"
+                    + f", or pass ignore_index={label}" * (label < 0)
                 )
     return jnp.asarray(labels)
+
+
+def without(labels: ArrayLike, ignore_index: int | None) -> ArrayLike:
+    """With `IGNORED` in its place."""
+    if ignore_index is None:
+        return labels
+    ids: Any = labels if isinstance(labels, Array) else np.asarray(labels)
+    ids = ids.astype(np.int32) if ids.dtype.kind == "u" else ids
+    return (jnp if isinstance(ids, Array) else np).where(ids == ignore_index, IGNORED, ids)
 
 
 def checked_exclusions(exclude: ArrayLike | None, shape: tuple[int, ...], num_classes: int) -> Array | None:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
+from hypdist.heads.matrix import HeadLike, as_head
 from hypdist.kernels import tiles
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.job import Device
@@ -25,7 +26,7 @@ from hypdist.sharding.layout import Axes, pad_rows, spec_of
 
 
 def top_k(
-    head: Head,
+    head: HeadLike,
     x: ArrayLike,
     k: int,
     c: ArrayLike | None = None,
@@ -44,7 +45,7 @@ def top_k(
     Returns:
         Logits, which carry no gradient, and int32 class ids: (..., k) each, best first.
     """
-    return ranked(head, x, k, c, exclude, batch_axes=batch_axes, precision=precision, tile=tile)
+    return ranked(as_head(head), x, k, c, exclude, batch_axes=batch_axes, precision=precision, tile=tile)
 
 
 def ranked(

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +122,7 @@ class Scored(NamedTuple):
         return jnp.where(self.scored, found[: len(self.valid)], jnp.where(self.valid, 0, jnp.nan))
 
 
-@functools.partial(jax.jit, static_argnames=("plan", "objective"))
+@functools.partial(jax.jit, static_argnames=("plan", "objective", "finish"))
 def streamed_losses(
     head: Head,
     x: Array,
@@ -130,8 +131,9 @@ def streamed_losses(
     sample: Sample | None,
     plan: Plan,
     objective: Objective,
-) -> Array:
-    """The losses of a `Call`."""
+    finish: Callable[[Array, Terms], Any] | None = None,
+) -> Any:
+    """The losses of a `Call`; or what `finish` makes of them and their terms, with a number for each row."""
     layout, shape, size = plan.layout, x.shape[:-1], math.prod(x.shape[:-1])
 
     def device_losses(
@@ -140,11 +142,13 @@ def streamed_losses(
         walk = plan.walk(head)
         rivals, targets = stream(walk, walk_inputs(walk, *batch, constants, start), shard)
         terms = shard_terms(walk, objective.margin, *batch, start, rivals, targets)
-        return objective(terms.over(layout.class_axes))
+        found = objective(terms := terms.over(layout.class_axes))
+        return finish(found, terms) if finish else found
 
     def losses(table: Rows, x: Array, labels: Targets, constants: Constants, sample: Sample | None) -> Array:
         if size == 0:
-            return jnp.zeros(shape, constants.c.dtype)
+            none = jnp.zeros(shape, constants.c.dtype)
+            return finish(none, Terms(Summary.empty(none), none, none, none, none)) if finish else none
         labels = labels.flat(size)
         if sample is not None:
             found = jax.tree.map(functools.partial(positions, sample.ids), labels)
@@ -154,7 +158,7 @@ def streamed_losses(
         rows = Scored.of(labels, head, objective)
         batch = rows.batch(head, x, constants.c, layout.batch_shards)
         found = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)
-        return rows.losses(found).reshape(shape)
+        return jax.tree.map(lambda one: rows.losses(one).reshape(shape), found)
 
     return layout.run(losses, head.table(), x, labels, constants, sample, out_spec=spec_of(x)[:-1])
 

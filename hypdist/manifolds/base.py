@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,6 +13,13 @@ from jax.typing import ArrayLike, DTypeLike
 from hypdist.errors import UsageError
 from hypdist.manifolds import unit
 from hypdist.manifolds.vectors import MIN_NORM, as_curvature
+
+_SPELLINGS = {
+    "proj_batch": "proj, which takes a batch",
+    "create_origin": "origin_like(x, c)",
+    "sqdist": "dist, squared",
+    "is_in_tangent_space": "tangent_proj, and compare",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +32,11 @@ class Manifold(abc.ABC):
     """
 
     dtype: DTypeLike = jnp.float32
+    c: float = dataclasses.field(default=1.0, kw_only=True)
+    """Only kept, as in hyperbolix, for you to pass to the methods."""
+
+    # hyperbolix's choices of a formula for the distance. Ours has one, and ignores `version_idx`.
+    VERSION_DEFAULT = VERSION_SMOOTHENED = VERSION_MOBIUS_DIRECT = VERSION_MOBIUS = VERSION_METRIC_TENSOR = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
@@ -33,6 +45,14 @@ class Manifold(abc.ABC):
                 f"a manifold computes in float32 or float64, not {self.dtype}; "
                 "for narrow products pass precision='bfloat16' to the loss"
             )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> None:
+            remedy = _SPELLINGS.get(
+                name, "hyperbolix's own manifold, which our heads and optimizers take too"
+            )
+            raise AttributeError(f"hypdist's {type(self).__name__} has no {name}; use {remedy}")
 
     def _cast(self, c: ArrayLike, *arrays: ArrayLike) -> tuple[Array, ...]:
         return as_curvature(c, self.dtype), *(jnp.asarray(array, self.dtype) for array in arrays)
@@ -46,7 +66,7 @@ class Manifold(abc.ABC):
         """x ⊕ y: y, moved by the translation that takes the origin to x."""
 
     @abc.abstractmethod
-    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
         """The length of the geodesic from x to y."""
 
     @abc.abstractmethod
@@ -86,7 +106,7 @@ class Manifold(abc.ABC):
         c, r, x = self._cast(c, r, x)
         return self.expmap_0((r if r.ndim == x.ndim else r[..., None]) * self.logmap_0(x, c), c)
 
-    def dist_0(self, x: ArrayLike, c: ArrayLike) -> Array:
+    def dist_0(self, x: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
         """The distance from the origin."""
         return self.tangent_norm(self.logmap_0(x, c), self.origin_like(x, c), c)
 

@@ -22,7 +22,7 @@ class Euclidean(Manifold):
     def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         return self.proj(x, c) + self.proj(y, c)
 
-    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
         return norm(self.logmap(y, x, c))[..., 0]
 
     def expmap(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:

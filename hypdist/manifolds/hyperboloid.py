@@ -59,7 +59,7 @@ class Hyperboloid(Hyperbolic):
     def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         return self._point(self._chart.addition(self._space(x), self._space(y), c), c)
 
-    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
         return self._chart.dist(self._space(x), self._space(y), c)
 
     def expmap(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:

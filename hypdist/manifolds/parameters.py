@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax.numpy as jnp
 from flax import nnx
@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from hypdist.errors import UsageError
 from hypdist.manifolds.base import Manifold
 from hypdist.manifolds.euclidean import Euclidean
+from hypdist.manifolds.hyperbolix import as_ours, be_recognised
 from hypdist.manifolds.vectors import as_curvature
 
 Curvature = float | Callable[[], ArrayLike]
@@ -36,11 +37,24 @@ class LearnedTag:
     def __repr__(self) -> str:
         return "learned"
 
+    def __call__(self) -> NoReturn:
+        """As hyperbolix's optimizers would, for the value."""
+        raise UsageError(
+            "only hypdist's optimizers can follow its LearnableCurvature; use hypdist.riemannian_adam"
+        )
+
 
 class LearnableCurvature(nnx.Module):
     """A trained curvature: calling it gives c = exp(raw), which is always positive."""
 
-    def __init__(self, init_c: float = 1.0, *, param_dtype: DTypeLike = jnp.float32) -> None:
+    def __init__(
+        self, init_c: float = 1.0, *, param_dtype: DTypeLike = jnp.float32, **hyperbolix: object
+    ) -> None:
+        for name, value in hyperbolix.items():
+            if (name, value) not in (("parameterization", "log"), ("c_min", None), ("c_max", None)):
+                raise TypeError(
+                    f"{name}={value!r}: hypdist's is LearnableCurvature(init_c), a logarithm with no bounds"
+                )
         self.raw = nnx.Param(jnp.log(as_curvature(init_c, param_dtype)), learned_tag=LearnedTag())
 
     def __call__(self) -> Array:
@@ -88,7 +102,8 @@ class ManifoldParam(nnx.Param):
     """
 
     def __init__(self, value: Array, *, manifold: Manifold, curvature: Curvature, **metadata: Any) -> None:
-        if not isinstance(manifold, Manifold):
+        be_recognised(ManifoldParam)
+        if not isinstance(manifold := as_ours(manifold), Manifold):
             raise UsageError(f"manifold must be a hypdist manifold such as Poincare(), not {manifold!r}")
         if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):
             raise UsageError(f"{value.dtype} cannot keep a point on a manifold; store it in float32")

@@ -57,7 +57,7 @@ class Poincare(Hyperbolic):
         c, x, y = self._cast(c, x, y)
         return self.proj(_mobius_add(x, y, c), c)
 
-    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
         c, x, y = self._cast(c, x, y)
         half_chord = norm(x - y) * jnp.sqrt(c / (margin(dot(x, x), c) * margin(dot(y, y), c)))
         return 2 / jnp.sqrt(c) * jnp.arcsinh(half_chord)[..., 0]

@@ -40,7 +40,7 @@ class ProperVelocity(Hyperbolic):
         c, x, y = self._cast(c, x, y)
         return self.ptransp_0(y, x, c) + lorentz_factor(y, c) * x
 
-    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
+    def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
         c, x, y = self._cast(c, x, y)
         return 2 / jnp.sqrt(c) * jnp.arcsinh(half_chord(x, y, c))[..., 0]
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from hypdist.data.features import Encoded, EncoderInput
+from hypdist.data.features import Encoded, EncoderInput, Packed
 from hypdist.data.featurizers import Featurizer
 from hypdist.encoders.bag import sharded_bag
 from hypdist.encoders.spec import Site
@@ -61,7 +61,7 @@ class Model(nnx.Module):
 
     def inferred(self, features: EncoderInput) -> Array:
         """`encoded`, by a quicker way where there is one that gives no gradient."""
-        if (bag := sharded_bag(self.encoder)) and not isinstance(features, Encoded):
+        if (bag := sharded_bag(self.encoder)) and isinstance(features, Packed):
             return bag.sized(sums(bag, bag.weighted(features), len(features.lengths)))
         return self.encoded(features)
 

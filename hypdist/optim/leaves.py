@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,12 @@ from jax.sharding import NamedSharding
 
 from hypdist.errors import UsageError
 from hypdist.manifolds.base import Hyperbolic
-from hypdist.manifolds.parameters import LearnedTag, ManifoldParam, curvature_tag
+from hypdist.manifolds.hyperbolix import as_ours
+from hypdist.manifolds.parameters import LearnedTag, curvature_tag
 from hypdist.sharding.layout import Axes
+
+Mask = Any
+"""As in optax: a pytree of booleans like the parameters, or a function of them that gives one."""
 
 
 @jax.tree_util.register_static
@@ -38,34 +43,37 @@ class Leaf:
         return tuple(axis for axis in range(ndim) if by_row and axis != self.row_axis)
 
 
-def describe(params: optax.Params) -> tuple[Leaf, ...]:
+def describe(params: optax.Params, mask: Mask = None) -> tuple[Leaf, ...]:
     """A `Leaf` for each of `jax.tree.leaves(params)`."""
-    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: bool(_notes(node)))
     entries = [(path, node, value) for path, node in nodes for value in jax.tree.leaves(node)]
-    notes = [node.get_metadata() if isinstance(node, nnx.Variable) else {} for _, node, _ in entries]
+    notes = [_notes(node) for _, node, _ in entries]
+    for index, decays in enumerate(() if mask is None else _flags(mask, params)):
+        notes[index] = notes[index] | {"decays": bool(decays)}
     tags = [note.get("learned_tag") for note in notes]
 
     def leaf(index: int) -> Leaf:
         path, node, value = entries[index]
         spec = _spec(node, value)
         own = {name: notes[index][name] for name in ("rate_factor", "decays") if name in notes[index]}
-        if not (isinstance(node, ManifoldParam) and isinstance(node.manifold, Hyperbolic)):
+        if not isinstance(manifold := as_ours(notes[index].get("manifold")), Hyperbolic):
             return Leaf(
                 spec,
                 is_curvature=isinstance(tags[index], LearnedTag),
                 row_axis=notes[index].get("row_axis", 0),
                 **own,
             )
-        manifold = dataclasses.replace(
-            node.manifold, dtype=jnp.promote_types(node.manifold.dtype, value.dtype)
+        manifold = dataclasses.replace(manifold, dtype=jnp.promote_types(manifold.dtype, value.dtype))
+        tag, name = (
+            curvature_tag(notes[index]["curvature"]),
+            jax.tree_util.keystr(path, simple=True, separator="."),
         )
-        tag, name = curvature_tag(node.curvature), jax.tree_util.keystr(path, simple=True, separator=".")
-        if callable(tag):
+        if callable(tag) and not isinstance(tag, LearnedTag):
             raise UsageError(
                 f"cannot follow the curvature callable of {name}, which would go stale under jit; pass a "
-                "number, a LearnableCurvature, or a lambda that returns the value of one unchanged"
+                "number, a hypdist.LearnableCurvature, or a lambda that returns the value of one unchanged"
             )
-        if not isinstance(tag, LearnedTag):
+        if isinstance(tag, float):
             return Leaf(spec, manifold=manifold, c=tag, **own)
         owners = [other for other, found in enumerate(tags) if found is tag]
         if not owners:
@@ -78,6 +86,24 @@ def describe(params: optax.Params) -> tuple[Leaf, ...]:
         return Leaf(spec, manifold=manifold, curvature_leaf=nearest, **own)
 
     return tuple(map(leaf, range(len(entries))))
+
+
+def _notes(node: object) -> dict[str, Any]:
+    """The metadata of an nnx variable, or of the box that Linen keeps one in."""
+    if isinstance(node, nnx.Variable):
+        return node.get_metadata()
+    return dict(node.metadata) if hasattr(node, "to_nnx_variable") else {}  # type: ignore[attr-defined]
+
+
+def _flags(mask: Mask, params: optax.Params) -> list[bool]:
+    # An Equinox module of booleans can be called too.
+    tree = mask(params) if callable(mask) and jax.tree.leaves(mask) == [mask] else mask
+    try:
+        return jax.tree.leaves(jax.tree.broadcast(tree, params))
+    except ValueError as error:
+        raise UsageError(
+            f"mask must be shaped like the parameters, or like a prefix of them: {error}"
+        ) from None
 
 
 def _spec(node: object, value: Array) -> tuple[Axes, ...]:

@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from hypdist.errors import require_fraction
+from hypdist.optim.leaves import Mask
 from hypdist.optim.step import Moments, Rule
 from hypdist.optim.transform import riemannian
 
@@ -64,6 +65,7 @@ def riemannian_adam(
     use_expmap: bool = True,
     *,
     weight_decay: float = 0.0,
+    mask: Mask = None,
     stochastic_rounding: bool = False,
 ) -> optax.GradientTransformation:
     """Adam that keeps each `ManifoldParam` on its manifold, and equals `optax.adamw` on other leaves.
@@ -82,11 +84,14 @@ def riemannian_adam(
         beta1, beta2, eps: as in Adam.
         use_expmap: False steps with the retraction instead.
         weight_decay: decoupled decay toward the origin, of every leaf but a learned curvature.
+        mask: which leaves decay, as for `optax.adamw`.
         stochastic_rounding: for bfloat16 leaves, keep the moments in bfloat16 too, and round weights and
             moments up or down at random, so that steps too small for the type still count on average.
     """
     require_fraction(beta1=beta1, beta2=beta2)
-    return riemannian(Adam(beta1, beta2, eps), learning_rate, weight_decay, use_expmap, stochastic_rounding)
+    return riemannian(
+        Adam(beta1, beta2, eps), learning_rate, weight_decay, use_expmap, stochastic_rounding, mask
+    )
 
 
 def riemannian_adagrad(
@@ -95,6 +100,7 @@ def riemannian_adagrad(
     use_expmap: bool = True,
     *,
     weight_decay: float = 0.0,
+    mask: Mask = None,
     stochastic_rounding: bool = False,
 ) -> optax.GradientTransformation:
     """Adagrad whose whole state is one number a row, where Adam's is two a parameter.
@@ -103,7 +109,7 @@ def riemannian_adagrad(
     other row. A row is a head's class, or else an entry of the first axis. The rest is as in
     `riemannian_adam`.
     """
-    return riemannian(RowAdagrad(eps), learning_rate, weight_decay, use_expmap, stochastic_rounding)
+    return riemannian(RowAdagrad(eps), learning_rate, weight_decay, use_expmap, stochastic_rounding, mask)
 
 
 def riemannian_sgd(
@@ -112,6 +118,7 @@ def riemannian_sgd(
     use_expmap: bool = True,
     *,
     weight_decay: float = 0.0,
+    mask: Mask = None,
     stochastic_rounding: bool = False,
 ) -> optax.GradientTransformation:
     """SGD that keeps each `ManifoldParam` on its manifold, and equals `optax.sgd` on other leaves.
@@ -120,4 +127,4 @@ def riemannian_sgd(
     `riemannian_adam`.
     """
     require_fraction(momentum=momentum)
-    return riemannian(Sgd(momentum), learning_rate, weight_decay, use_expmap, stochastic_rounding)
+    return riemannian(Sgd(momentum), learning_rate, weight_decay, use_expmap, stochastic_rounding, mask)

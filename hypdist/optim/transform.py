@@ -14,7 +14,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from hypdist.errors import UsageError
-from hypdist.optim.leaves import Leaf, describe
+from hypdist.optim.leaves import Leaf, Mask, describe
 from hypdist.optim.step import Moments, Rule, Scalars, Step
 from hypdist.sharding.layout import Layout, Tree, axis_names, mesh_of, spec_of
 
@@ -32,10 +32,11 @@ def riemannian(
     weight_decay: float,
     use_expmap: bool,
     stochastic_rounding: bool,
+    mask: Mask,
 ) -> optax.GradientTransformation:
     if weight_decay < 0:
         raise UsageError(f"weight_decay must not be negative, not {weight_decay}")
-    method = Riemannian(rule, learning_rate, weight_decay, use_expmap, stochastic_rounding)
+    method = Riemannian(rule, learning_rate, weight_decay, use_expmap, stochastic_rounding, mask)
     return optax.GradientTransformation(method.init, method)
 
 
@@ -48,9 +49,10 @@ class Riemannian:
     weight_decay: float
     use_expmap: bool
     stochastic: bool
+    mask: Mask
 
     def init(self, params: optax.Params) -> RiemannianState:
-        leaves = describe(params)
+        leaves = describe(params, self.mask)
         values = jax.tree.leaves(params)
         keeps_mu, keeps_nu = self.rule.kept()
         squares = (

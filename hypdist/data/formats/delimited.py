@@ -43,7 +43,7 @@ Cells = tuple[int, list[str]]
 def peek(path: Path, literal: bool = False) -> tuple[list[Line], Iterator[Line]]:
     """A file's first lines that are not blank, and all its lines. It does not wait for a pipe that pauses."""
     piped, lines = path == files.STDIN, files.lines(path, literal)
-    groups = files.as_available(lines, 1000) if piped else ([line] for line in lines)
+    groups = files.as_available(lines, 1000, 0.2) if piped else ([line] for line in lines)
     taken: list[Line] = []
     top: list[Line] = []
     for group in groups:

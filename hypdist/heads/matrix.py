@@ -1,0 +1,52 @@
+"""A plain weight matrix in the place of a head, as tied embeddings need."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from hypdist.errors import UsageError
+from hypdist.heads.base import Head
+from hypdist.heads.euclidean import EuclideanHead
+from hypdist.kernels.blocks import Rows
+from hypdist.kernels.tile import Planes
+from hypdist.sharding.layout import Axes, Layout, mesh_of, pad_rows, spec_of
+from hypdist.sharding.mesh import MODEL
+from hypdist.sharding.table import Embedding
+
+HeadLike = Head | Embedding | nnx.Variable | ArrayLike
+
+
+class MatrixHead(EuclideanHead):
+    """logit = x · z, for a row z of the matrix, which its gradient reaches."""
+
+    class_dims: ClassVar[dict[str, int]] = {"kernel": 0}
+
+    def __init__(self, matrix: Array, classes: int, class_axis: Axes) -> None:
+        Head.__init__(self, matrix.shape[1], classes, class_axis=class_axis)
+        self.kernel = nnx.Param(pad_rows(matrix, Layout.on(mesh_of(matrix), class_axis).class_shards))
+
+    def planes(self, rows: Rows, c: Array) -> Planes:
+        zeros = jnp.zeros_like(rows["kernel"][:, 0])
+        return Planes(zeros, rows["kernel"], zeros + 1, zeros)
+
+
+def as_head(head: HeadLike) -> Head:
+    """A matrix's rows stay split as they are. Auto axes do not show that, so there `model` splits them."""
+    if isinstance(head, Head):
+        return head
+    if isinstance(head, Embedding):
+        return MatrixHead(head.table()["embedding"], head.num_classes, head.class_axis)
+    matrix = head[...] if isinstance(head, nnx.Variable) else head
+    if len(getattr(matrix, "shape", ())) != 2:
+        found = getattr(matrix, "shape", type(matrix).__name__)
+        raise UsageError(f"head must be a hypdist head, or a matrix (classes, dim), not {found}")
+    matrix = jnp.asarray(matrix)
+    noted = isinstance(head, nnx.Variable) and head.get_metadata().get("out_sharding")
+    automatic = MODEL if MODEL in mesh_of(matrix).auto_axes else None
+    noted = noted and noted[0] in mesh_of(matrix).auto_axes and noted[0]
+    return MatrixHead(matrix, len(matrix), spec_of(matrix)[0] or noted or automatic)

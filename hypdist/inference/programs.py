@@ -1,0 +1,99 @@
+"""A model as compiled programs take it, with all that need not be done again for each batch."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.sharding import PartitionSpec as P
+
+from hypdist.data.features import EncoderInput
+from hypdist.encoders.bag import BagEncoder
+from hypdist.heads.prepared import PreparedHead, all_planes
+from hypdist.kernels.tile import Planes
+from hypdist.losses.ranking import ranked
+from hypdist.model.module import Model
+
+_MOST_PREPARED = 2**27
+"""Numbers of a table on each device. A larger one is not held a second time."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """Walking a graph to hash it would take as long as a small query."""
+
+    graph: nnx.GraphDef
+    tree: Any
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.graph, self.tree))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def model(self, arrays: list[Array]) -> Model:
+        return nnx.merge(self.graph, jax.tree.unflatten(self.tree, arrays))
+
+
+class Snapshot:
+    """Of a model's weights."""
+
+    def __init__(self, model: Model) -> None:
+        model.eval()
+        graph, state = nnx.split(model)
+        self.arrays, tree = jax.tree.flatten(state)
+        self.structure, self._model = Structure(graph, tree), model
+        self._variables = [node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)]
+        self._held = self._now()
+
+    def _now(self) -> list[object]:
+        return [self._model.encoder, self._model.head, *(one.get_raw_value() for one in self._variables)]
+
+    @property
+    def is_current(self) -> bool:
+        """The user may set the model's weights at any time."""
+        return all(map(operator.is_, self._held, self._now()))
+
+    @functools.cached_property
+    def planes(self) -> Planes | None:
+        head = self._model.head
+        small = head.padded_classes * head.dim <= _MOST_PREPARED * head.layout().class_shards
+        return _planes(self.structure, self.arrays) if small else None
+
+    @functools.cached_property
+    def embeddings(self) -> np.ndarray | None:
+        """A bag's, if the host has them all. It then sums them, and no program depends on a text's length."""
+        if not isinstance(bag := self._model.encoder, BagEncoder) or jax.process_count() > 1:
+            return None
+        return np.asarray(bag.embedding[...])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _planes(structure: Structure, arrays: list[Array]) -> Planes:
+    model = structure.model(arrays)
+    return jax.lax.with_sharding_constraint(
+        all_planes(model.head, model.c()), model.head.layout().class_spec(0)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def rank_batch(
+    structure: Structure,
+    k: int,
+    probabilities: bool,
+    arrays: list[Array],
+    planes: Planes | None,
+    features: EncoderInput,
+    excluded: Array | None,
+) -> tuple[Array, Array]:
+    model = structure.model(arrays)
+    head = model.head if planes is None else PreparedHead(model.head, planes)
+    x, best = model.lifted(model.embedded(features)).x, model.spec.loss.best if probabilities else ranked
+    return jax.lax.with_sharding_constraint(best(head, x, k, model.c(), excluded), P())
