@@ -18,6 +18,8 @@ Augmentation = Literal["none", "warp", "crop"]
 
 Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "npz", "arrayrecord", "lines"]
 
+Runtime = Literal["onnx", "stablehlo"]
+
 CardName = Literal["h100", "a100"]
 
 RowKind = Literal["text", "sparse", "dense", "image"]

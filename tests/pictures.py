@@ -1,4 +1,4 @@
-"""Small folders of images, in which each class is a bright patch in a place of its own."""
+"""Small folders of images, in which each class is a bright patch of its own place and colour."""
 
 import numpy as np
 from PIL import Image
@@ -9,7 +9,9 @@ CLASSES = ["007", "7", "é a", "top"]
 def pixels(label, seed):
     values = np.random.default_rng(seed).integers(0, 60, (16, 16, 3), np.uint8)
     row, column = divmod(CLASSES.index(label), 2)
-    values[8 * row + 1 : 8 * row + 7, 8 * column + 1 : 8 * column + 7] += 180
+    values[8 * row + 1 : 8 * row + 7, 8 * column + 1 : 8 * column + 7] += np.uint8(
+        [180 * row, 180 * column, 180 - 180 * row * column]
+    )
     return values
 
 

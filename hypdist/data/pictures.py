@@ -62,6 +62,11 @@ class Pictures:
         scaled, sides = round(self.size / self.kept), np.array(image.size)
         whole = np.array([scaled, scaled]) if self.squash else sides * scaled // sides.min()
         corner = (whole - self.size) // 2
+        if self.network and whole.max() <= 8 * scaled:  # In two steps, to round as its training did.
+            left, top = corner.tolist()
+            return image.resize(whole.tolist(), self.resample).crop(
+                (left, top, left + self.size, top + self.size)
+            )
         return self._part(image, corner * sides / whole, self.size * sides / whole)
 
     def _part(self, image: Image, corner: np.ndarray, sides: np.ndarray) -> Image:

@@ -89,7 +89,7 @@ class ResNet(nnx.Module):
         x = jax.nn.relu(self.stem(x, real))
         for stage in self.stages:
             x = stage(x, real)
-        h = self.norm(weights.whole(self.projection)(x.reshape(len(x), -1)), real)
+        h = self.norm(weights.whole(self.projection)(x.reshape(x.shape[0], -1)), real)
         return h / norm(h)
 
 

@@ -58,7 +58,7 @@ class Layer(nnx.Module):
     def attend(self, x: Array, length: int, mask: Array | None) -> Array:
         """x is (rows · length, width), and mask (rows, 1, length, length)."""
         parts = jnp.split(self.query_key_value(x), 3, axis=1)
-        query, key, value = (part.reshape(len(x) // length, length, self.heads, -1) for part in parts)
+        query, key, value = (part.reshape(-1, length, self.heads, x.shape[1] // self.heads) for part in parts)
         return self.mix(jax.nn.dot_product_attention(query, key, value, mask=mask).reshape(x.shape))
 
     def feed_forward(self, x: Array) -> Array:
@@ -118,6 +118,19 @@ class Transformer(nnx.Module):
 
         x = in_parts(states, tuple(map(jnp.asarray, tokens[:3])), parts)[: tokens.ids.size]
         return by_rows(self._pooled(x.astype(jnp.float32), tokens))
+
+    def padded(self, ids: Array, mask: Array) -> Array:
+        """The same for one text a row, whose tokens come first. Any sizes will do, symbolic ones too."""
+        x = self.norm(self.words(ids) + self.positions.embedding[...][jnp.arange(ids.shape[1])])
+        x, real = (
+            through(self.layers, x, mask[:, None, None, :], x.dtype, False).reshape(x.shape),
+            mask[..., None],
+        )
+        if self.pooling == "max":
+            return jnp.max(jnp.where(real, x, -1e30), axis=1)
+        if self.pooling == "cls":
+            return x[:, 0]
+        return jnp.sum(jnp.where(real, x, 0), axis=1) / jnp.maximum(jnp.sum(real.astype(x.dtype), axis=1), 1)
 
     def _pooled(self, x: Array, tokens: Tokens) -> Array:
         owners, lengths = jnp.ravel(tokens.owners), jnp.asarray(tokens.lengths)[:, None]

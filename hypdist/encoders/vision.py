@@ -61,10 +61,10 @@ class VisionTransformer(nnx.Module):
                 (by_rows(values) / 255 - jnp.array(self.mean)) / jnp.array(self.deviation),
                 values.shape[1] // self.patch,
             )
-            x = x.reshape(len(x), grid, self.patch, grid, self.patch, 3).transpose(0, 1, 3, 5, 2, 4)
-            x = whole(self.patches)(x.reshape(len(x), grid * grid, -1))
+            x = x.reshape(x.shape[0], grid, self.patch, grid, self.patch, 3).transpose(0, 1, 3, 5, 2, 4)
+            x = whole(self.patches)(x.reshape(x.shape[0], grid * grid, -1))
             x = jnp.pad(x, [(0, 0), (1, 0), (0, 0)]) + whole(self.positions[...])
             return through(self.layers, x, None, dtype, remat).reshape(x.shape)[:, 0].astype(jnp.float32)
 
-        x = in_parts(first_states, (jnp.asarray(pixels.values),), parts)[: len(pixels.values)]
+        x = in_parts(first_states, (jnp.asarray(pixels.values),), parts)[: pixels.values.shape[0]]
         return by_rows(whole(self.norm)(x))

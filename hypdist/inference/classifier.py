@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.choices import FALSE_ACCEPTS
+from hypdist.choices import FALSE_ACCEPTS, Runtime
 from hypdist.data import class_texts, values
 from hypdist.data.batches import Dataset
 from hypdist.data.exclusions import Pairs
@@ -118,10 +118,18 @@ class Classifier:
         with peers.together():
             self._ranker = self._ranker.with_classes(class_texts.checked(texts.items(), "add_classes"))
 
-    def export(self, out: Path | str) -> None:
-        """Writes the model into a new or empty folder, which `load` opens without Orbax."""
-        with peers.together(), jax.set_mesh(self._ranker.mesh):
-            exports.write(out, self._ranker.record, self.model)
+    def export(self, out: Path | str, *, to: Runtime | None = None, top_k: int = 5) -> None:
+        """Writes the model into a new or empty folder, which `load` opens without Orbax.
+
+        With `to`, "onnx" or "stablehlo", it writes a program for that runtime, which gives the `top_k` best.
+        """
+        with peers.together():
+            if to is not None:
+                from hypdist.inference.portable import export
+
+                return export(self._ranker, out, to, top_k)
+            with jax.set_mesh(self._ranker.mesh):
+                exports.write(out, self._ranker.record, self.model)
 
 
 def load(

@@ -35,6 +35,8 @@ def embedded(ranker: Ranker, dataset: Dataset, tangent: bool) -> Iterator[np.nda
 def _embed(structure: Structure, tangent: bool, arrays: list[Array], features: EncoderInput) -> Array:
     model = structure.model(arrays)
     head, (x, radius, _) = model.head, model.lifted(h := model.embedded(features))
-    if isinstance(head, HyperbolicHead):
-        x = radius[:, None] * h / norm(h) if tangent else head.manifold.expmap_0(x, model.c())
+    if tangent:
+        x = radius[:, None] * h / norm(h)
+    elif isinstance(head, HyperbolicHead):
+        x = head.manifold.expmap_0(x, model.c())
     return jax.lax.with_sharding_constraint(x / norm(x) if isinstance(head, CosineHead) else x, P())

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from hypdist.choices import Runtime
 from hypdist.data.cache import Cache, digest
 from hypdist.data.corpus import stored_names
 from hypdist.encoders.own import OwnCode
@@ -72,14 +74,22 @@ def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoin
         )
     with jax.set_mesh(mesh):
         blueprint = Blueprint(record.new_model, mesh, own.encoder)
-        state = exports.read(folder, blueprint) if exported else _restore(folder, blueprint, checkpoint)
+        if exported:
+            state = exports.read(folder, blueprint)
+        else:
+            step, state = _restore(folder, blueprint, checkpoint)
+            record = dataclasses.replace(record, scores=on_leader(lambda: folder.validation(step)))
     return Ranker(blueprint.model(state), record, record.inputs(own.featurize, Cache()), mesh)
 
 
-def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) -> nnx.State:
+def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) -> tuple[int, nnx.State]:
     from hypdist.runs import checkpoints  # An export opens without Orbax.
 
     steps, best = on_leader(lambda: (folder.steps(), checkpoint == "best" and folder.best_step()))
+    if not steps and any((folder.path / f"model.{kind}").exists() for kind in get_args(Runtime)):
+        raise UsageError(
+            f"{folder.path} is an export for another runtime; open its run, or export it without --to"
+        )
     if not steps:
         raise UsageError(f"{folder.path} has no checkpoint yet; repeat its train command")
     step = steps[-1] if checkpoint == "latest" else best or checkpoint
@@ -88,7 +98,7 @@ def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) ->
             f"{folder.path} has no checkpoint {checkpoint!r}; choose latest, best or one of {steps}"
         )
     try:
-        return checkpoints.restore(folder, int(step), blueprint)
+        return int(step), checkpoints.restore(folder, int(step), blueprint)
     except checkpoints.DamagedError as error:
         others = [other for other in steps if other != step]
         raise UsageError(f"{error}" + (f"; try --checkpoint {others[-1]}" if others else "")) from None

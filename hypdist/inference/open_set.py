@@ -13,7 +13,7 @@ from hypdist.choices import FALSE_ACCEPTS
 from hypdist.data.batches import Dataset
 from hypdist.data.corpus import Names
 from hypdist.errors import UsageError
-from hypdist.heads.hyperbolic import HyperbolicHead
+from hypdist.heads.euclidean import EuclideanHead
 from hypdist.inference.embedding import embedded
 from hypdist.inference.metrics import RANKS
 from hypdist.inference.ranker import Ranker
@@ -40,7 +40,7 @@ def evaluate(
         raise UsageError("no row to evaluate on has a label")
     starts = np.cumsum([0, *map(len, labels)])
     marks = scipy.sparse.csr_array((np.ones(starts[-1], bool), np.concatenate(labels), starts))
-    c = float(np.asarray(ranker.model.c())) if isinstance(ranker.model.head, HyperbolicHead) else 0
+    c = 0 if isinstance(ranker.model.head, EuclideanHead) else float(np.asarray(ranker.model.c()))
     return Gallery(np.concatenate(vectors).astype(np.float64), marks, c).scores(far) | {
         "examples": len(labels),
         "unlabelled": unlabelled,

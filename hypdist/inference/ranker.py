@@ -73,11 +73,9 @@ class Ranker:
 
     def rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
         """Each batch's rows, scores and class ids."""
-        calls = self._calls(dataset, max(k, *RANKS), probabilities)
+        started = itertools.starmap(self._started, self._calls(dataset, max(k, *RANKS), probabilities))
         # The host makes a batch, and hands out another's results, while the devices work.
-        for (rows, found), _ in itertools.pairwise(
-            itertools.chain(itertools.starmap(self._started, calls), [((), ())])
-        ):
+        for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0), ())])):
             scores, ids = (np.asarray(one)[: len(rows), :k] for one in found)
             if probabilities and not (finite := np.isfinite(scores).all(axis=1)).all():
                 raise UsageError(
@@ -100,7 +98,7 @@ class Ranker:
             )
         if self.inputs.raw or isinstance(self.record.featurizer, Columns | Pictures):
             raise UsageError("this model does not take texts, and so cannot place a class by its text")
-        record = dataclasses.replace(self.record, classes=old.with_texts(texts))
+        record = dataclasses.replace(self.record, classes=old.with_texts(texts), scores=None)
         features = self.inputs.features(Corpus.of([Row([], text) for text in texts.values()], "the classes"))
         with jax.set_mesh(self.mesh):
             model, ids = grown(self.model, len(record.classes)), record.classes.ids(labels)
@@ -120,7 +118,7 @@ class Ranker:
     def _calls(
         self, dataset: Dataset, k: int, probabilities: bool
     ) -> Iterator[tuple[np.ndarray, tuple[Any, ...]]]:
-        """Each batch's rows, and its arguments for `rank_batch`. Only a prediction's model is here to stay."""
+        """Each batch's rows, and its arguments for `rank_batch`. Only predicting prepares the model."""
         model, k = self.snapshot, min(k, len(self.record.classes.labels))
         with jax.set_mesh(self.mesh):
             planes = model.planes if probabilities else None

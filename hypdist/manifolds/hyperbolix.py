@@ -21,8 +21,8 @@ def as_ours(manifold: Any) -> Any:
         return manifold
     if names[0] not in _OURS:
         raise UsageError(
-            f"hypdist has no {names[0]} manifold, only {', '.join(_OURS)}; give its parameters to hyperbolix's "
-            "own optimizer, with optax.multi_transform"
+            f"hypdist has no {names[0]} manifold, only {', '.join(_OURS)}; give its parameters to "
+            "hyperbolix's own optimizer, with optax.multi_transform"
         )
     return _OURS[names[0]](getattr(manifold, "dtype", "float32"), c=float(getattr(manifold, "c", 0) or 1))
 

@@ -22,7 +22,7 @@ MAX_RADIUS = 40.0
 def dot(u: Array, v: Array) -> Array:
     """u · v, keeping a last axis of length 1."""
     products = u * v
-    if 1 < (width := products.shape[-1]) <= 3:  # XLA fuses additions, where each sum would be a loop apart.
+    if (width := products.shape[-1]) in (2, 3):  # XLA fuses additions, where each sum would be a loop apart.
         return functools.reduce(jnp.add, jnp.split(products, width, axis=-1))
     return jnp.sum(products, axis=-1, keepdims=True)
 

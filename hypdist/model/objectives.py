@@ -63,6 +63,10 @@ class LossSpec(Part):
         """The probabilities and the ids of each row's k best classes."""
         raise NotImplementedError
 
+    def probabilities(self, head: Head, some: Array, logits: Array) -> Array:
+        """Those of `best`, for `some` of a head's dense `logits`, the greatest first."""
+        raise NotImplementedError
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxSpec(LossSpec):
@@ -102,6 +106,10 @@ class SoftmaxSpec(LossSpec):
         logarithms, ids = ranked(head, x, k, c, exclude, self.logit_scale, normalize=True)
         return jnp.exp(logarithms), ids
 
+    def probabilities(self, head: Head, some: Array, logits: Array) -> Array:
+        shares, whole = (jnp.exp(self.logit_scale * (one - some[:, :1])) for one in (some, logits))
+        return shares / jnp.sum(whole, axis=1, keepdims=True)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BinarySpec(LossSpec):
@@ -131,3 +139,6 @@ class BinarySpec(LossSpec):
     def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
         logits, ids = ranked(head, x, k, c, exclude, self.logit_scale)
         return jax.nn.sigmoid(logits + self.logit_bias(head)), ids
+
+    def probabilities(self, head: Head, some: Array, logits: Array) -> Array:
+        return jax.nn.sigmoid(self.logit_scale * some + self.logit_bias(head))

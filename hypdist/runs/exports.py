@@ -6,7 +6,9 @@ import contextlib
 import hashlib
 import shutil
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,6 +19,7 @@ from flax import nnx
 from hypdist.errors import UsageError
 from hypdist.model.blueprint import Blueprint, arrays_of
 from hypdist.model.module import Model
+from hypdist.runs.cards import card
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import is_vacant, place, staged
 from hypdist.runs.record import Record
@@ -24,27 +27,50 @@ from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.sharding.table import unpadded
 
 
-def write(out: Path | str, record: Record, model: Model) -> None:
-    target = place(out)
+@contextlib.contextmanager
+def _new_folder(target: Any, record: Record, usage: str) -> Iterator[Path]:
+    """What is written into it appears at `target` all at once, with a card and checksums."""
+    try:
+        with staged(target, last="config.json") as scratch:  # Without that file it is no export.
+            yield (folder := Path(scratch))
+            (folder / "README.md").write_text(card(record, usage), "utf-8", "backslashreplace")
+            files = sorted(folder.iterdir())
+            for path in files:  # safetensors makes its files private.
+                shutil.copymode(folder / "README.md", path)
+            (folder / "SHA256SUMS").write_text("".join(f"{_checksum(path)}  {path.name}\n" for path in files))
+            require_vacant(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"cannot write {target}: {error}") from None
 
-    def require_vacant() -> None:
-        if not is_vacant(target):
-            raise UsageError(f"{target} exists already; export into a new or empty folder")
+
+def require_vacant(out: Path | str) -> None:
+    if not is_vacant(target := place(out)):
+        raise UsageError(f"{target} exists already; export into a new or empty folder")
+
+
+def write(out: Path | str, record: Record, model: Model) -> None:
+    def write_files() -> None:
+        with _new_folder(
+            place(out), record, "`hypdist predict` and `hypdist.load` open this folder."
+        ) as scratch:
+            folder = RunFolder(scratch)
+            arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
+            safetensors.numpy.save_file(arrays, folder.weights)
+            folder.write(record, checksum=_checksum(Path(folder.weights)))
+
+    on_leader(lambda: require_vacant(out))
+    weights = unpadded(model, arrays_of(nnx.state(model)), keep=is_leader())
+    on_leader(write_files)
+
+
+def write_program(out: Path | str, record: Record, usage: str, write: Callable[[Path], None]) -> None:
+    """With the JSON files that a server needs."""
 
     def write_files() -> None:
-        try:
-            with staged(target, last="config.json") as scratch:  # Without that file it is no export.
-                folder = RunFolder(scratch)
-                arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
-                safetensors.numpy.save_file(arrays, folder.weights)
-                folder.write(record, checksum=_checksum(Path(folder.weights)))
-                shutil.copymode(folder.path / "config.json", folder.weights)  # It is made private.
-                require_vacant()
-        except (OSError, safetensors.SafetensorError) as error:
-            raise UsageError(f"cannot write {target}: {error}") from None
+        with _new_folder(place(out), record, usage) as scratch:
+            write(scratch)
+            RunFolder(scratch).write(record)
 
-    on_leader(require_vacant)
-    weights = unpadded(model, arrays_of(nnx.state(model)), keep=is_leader())
     on_leader(write_files)
 
 

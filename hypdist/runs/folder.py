@@ -155,7 +155,14 @@ class RunFolder:
             edges and Hierarchy.of(edges).direct(),
         )
         return Record(
-            spec, classes, featurizer, hierarchy, origin, header.get("backend"), header.get("stopped")
+            spec,
+            classes,
+            featurizer,
+            hierarchy,
+            origin,
+            header.get("backend"),
+            header.get("stopped"),
+            header.get("scores"),
         )
 
     def write(self, record: Record, repeat: str | None = None, checksum: str | None = None) -> None:
@@ -168,8 +175,8 @@ class RunFolder:
             "backend": record.backend,
             "stopped": record.stopped,
             "class_texts": classes.texts is not None,
-            "versions": {"hypdist": __version__} | versions(),
-        } | ({"weights_sha256": checksum} if checksum else {})
+            "versions": versions(),
+        } | ({"weights_sha256": checksum, "scores": record.scores} if checksum else {})
         files: dict[str, Json] = {
             "config": header,
             "labels": stored_names(classes.labels),
@@ -207,7 +214,7 @@ class RunFolder:
 
 
 def versions() -> dict[str, str]:
-    versions = {}
+    versions = {"hypdist": __version__}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)

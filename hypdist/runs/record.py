@@ -44,6 +44,8 @@ class Record:
     """What "auto" chose: its `implementation`, for a `device` kind and a version of `jax`."""
     stopped: int | None = None
     """The best step, where the run ran out of patience."""
+    scores: dict[str, float] | None = None
+    """Of the weights that were opened with it, on the run's validation rows."""
 
     @property
     def last_step(self) -> int:

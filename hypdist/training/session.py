@@ -60,12 +60,16 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         def ranker(state: nnx.State) -> Ranker:
             return Ranker(blueprint.model(state), record, job.inputs, mesh)
 
+        def scored(done: Ranker) -> Ranker:
+            scores = on_leader(lambda: folder.validation(record.last_step))
+            return dataclasses.replace(done, record=dataclasses.replace(record, scores=scores))
+
         if record.last_step in on_leader(folder.steps):
             with contextlib.suppress(checkpoints.DamagedError):
                 finished = ranker(checkpoints.restore(folder, record.last_step, blueprint))
                 say(f"{folder.path} has finished its {record.last_step} steps")
                 revisit(job, finished, validation, claim)
-                return finished
+                return scored(finished)
         require_shared(folder, on_leader(claim))
         from_each(None)
         ahead.compile(step)
@@ -101,7 +105,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
             if finding := health.verdict(record, lines, valid):
                 warn(finding)
         say(f"finished {record.last_step} steps; the run is in {folder.path}")
-        return ranker(state)
+        return scored(ranker(state))
 
 
 def _summary(job: Job, data: Source, blueprint: Blueprint) -> str:

@@ -31,7 +31,7 @@ def test_pixels_and_embeddings_are_those_of_transformers(name, size):
     if size is None:
         processor = peer.ViTImageProcessorPil if "vit" in name else peer.BitImageProcessorPil
         gaps = np.abs(given - processor.from_pretrained(name)(images, return_tensors="np").pixel_values)
-        assert gaps.max() < 2.1 / 255 / deviation.min() and gaps.mean() < 1e-4
+        assert gaps.max() < 1e-5
     with torch.no_grad():
         theirs = peer.AutoModel.from_pretrained(name)(torch.from_numpy(given)).last_hidden_state[:, 0]
     np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)

@@ -80,10 +80,12 @@ def test_a_margin_is_the_dense_one_in_value_and_gradient(name, kind, mesh, sampl
 
 @pytest.mark.slow
 def test_a_fused_step_takes_the_margin_and_a_point_on_its_class_has_a_finite_gradient():
-    x, options = np.float32([ROWS[10], -ROWS[0], *X[2:]]), {"margin": MARGIN, "margin_kind": "angular"}
+    x, options = np.float32(X), {"margin": MARGIN, "margin_kind": "angular"}
     head = new_head("cosine", 3, 11)
     head.set_weights({"kernel": ROWS})
-    gradient = jax.grad(lambda head: hypdist.cross_entropy(head, x, LABELS, **options).sum() / 5)(head)
+    slope = jax.jit(jax.grad(lambda head, x: hypdist.cross_entropy(head, x, LABELS, **options).sum() / 5))
+    assert np.isfinite(slope(head, np.float32([ROWS[10], -ROWS[0], *np.zeros((4, 3))])).kernel[...]).all()
+    gradient = slope(head, x)
     optimizer = nnx.Optimizer(head, hypdist.riemannian_sgd(1.0), wrt=nnx.Param)
     nnx.jit(
         lambda head, optimizer: hypdist.fused_step(head, optimizer, head, lambda _: x, LABELS, **options)

@@ -1,0 +1,32 @@
+"""An export's model card."""
+
+from __future__ import annotations
+
+import json
+
+from hypdist.choices import Json
+from hypdist.runs.folder import versions
+from hypdist.runs.record import Record
+
+
+def card(record: Record, usage: str) -> str:
+    """In Markdown. What users wrote, such as a model's name, stands only in blocks of JSON."""
+
+    def block(content: Json) -> str:
+        return "\n".join(
+            f"    {line}" for line in json.dumps(content, indent=1, ensure_ascii=False).split("\n")
+        )
+
+    model, classes = record.spec.model, record.classes
+    data = {"digest": record.spec.data.digest, "rows": classes.rows or None, "classes": len(classes)}
+    sections = {
+        "Use": usage + " `sha256sum -c SHA256SUMS` checks the files.",
+        "Training data": block(data),
+        "Metrics": "On the run's validation rows, for these weights.\n\n" + block(record.scores)
+        if record.scores
+        else "These weights and classes were not evaluated in training.",
+        "Settings": block(record.spec.sections()),
+        "Versions": block(versions()),
+    }
+    title = f"# A hypdist classifier\n\nIt has the {model.names['encoder']} encoder and the {model.names['head']} head.\n"
+    return title + "".join(f"\n## {name}\n\n{text}\n" for name, text in sections.items())
