@@ -1,6 +1,7 @@
 """A language model in nnx, with tied embeddings, a z-loss, ignored targets and a decay mask."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -31,8 +32,8 @@ def step(model: Model, optimizer: nnx.Optimizer, tokens: jax.Array, targets: jax
     return loss
 
 
-tokens = np.arange(24).reshape(4, 6)
-targets = np.where(np.arange(6) < 5, tokens + 1, -100)
+tokens = jnp.arange(24).reshape(4, 6)
+targets = jnp.where(jnp.arange(6) < 5, tokens + 1, -100)
 with jax.set_mesh(hypdist.make_mesh()):
     model = Model(nnx.Rngs(0))
     rule = hypdist.riemannian_adam(
@@ -41,5 +42,5 @@ with jax.set_mesh(hypdist.make_mesh()):
     optimizer = nnx.Optimizer(model, rule, wrt=nnx.Param)
     for _ in range(40):
         loss = float(step(model, optimizer, tokens, targets))
-    _, following = hypdist.top_k(model.words, model(jax.numpy.asarray(tokens)), 1)
-print(f"loss {loss:.3f}; after {tokens[0, :5]} come {np.asarray(following)[0, :5, 0]}")
+    following = np.asarray(hypdist.top_k(model.words, model(tokens), 1)[1])
+print(f"loss {loss:.3f}; after {tokens[0, :5]} come {following[0, :5, 0]}")

@@ -114,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             ),
         }
         if args.earlier:
-            pairs = {"ours": (ROOT, export), "theirs": args.earlier}
+            pairs = {"ours": (ROOT, export), "theirs": (args.earlier[0], args.earlier[1])}
             calls = {name: functools.partial(command, *pair, folder / "one") for name, pair in pairs.items()}
             rows["The whole command on one line, beside the earlier checkout's"] = medians(calls, 5)
     table = ([name, f"{a * 1e3:,.2f}", f"{b * 1e3:,.2f}", f"{a / b:.2f}"] for name, (a, b) in rows.items())

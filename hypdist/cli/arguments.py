@@ -11,7 +11,7 @@ import tyro
 
 from hypdist.cli.startup import start
 from hypdist.config.settings import Placement, values_of
-from hypdist.data.rows import ReadingOptions
+from hypdist.data.rows import Reading, ReadingOptions
 
 if TYPE_CHECKING:
     from hypdist.data.batches import Dataset
@@ -70,26 +70,18 @@ class Scoring(ReadingOptions, Trained):
     cache: Path | None = None
     """Where compiled programs are kept, and where several processes keep the prepared file."""
 
-    def datasets(
-        self, ranker: Ranker, *, labelled: bool, keep_blank: bool = False, id_column: str | None = None
-    ) -> Iterator[Dataset]:
-        """The file, read with the run's column options where none are given."""
-        from hypdist.data.cache import Cache
-
-        trained = ranker.record.origin.reading
+    def reading(self, trained: Reading, labelled: bool) -> Reading:
+        """With the run's column options where none are given."""
         given = {name: value for name, value in values_of(ReadingOptions, self).items() if value is not None}
         given.setdefault("format", None)
-        reading = dataclasses.replace(
-            trained,
-            **given,
-            literal=labelled and trained.literal,
-            inherited=self.text_column is None,
-            keep_blank=keep_blank,
-            id_column=id_column,
-        )
-        return dataclasses.replace(ranker.inputs, cache=Cache(self.cache)).of_file(
-            self.file, reading, labelled
-        )
+        literal = labelled and trained.literal
+        return dataclasses.replace(trained, **given, literal=literal, inherited=self.text_column is None)
+
+    def datasets(self, ranker: Ranker, *, labelled: bool) -> Iterator[Dataset]:
+        from hypdist.data.cache import Cache
+
+        inputs = dataclasses.replace(ranker.inputs, cache=Cache(self.cache))
+        return inputs.of_file(self.file, self.reading(ranker.record.origin.reading, labelled), labelled)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -99,5 +91,7 @@ class Answering(Scoring):
     id_column: str | None = None
     """A column to carry through to the answers. An image's id is otherwise its path."""
 
-    def questions(self, ranker: Ranker) -> Iterator[Dataset]:
-        return self.datasets(ranker, labelled=False, keep_blank=self.keep_blank, id_column=self.id_column)
+    def reading(self, trained: Reading, labelled: bool) -> Reading:
+        return dataclasses.replace(
+            super().reading(trained, labelled), keep_blank=self.keep_blank, id_column=self.id_column
+        )

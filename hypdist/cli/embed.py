@@ -46,7 +46,7 @@ class Embed(Answering):
         ranker = self.load()
         parts: list[np.ndarray] = []
         ids: list[Json] = []
-        for dataset in self.questions(ranker):
+        for dataset in self.datasets(ranker, labelled=False):
             parts += embedded(ranker, dataset, self.tangent)
             ids += dataset.ids or ()
         if not parts:

@@ -43,9 +43,7 @@ def reserve_standard_output() -> None:
 
 def write_result(text: str) -> None:
     """A line of standard output, from the leader alone, and in UTF-8 under any locale."""
-    from hypdist.sharding.peers import is_leader
-
-    if is_leader():
+    if not (peers := sys.modules.get("hypdist.sharding.peers")) or peers.is_leader():
         try:
             sys.stdout.buffer.write(f"{text}\n".encode())
             sys.stdout.buffer.flush()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,9 +16,15 @@ from hypdist.folders import require_disk
 @contextlib.contextmanager
 def joined(placement: Placement) -> Iterator[None]:
     """With the other processes, which must run the same command, and which fail when this one does."""
+    several = placement.coordinator or placement.cluster
+    if not (several or "jax" in sys.modules):  # A command that is on its own may never need JAX.
+        placement.join()
+        yield
+        return
+
     from hypdist.sharding import peers
 
-    if placement.coordinator or placement.cluster:
+    if several:
         reserve_standard_output()
     placement.join()
     with peers.together():

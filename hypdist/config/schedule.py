@@ -91,6 +91,7 @@ def from_scratch(data: Statistics, model: ModelSpec, optimizer: Optimizer) -> Va
         "batch_size": 32 * round(_between(data.rows, {1000: 32, 10_000: 128, 200_000: 128, 10**6: 512}) / 32),
         "learning_rate": _rounded(factor * 0.1 / model.head.dim**0.5),
         "encoder_rate": _rounded(factor * 3e-3),
+        "margin": 0.3,
     }
 
 

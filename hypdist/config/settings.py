@@ -75,8 +75,6 @@ class Placement:
 
     def join(self) -> None:
         """Joins the other processes, if there are any. Call it before any JAX operation."""
-        from hypdist.sharding import processes
-
         require_positive(peer_timeout=self.peer_timeout, num_processes=self.num_processes)
         require_choice("cluster", self.cluster, (None, *get_args(Cluster)))
         by_hand = self.coordinator, self.num_processes, self.process_id
@@ -85,6 +83,8 @@ class Placement:
         if self.coordinator is not None and not re.fullmatch(r".+:\d+", self.coordinator):
             raise UsageError(f"coordinator must look like HOST:PORT, not {self.coordinator!r}")
         if self.cluster or self.coordinator:
+            from hypdist.sharding import processes
+
             processes.start(*by_hand, self.cluster, self.peer_timeout)
 
     def make_mesh(self) -> Mesh:
@@ -177,10 +177,12 @@ class Settings(Placement, Architecture):
 
     loss: LossName = "softmax"
     """binary scores each class on its own, with a sigmoid."""
-    margin: float = adaptive(0.0)
+    margin: Annotated[float, tyro.conf.arg(help_behavior_hint="(default: 0.3 with resnet, else 0)")] = (
+        adaptive(0.0)
+    )
     """A handicap on the logit of a row's own class, in training."""
-    margin_kind: MarginKind = "additive"
-    """additive is on the cosine (CosFace) or the distance, and angular on the angle (ArcFace)."""
+    margin_kind: MarginKind = "angular"
+    """angular is on the angle (ArcFace), and additive on the cosine (CosFace) or the distance."""
     exclude_own_class: bool = False
     """A row leaves out any class whose text is its own, in training and afterwards."""
     epochs: int | None = None

@@ -105,12 +105,8 @@ class Summed:
         return self
 
     def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Totals:
-        sums, (weights, starts) = (
-            np.zeros((size, self.embeddings.shape[1]), np.float32),
-            vars(self.bags.weights).values(),
-        )
-        for total, start, stop in zip(sums, starts[rows].tolist(), starts[rows + 1].tolist(), strict=False):
-            np.dot(weights[start:stop], self.embeddings.take(self.bags.ids[start:stop], axis=0), out=total)
+        sums = np.zeros((size, self.embeddings.shape[1]), np.float32)
+        sums[: len(rows)] = self.bags.weights.sums(self.bags.ids, self.embeddings, rows)
         return Totals(sums)
 
 

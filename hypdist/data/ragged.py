@@ -52,6 +52,15 @@ class Ragged:
         starts = self.starts[start : stop + 1]
         return Ragged(self.values[starts[0] : starts[-1]], starts - starts[0])
 
+    def sums(self, ids: np.ndarray, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """For each of these rows, Σ value · table[id], where `ids` lie beside the values."""
+        sums = np.empty((len(rows), table.shape[1]), table.dtype)
+        for total, start, stop in zip(
+            sums, self.starts[rows].tolist(), self.starts[rows + 1].tolist(), strict=True
+        ):
+            np.dot(self.values[start:stop], table.take(ids[start:stop], axis=0), out=total)
+        return sums
+
     def normalized(self) -> Ragged:
         """In float32, with each row of length 1 or 0."""
         counts = self.lengths()

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hypdist.cores import on_all_cores
-from hypdist.data.cache import Append, Cache, Piece
-from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 
 CHARACTERS = "#"
@@ -35,7 +33,6 @@ _UNSPACED_RUN = 3
 _GAP, _LETTER, _MARK, _SYLLABLE, _SYMBOL, _DASH = range(6)
 
 _TEXT = pa.large_string()
-_PARTS = ("offsets", "text", "ids", "starts")
 
 
 class Found(NamedTuple):
@@ -45,6 +42,16 @@ class Found(NamedTuple):
     """Each term once, in order."""
     rows: Ragged
     """For each text: the positions of its terms, once each and in order."""
+
+    def weighted(self, known: Mapping[str, int], idf: np.ndarray) -> tuple[Ragged, np.ndarray]:
+        """Each row's weights, which have length 1, and their features' ids in order."""
+        terms = self.terms.to_numpy(zero_copy_only=False).tolist()
+        # Both lists of terms are sorted, so the ids stay in order.
+        lookup = np.fromiter(map(known.get, terms, itertools.repeat(-1)), np.int32, len(terms))
+        ids, starts = lookup.take(self.rows.values), self.rows.starts
+        if len(unknown := np.flatnonzero(ids < 0)):
+            ids, starts = ids[ids >= 0], starts - np.searchsorted(unknown, starts)
+        return Ragged(idf.take(ids), starts).normalized(), ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +141,7 @@ class Analyzer:
         rows = np.searchsorted(np.cumsum([len(text) + 1 for text in lowered]), starts, side="right")
         text = np.frombuffer(codes.tobytes().decode("utf-32-le").encode(), np.uint8)
         offsets = edges if len(text) == len(codes) else _character_starts(text)[edges]
-        words = _strings(np.append(offsets, len(text)), text).take(chosen)
+        words = strings_of(np.append(offsets, len(text)), text).take(chosen)
         return words, rows.astype(np.int32), kinds[starts], kinds[starts - 1] != _GAP
 
 
@@ -166,7 +173,7 @@ def _pieces(words: pa.Array, most: int) -> Ragged:
     marked = _joined("<", words, ">")
     lengths = pc.utf8_length(marked).to_numpy()
     text = np.frombuffer(marked.buffers()[2], np.uint8, pc.sum(pc.binary_length(marked)).as_py())
-    characters = _strings(np.append(_character_starts(text), len(text)), text)
+    characters = strings_of(np.append(_character_starts(text), len(text)), text)
     runs, parts = zip(*_runs(characters, np.repeat(np.arange(len(words)), lengths), most, ""), strict=True)
     owners = np.concatenate(parts)
     return Ragged.from_lengths(
@@ -174,39 +181,7 @@ def _pieces(words: pa.Array, most: int) -> Ragged:
     )
 
 
-def terms_of(cache: Cache, corpus: Corpus, analyze: Analyzer) -> Iterator[Found]:
-    """Chunk by chunk. They go in the cache, so that counting them and making features share one analysis."""
-
-    def found(chunks: Iterable[Corpus]) -> Iterator[Found]:
-        return on_all_cores(lambda chunk: analyze(chunk.texts()), chunks)
-
-    if corpus.key is None:
-        yield from found(corpus.chunks("finding terms"))
-        return
-
-    def pieces() -> Iterator[Piece]:
-        for turn, (terms, rows) in enumerate(found(cache.turns(corpus.chunks("finding terms")))):
-            _, offsets, text = (np.frombuffer(buffer or b"", np.uint8) for buffer in terms.buffers())
-            offsets = offsets[: 8 * (len(terms) + 1)].view(np.int64)
-            parts = offsets, text[: offsets[-1]], rows.values, rows.starts
-            yield Piece(turn, dict(zip(_PARTS, parts, strict=True)))
-
-    def build(append: Append, pieces: Iterable[Piece]) -> list[list[int]]:
-        sizes = []
-        for piece in pieces:
-            append(**piece.arrays)
-            sizes.append([len(piece.arrays[name]) for name in _PARTS])
-        return sizes
-
-    key = ["terms", corpus.key, dataclasses.astuple(analyze)]
-    arrays, sizes = cache.get(key, corpus.digest, build, pieces())
-    for stops, lengths in zip(np.cumsum(sizes, axis=0), sizes, strict=True):
-        spans = zip(_PARTS, stops, lengths, strict=True)
-        offsets, text, ids, starts = (arrays[name][stop - length : stop] for name, stop, length in spans)
-        yield Found(_strings(offsets, text), Ragged(ids, starts))
-
-
-def _strings(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
+def strings_of(offsets: np.ndarray, text: np.ndarray) -> pa.Array:
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
 
 

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 
 from hypdist.cores import on_all_cores
 from hypdist.data.cache import Cache
+from hypdist.data.cached_terms import terms_of
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
-from hypdist.data.terms import CHARACTERS, UNSPACED, Analyzer, Found, numbered, terms_of
+from hypdist.data.terms import CHARACTERS, UNSPACED, Analyzer, Found, numbered
 from hypdist.errors import UsageError
 
 _CHARACTER_WEIGHT = 0.5
@@ -120,7 +121,6 @@ class Vocabulary:
         return Analyzer(self.ngrams, self.char_ngrams, self.opening_words, self.marks, self.symbols)
 
     def encode(self, chunk: Corpus) -> tuple[Ragged, np.ndarray]:
-        """Each row's weights, which have length 1, and their features' ids in order."""
         return self._weighted(self._analyzer(chunk)(chunk.texts()))
 
     def encode_cached(self, cache: Cache, corpus: Corpus) -> Iterator[tuple[Ragged, np.ndarray]]:
@@ -128,10 +128,4 @@ class Vocabulary:
         return on_all_cores(self._weighted, cache.turns(terms_of(cache, corpus, self._analyzer(corpus))))
 
     def _weighted(self, found: Found) -> tuple[Ragged, np.ndarray]:
-        (known, idf), terms = self._tools, found.terms.to_numpy(zero_copy_only=False).tolist()
-        # Both lists of terms are sorted, so the ids stay in order.
-        lookup = np.fromiter(map(known.get, terms, itertools.repeat(-1)), np.int32, len(terms))
-        ids, starts = lookup.take(found.rows.values), found.rows.starts
-        if len(unknown := np.flatnonzero(ids < 0)):
-            ids, starts = ids[ids >= 0], starts - np.searchsorted(unknown, starts)
-        return Ragged(idf.take(ids), starts).normalized(), ids
+        return found.weighted(*self._tools)

@@ -121,7 +121,7 @@ class Transformer(nnx.Module):
 
     def padded(self, ids: Array, mask: Array) -> Array:
         """The same for one text a row, whose tokens come first. Any sizes will do, symbolic ones too."""
-        x = self.norm(self.words(ids) + self.positions.embedding[...][jnp.arange(ids.shape[1])])
+        x = self.norm(self.words(ids) + self.positions(jnp.cumsum(mask.astype(jnp.int32), axis=1) - mask))
         x, real = (
             through(self.layers, x, mask[:, None, None, :], x.dtype, False).reshape(x.shape),
             mask[..., None],

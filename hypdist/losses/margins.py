@@ -20,7 +20,7 @@ from hypdist.manifolds.vectors import norm
 @dataclasses.dataclass(frozen=True)
 class Margin:
     size: float = 0.0
-    kind: MarginKind = "additive"
+    kind: MarginKind = "angular"
 
     def __post_init__(self) -> None:
         require_choice("margin_kind", self.kind, get_args(MarginKind))

@@ -33,7 +33,7 @@ def cross_entropy(
     sample: Sample | None = None,
     label_smoothing: float = 0.0,
     margin: float = 0.0,
-    margin_kind: MarginKind = "additive",
+    margin_kind: MarginKind = "angular",
     logit_scale: ArrayLike = 1.0,
     batch_axes: Axes = None,
     precision: Precision = "highest",
@@ -116,7 +116,7 @@ def softmax_call(
     sample: Sample | None = None,
     label_smoothing: float = 0.0,
     margin: float = 0.0,
-    margin_kind: MarginKind = "additive",
+    margin_kind: MarginKind = "angular",
     logit_scale: ArrayLike = 1.0,
     **options: Unpack[Options],
 ) -> Call:

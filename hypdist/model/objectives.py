@@ -73,7 +73,7 @@ class SoftmaxSpec(LossSpec):
     negatives: int | None = None
     label_smoothing: float = 0.0
     margin: float = 0.0
-    margin_kind: MarginKind = "additive"
+    margin_kind: MarginKind = "angular"
 
     def __post_init__(self) -> None:
         Margin(self.margin, self.margin_kind)
@@ -87,7 +87,7 @@ class SoftmaxSpec(LossSpec):
     def unused(self, data: Statistics) -> dict[str, str]:
         if data.labels_per_row > 1:
             return dict.fromkeys(("margin", "margin_kind"), "a margin needs one label a row")
-        return {} if self.margin else {"margin_kind": "there is no --margin"}
+        return {} if self.margin or data.kind == "image" else {"margin_kind": "there is no --margin"}
 
     def call(self, given: Scoring) -> Call:
         return softmax_call(

@@ -28,5 +28,7 @@ def card(record: Record, usage: str) -> str:
         "Settings": block(record.spec.sections()),
         "Versions": block(versions()),
     }
-    title = f"# A hypdist classifier\n\nIt has the {model.names['encoder']} encoder and the {model.names['head']} head.\n"
+    title = "# A hypdist classifier\n\nIt has the {encoder} encoder and the {head} head.\n".format(
+        **model.names
+    )
     return title + "".join(f"\n## {name}\n\n{text}\n" for name, text in sections.items())

@@ -19,11 +19,12 @@ from flax import nnx
 from hypdist.errors import UsageError
 from hypdist.model.blueprint import Blueprint, arrays_of
 from hypdist.model.module import Model
+from hypdist.runs import shortcuts
 from hypdist.runs.cards import card
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import is_vacant, place, staged
 from hypdist.runs.record import Record
-from hypdist.sharding.peers import is_leader, on_leader
+from hypdist.sharding.peers import count, is_leader, on_leader
 from hypdist.sharding.table import unpadded
 
 
@@ -56,6 +57,8 @@ def write(out: Path | str, record: Record, model: Model) -> None:
             folder = RunFolder(scratch)
             arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
             safetensors.numpy.save_file(arrays, folder.weights)
+            if count() == 1:
+                shortcuts.write(scratch, record, model)
             folder.write(record, checksum=_checksum(Path(folder.weights)))
 
     on_leader(lambda: require_vacant(out))

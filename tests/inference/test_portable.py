@@ -143,7 +143,8 @@ def test_the_example_serves_external_data_without_jax(tmp_path, monkeypatch, enc
     monkeypatch.setattr(onnx, "MOST_INSIDE", 0), monkeypatch.setattr(onnx, "_ALIGNMENT", 4096)
     main(["export", str(tmp_path / "run"), str(out := tmp_path / "out"), "--to", to, "--top-k", "3"])
     assert (out / "model.onnx.data").stat().st_size > 8192
-    script = f"import runpy, sys; sys.modules.update(jax=None, hypdist=None); runpy.run_path({serve_onnx.__file__!r}, run_name='__main__')"
+    script = "import runpy, sys; sys.modules.update(jax=None, hypdist=None); "
+    script += f"runpy.run_path({serve_onnx.__file__!r}, run_name='__main__')"
     python, queries = os.environ.get("PYTHON_WITHOUT_JAX", sys.executable), [*TEXTS, "key9 "]
     printed = subprocess.check_output([python, "-c", script, out], input="\n".join(queries), text=True)
     for line, expected in zip(printed.splitlines(), classifier.predict(queries, 3), strict=True):

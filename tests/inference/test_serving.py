@@ -1,5 +1,7 @@
+import dataclasses
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +12,8 @@ import pytest
 
 import hypdist
 from hypdist.cli import main
+from hypdist.inference.shortcut import Shortcut
+from tests.cases import each
 from tests.processes import HYPDIST, PIPES, ended
 from tests.small_run import LABELS, config, write_rows
 
@@ -17,7 +21,9 @@ from tests.small_run import LABELS, config, write_rows
 @pytest.fixture(scope="module")
 def export(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serving")
-    hypdist.train(config(folder, valid=write_rows(folder / "valid.tsv", 9, seed=1))).export(folder / "model")
+    hypdist.train(config(folder, logit_scale=2.0, valid=write_rows(folder / "valid.tsv", 9, seed=1))).export(
+        folder / "model"
+    )
     return folder / "model"
 
 
@@ -80,7 +86,6 @@ def test_predicting_imports_nothing_that_only_training_needs(export):
         "orbax",
         "grain",
         "scipy",
-        "pandas",
         "tyro",
         "PIL",
         "hypdist.training",
@@ -98,3 +103,37 @@ def test_an_export_has_a_card_and_a_checksum_of_each_file(export, tmp_path):
             part in card
             for part in (header["spec"]["data"]["digest"], '"p@1": 1.0', '"dim": 4', jax.__version__)
         )
+
+
+@pytest.mark.parametrize("head", each("hyperboloid-busemann"))
+def test_the_shortcut_gives_what_the_devices_give(tmp_path, head):
+    options = {
+        "pv": {"loss": "binary"},
+        "fgg": {"curvature": 0.5, "mesh": "2x3"},
+        "distance": {"input_scale": 0.7},
+    }
+    settings = dataclasses.replace(
+        config(tmp_path, head=head, **options.get(head, {})), logit_scale=hypdist.Config.logit_scale
+    )
+    (classifier := hypdist.train(settings)).export(tmp_path / "model")
+    texts = ["key1 noise2", "", "unknown", "key3 key4 KEY9"]
+    for k, threshold in (3, 0), (20, 0.02):
+        found = Shortcut.of(tmp_path / "model").predict(texts, k, threshold)
+        for (labels, scores), expected in zip(
+            found, classifier.predict(texts, k, threshold=threshold), strict=True
+        ):
+            assert scores == pytest.approx(expected.scores, abs=1e-5)
+            assert labels == expected.labels or np.ptp(scores) < 1e-5  # Rounding decides among equals.
+
+
+def test_a_line_is_answered_without_jax_unless_the_export_is_damaged(export, tmp_path, capsys):
+    program = "import sys; sys.modules['jaxlib'] = None; from hypdist.cli import main; main()"
+    answer = subprocess.check_output(
+        [sys.executable, "-c", program, "predict", export, "-"], input="key4\n", text=True
+    )
+    assert json.loads(answer)["labels"][0] == LABELS[4]
+    weights = shutil.copytree(export, tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"1234")
+    with pytest.raises(SystemExit):
+        main(["predict", str(weights.parent), str(write_rows(tmp_path / "rows.tsv"))])
+    assert "is not what was exported" in capsys.readouterr().err

@@ -134,7 +134,7 @@ def test_a_users_encoder_gets_the_pixels(trained):
     [
         ({"encoder": "bag"}, "holds images; give --encoder resnet"),
         ({"ngrams": 3}, "ngrams 3 has no effect"),
-        ({"margin": 0.0, "margin_kind": "angular"}, "there is no --margin"),
+        ({"loss": "binary"}, "margin 0.2 has no effect"),
     ],
 )
 def test_options_that_do_not_suit_images_are_refused(tmp_path, changes, message):

@@ -27,8 +27,9 @@ def export(ranker: Ranker, out: Path | str, to: Runtime, k: int) -> None:
         f"`{name}`, {dtype} ({', '.join(map(str, shape))})"
         for name, (dtype, shape) in function.inputs.items()
     ]
+    inputs = ["the arrays of `weights.safetensors`"] * (to == "stablehlo") + inputs
     usage = (
-        f"`model.{to}` takes {'the arrays of `weights.safetensors`; ' * (to == 'stablehlo')}{'; '.join(inputs)}. "
+        f"`model.{to}` takes {'; '.join(inputs)}. "
         f"It gives `{'` and `'.join(OUTPUTS)}`, (batch, {function.k}) each. A class is a position in "
         "`labels.json`. hypdist's docs/serving.md says how to make the inputs from `features.json`."
     )

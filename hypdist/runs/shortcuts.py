@@ -1,0 +1,56 @@
+"""An export's shortcut.safetensors: a small model of texts, in a form that NumPy alone can score.
+
+A bag's output has a fixed length, so for its direction u the head is scale · link(u · space + time) + offset.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+from jax import Array
+
+from hypdist.data.vocabulary import Vocabulary
+from hypdist.heads.prepared import all_planes
+from hypdist.model.module import Model
+from hypdist.model.objectives import BinarySpec
+from hypdist.runs.record import Record
+
+_MOST_NUMBERS = 2**23
+"""In the head. With more, the devices soon make up for their start."""
+
+_FARTHEST = 4
+"""A radius within which no product needs the kernels' floors."""
+
+
+def write(folder: Path, record: Record, model: Model) -> None:
+    """It writes nothing for any other model."""
+    head, loss, radius = model.head, model.spec.loss, getattr(model.encoder, "radius", None)
+    plain = not (record.spec.data.exclude_own_class or getattr(head.link, "clamping_factor", None))
+    texts = record.spec.model.names["encoder"] == "bag" and isinstance(record.featurizer, Vocabulary)
+    if not (plain and texts and radius and head.num_classes * head.dim <= _MOST_NUMBERS):
+        return
+
+    @nnx.jit
+    def folded(model: Model) -> tuple[dict[str, Array], Array]:
+        x, c = model.head.checked_input(model.lifted(radius * jnp.eye(2, head.dim).at[1].set(0)).x, model.c())
+        (times, space, _), planes = model.head.points(x, c), all_planes(model.head, c)
+        return {
+            "space": space[0, 0] * planes.space,
+            "time": times[0] * planes.time,
+            "time_of_empty": times[1] * planes.time,
+            "scale": loss.logit_scale * planes.scale,
+            "offset": loss.logit_scale * planes.offset
+            + (loss.logit_bias(head) if isinstance(loss, BinarySpec) else 0),
+        }, times[0, 0]
+
+    arrays, time = folded(model)
+    if time <= np.cosh(_FARTHEST):
+        facts = {"link": type(head.link).__name__, "loss": str(record.spec.model.names["loss"])}
+        unpadded = {
+            name: np.ascontiguousarray(np.asarray(one)[: head.num_classes]) for name, one in arrays.items()
+        }
+        safetensors.numpy.save_file(unpadded, folder / "shortcut.safetensors", facts)
