@@ -39,7 +39,7 @@ UNSEEN = 902
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(FromFile):
-    """Train a residual network on eight faces, and evaluate on three other families."""
+    """Train on eight faces, and evaluate on three other families. It takes 5 epochs."""
 
     tune: bool = False
     """Evaluate on the training faces' brush style, kept out of training, and leave the others unseen."""
@@ -47,8 +47,9 @@ class Recipe(FromFile):
     """How many to train on."""
     share: Path = Path("/usr/share")
     """The folder that holds fonts and unicode."""
+    image_size: int | None = preset(40)
     negatives: int | None = preset(2048)
-    checkpoint_every: int = 2000
+    checkpoint_every: int = 4000
     log_every: int = 100
 
 
@@ -162,7 +163,10 @@ def main(recipe: Recipe) -> None:
         recipe.make_mesh()
         data, font = prepare(recipe)
         files: dict[str, Any] = {part: data / part / "*.array_record" for part in ("train", "valid")}
-        classifier = train(Config(hierarchy=data / "hierarchy.tsv", **values_of(Settings, recipe) | files))
+        length = {"epochs": preset(5)} if recipe.epochs is None and recipe.steps is None else {}
+        classifier = train(
+            Config(hierarchy=data / "hierarchy.tsv", **values_of(Settings, recipe) | length | files)
+        )
         report(classifier, data)
         content, folder = picture(classifier, data, font), RunFolder(recipe.out)
 
