@@ -73,7 +73,7 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     values = earlier | {name: unmarked(value) for name, value in given.items()}
     values |= {"digest": context.digest, "texts_digest": context.texts_digest}
     adaptable = {name for name, value in given.items() if is_adaptive(value)}
-    adaptable |= open_settings(config) & _OPEN_IF_NONE
+    adaptable |= {name for name in open_settings(config) & _OPEN_IF_NONE if given[name] is None}
 
     def settle(found: Mapping[str, Value]) -> None:
         values.update({name: found[name] for name in adaptable & found.keys()})

@@ -40,6 +40,7 @@ def run(
     """Takes these steps, counted from 0, after logging the `earlier` scores. None if patience runs out."""
     folder, books, patience, collapsed = job.folder, job.books, job.record.spec.schedule.patience, False
     sampled = job.record.spec.model.loss.sampled_classes
+    dear_rows = job.rows.statistics.kind in ("image", None)
     start, total, mesh = steps.start, steps.stop, blueprint.mesh
     saver, window = Saver(folder, blueprint, books.keep_checkpoints), Window()
     previous, profiled, devices = None, books.profiled, len(Share.on(mesh).parts)
@@ -94,7 +95,7 @@ def run(
             metrics = window.metrics(step)
             if logs:
                 logs.training(step, metrics)
-                if metrics["data_wait"] > 0.3 and step >= start + 100:
+                if dear_rows and metrics["data_wait"] > 0.3 and step >= start + 100:
                     warn("the devices often wait for their batches; more --workers would make them sooner")
                 if not collapsed and (collapsed := window.spread() < health.COLLAPSED):
                     warn(health.collapse(job.record, step))
