@@ -30,7 +30,7 @@ def cities():
     ids=["icd10", "geonames"],
 )
 def test_the_split_is_the_published_one(make, sizes):
-    rows, edges, _ = make()
+    rows, edges, *_ = make()
     train, held_out = split(rows, tune=False)
     assert (len(train), len(held_out), len({row.label for row in rows})) == sizes
     assert sorted(row for part in split(rows, tune=True) for row in part) == sorted(train)
@@ -53,7 +53,7 @@ TASK = Task([Row(str(i), f"class{i % 3}", f"word{i % 3}") for i in range(30)], [
 def test_a_recipes_defaults_come_before_the_datas_and_after_a_resumed_runs(tmp_path):
     recipe = icd10.Recipe(out=tmp_path / "run", head="fgg", dim=8)
     began = pretend_saved(configure(recipe, "made-up", TASK, 6)).spec
-    expected = {"logit_scale": 30, "steps": 18, "feature_dropout": 0, "negatives": 1024, "char_ngrams": 0}
+    expected = {"batch_size": 512, "steps": 18, "feature_dropout": 0, "negatives": 1024, "char_ngrams": 0}
     assert began.settings().items() >= expected.items()
     later = dataclasses.replace(recipe, negatives=preset(7), feature_dropout=preset(0.5))
     assert job_of(configure(later, "made-up", TASK, 1)).record.spec == began

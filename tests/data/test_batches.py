@@ -35,7 +35,7 @@ def test_a_batch_depends_on_its_step_alone():
 
 
 def test_features_stay_with_their_labels():
-    for features, ids, _ in batches(DATA, 4, everything(6), range(4), 0):
+    for features, ids, *_ in batches(DATA, 4, everything(6), range(4), 0):
         np.testing.assert_array_equal(features["row"][ids[:, 0] >= 0], ids[ids >= 0])
 
 

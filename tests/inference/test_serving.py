@@ -105,7 +105,7 @@ def test_an_export_has_a_card_and_a_checksum_of_each_file(export, tmp_path):
         )
 
 
-@pytest.mark.parametrize("head", each("hyperboloid-busemann"))
+@pytest.mark.parametrize("head", each())
 def test_the_shortcut_gives_what_the_devices_give(tmp_path, head):
     options = {
         "pv": {"loss": "binary"},
