@@ -1,6 +1,7 @@
 """Follows docs/code.md, on a copy of the package."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -35,6 +36,8 @@ def test_an_encoder_a_head_and_a_loss_each_take_one_file_and_one_line(tmp_path):
     refused, trained = command(f"{train} --negatives 3"), command(train)
     assert "loss flat-start has no such setting" in refused.stderr
     assert trained.returncode == 0, trained.stderr
-    assert json.loads((tmp_path / "run/config.json").read_text())["spec"]["loss"]["logit_scale"] == 2
+    assert json.loads((tmp_path / "run/config.json").read_text())["spec"]["loss"]["logit_scale"] == round(
+        1.4 * math.log(20) / 2, 2
+    )
     lines = command("predict run - --simulate 3", "".join(f"key{i}\n" for i in range(10))).stdout.splitlines()
     assert [json.loads(line)["labels"][0] for line in lines] == LABELS

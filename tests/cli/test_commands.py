@@ -26,7 +26,7 @@ def command(*args, text=None):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli")
-    options = ["--simulate", "8", "--mesh", "1x8", "--dim", "4", "--steps", "30", "--learning-rate", "0.2"]
+    options = ["--simulate", "8", "--mesh", "1x8", "--dim", "4", "--steps", "60"]
     result = command("train", write_rows(folder / "train.tsv"), "--out", folder / "run", *options)
     assert result.returncode == 0, result.stderr
     assert "mesh 1x8" in result.stderr and "examples/s" in result.stderr

@@ -148,6 +148,7 @@ def test_training_equals_that_of_the_definition(tmp_path, monkeypatch, negatives
     job, head = job_of(settings), hypdist.train(settings).model.head
     batch, texts = job.training_data().batch(np.arange(100), 100, Share()), job.class_texts().features
     model = hypdist.train(dataclasses.replace(settings, out=tmp_path / "start", learning_rate=1e-12)).model
+    model.encoder.class_axis = None  # So that it runs outside a mesh.
     model.head.kernel[...] -= model.activations(texts.read(np.arange(10), 10, Share()))
 
     def rows(model):

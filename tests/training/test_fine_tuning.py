@@ -176,13 +176,13 @@ def test_eight_devices_each_hold_under_a_fifth_of_the_encoder(tmp_path, large):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
-def test_every_head_starts_at_its_rows(tuned, tmp_path, head):
+def test_every_head_starts_at_its_rows(tuned, tmp_path, monkeypatch, head):
+    monkeypatch.setattr("hypdist.config.schedule._contrast", lambda _: 8)
     settings = dataclasses.replace(
         tuned[0], out=tmp_path, head=head, steps=1, dim=12, freeze_encoder=True, encoder_rate=None
     )
-    assert losses(settings)[0][1] < math.log(
-        2
-    )  # The label has over half the probability; at random, a tenth.
+    # The label has over half the probability; at random, a tenth.
+    assert losses(settings)[0][1] < math.log(2)
 
 
 @pytest.mark.slow
@@ -235,7 +235,8 @@ def test_the_schedules():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("negatives", [None, 10])
-def test_a_clip_scales_the_whole_gradient_as_ones_own_optimizer_does(tmp_path, negatives):
+def test_a_clip_scales_the_whole_gradient_as_ones_own_optimizer_does(tmp_path, monkeypatch, negatives):
+    monkeypatch.setattr("hypdist.training.state._SCALARS_FACTOR", 1)  # One's own has one rate for all.
     clipped = config(
         tmp_path,
         negatives=negatives,

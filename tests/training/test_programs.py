@@ -43,7 +43,7 @@ def test_a_command_takes_every_core_compiles_each_program_once_and_then_reuses_i
     first, second = train("first"), train("second")
     assert f"mesh 1x{min(cores.usable_cores(), 8)}" in first
     compiled = collections.Counter(re.findall(r"Finished XLA compilation of jit\((\w+)\)", first))
-    assert (compiled["step"], compiled["_rank_batch"], compiled["make"]) == (1, 1, 2)
+    assert (compiled["step"], compiled["rank_batch"], compiled["make"]) == (1, 1, 2)
     assert "cache hit for 'jit_step'" in second and "cache hit" not in first
 
 
