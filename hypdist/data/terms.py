@@ -125,9 +125,9 @@ class Analyzer:
         table[table > 0] = [self._kind(chr(code)) for code in np.flatnonzero(table).tolist()]
         kinds = table.take(codes)
         # A dash is a sign where it touches a word on one side only, as in A- and -5.
-        dashes = np.flatnonzero(kinds == _DASH)
-        before, after = (np.isin(kinds[dashes + side], (_LETTER, _MARK, _SYLLABLE)) for side in (-1, 1))
-        kinds[dashes] = np.where(before != after, _SYMBOL, _GAP)
+        if len(dashes := np.flatnonzero(kinds == _DASH)):
+            before, after = (np.isin(kinds[dashes + side], (_LETTER, _MARK, _SYLLABLE)) for side in (-1, 1))
+            kinds[dashes] = np.where(before != after, _SYMBOL, _GAP)
         marks = np.flatnonzero(kinds == _MARK)
         if len(marks):  # A mark belongs to the character before it.
             bases = np.maximum.accumulate(np.where(np.diff(marks, prepend=-1) > 1, marks, 0)) - 1

@@ -37,9 +37,9 @@ def for_xla(device: Device, work: Shape) -> Shape:
     return Shape(rows, round_up(classes, 16) | 16 if device.platform == "cpu" else round_up(classes, 64))
 
 
-def for_ranking(device: Device) -> tuple[int, int] | None:
+def for_ranking(device: Device, rows: int) -> tuple[int, int] | None:
     """On a CPU, longer than the loss's tile, because each row of each tile pays for a selection."""
-    return (64, 8192) if device.platform == "cpu" else None
+    return (64, 8192 if rows > 2 else 2**16) if device.platform == "cpu" else None
 
 
 def for_pallas(tile: Shape, job: Job, rows: int, classes: int | None = None) -> Shape:

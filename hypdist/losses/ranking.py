@@ -64,7 +64,7 @@ def ranked(
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
     excluded = checked_exclusions(exclude, x.shape[:-1], head.num_classes)
     if options.get("tile") is None:
-        options["tile"] = tiles.for_ranking(Device.of(head.layout().mesh))
+        options["tile"] = tiles.for_ranking(Device.of(head.layout().mesh), x.size // head.in_dim)
     options["implementation"] = "xla"
     return _top_k(
         head, x, excluded, as_constants(c, logit_scale), Plan.make(head, x, **options), k, normalize
