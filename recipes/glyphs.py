@@ -163,7 +163,9 @@ def main(recipe: Recipe) -> None:
         recipe.make_mesh()
         data, font = prepare(recipe)
         files: dict[str, Any] = {part: data / part / "*.array_record" for part in ("train", "valid")}
-        length = {"epochs": preset(5)} if recipe.epochs is None and recipe.steps is None else {}
+        length: dict[str, Any] = (
+            {"epochs": preset(5)} if recipe.epochs is None and recipe.steps is None else {}
+        )
         classifier = train(
             Config(hierarchy=data / "hierarchy.tsv", **values_of(Settings, recipe) | length | files)
         )
