@@ -20,7 +20,7 @@ Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "
 
 Runtime = Literal["onnx", "stablehlo"]
 
-CardName = Literal["h100", "a100"]
+CardName = Literal["h100", "a100", "l4", "b200"]
 
 RowKind = Literal["text", "sparse", "dense", "image"]
 

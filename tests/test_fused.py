@@ -81,19 +81,27 @@ def test_every_head_gets_the_weights_of_the_two_stage_step(name):
         ((2, 2), AxisType.Auto, "fgg", hypdist.riemannian_adagrad(0.1, 1e-3), {"loss": "binary"}),
         ((1, 4), AxisType.Explicit, "distance", hypdist.riemannian_sgd(0.1, 0.9), {"tile": (4, 8)}),
         ((4, 1), AxisType.Auto, "pv", hypdist.riemannian_sgd(0.1), {"weights": np.arange(7.0)}),
-        (
-            (2, 2),
-            AxisType.Explicit,
-            "linear",
-            hypdist.riemannian_sgd(0.1),
-            {"implementation": "pallas-gpu", "tile": (16, 16)},
-        ),
     ],
 )
 @pytest.mark.slow
 def test_on_meshes(shape, kind, name, rule, options):
     with on_mesh(shape, kind=kind):
         assert_same_steps(name, rule, **options)
+
+
+@pytest.mark.parametrize(
+    "shape, name, options",
+    [
+        ((2, 2), "linear", {"implementation": "pallas-gpu"}),
+        (None, "pv", {"implementation": "pallas-hopper", "loss": "binary"}),
+    ],
+)
+@pytest.mark.slow
+def test_the_gpu_kernels_take_the_steps_that_xla_does(gpu_interpreter, shape, name, options):
+    rule = hypdist.riemannian_sgd(0.1)
+    with on_mesh(shape):
+        expected = trained(False, name, rule, **options | {"implementation": "xla"})
+        assert_close(trained(True, name, rule, **options), expected, 1e-4)
 
 
 def compiled_step(name, classes, **options):

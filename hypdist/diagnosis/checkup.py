@@ -22,7 +22,7 @@ from hypdist import __version__
 from hypdist.diagnosis import probes
 from hypdist.diagnosis.planning import abstract_run
 from hypdist.errors import UsageError
-from hypdist.kernels import verdicts
+from hypdist.kernels.autotuning.choices import Autotuner
 from hypdist.runs import checkpoints
 from hypdist.runs.folder import RunFolder, versions
 from hypdist.runs.places import make_folder
@@ -54,8 +54,8 @@ def examine(
     precision = spec.model.head.fast_precision if platform != "cpu" else "highest"
 
     def speed() -> str:
-        with verdicts.listening(cache, afresh=True) as heard:
-            return "; ".join([probes.speed(mesh, precision), *map(str, heard[-1:])])
+        with Autotuner(cache, afresh=True).active() as autotuner:
+            return f"{probes.speed(mesh, precision)}; the loss {autotuner.choice}"
 
     wrong = "report it, with this output; until then "
     checks: list[tuple[str, Callable[[], str], str]] = [

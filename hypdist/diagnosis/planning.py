@@ -77,7 +77,8 @@ def compile_step(
         packed = split((round_up(rows_for(rows, mean, mean / 2, length), mesh.size), length))
         features = Tokens(packed, packed, packed, split((rows,)))
     batch = Batch(features, split((rows, 1)))
-    with jax.set_mesh(mesh):
+    # Mosaic takes the architecture of a GPU kernel from the default device.
+    with jax.set_mesh(mesh), jax.default_device(mesh.devices.flat[0]):
         blueprint = training_blueprint(record, mesh)
         step = compiled_step(blueprint, record.spec, implementation)
         return step.lower(blueprint.shapes, batch, split((mesh.size,))).compile(), blueprint

@@ -9,8 +9,18 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 
+from hypdist import cores
 from hypdist.kernels.blocks import Shape
 from hypdist.kernels.tile import Formula
+
+_CAPABILITIES = {
+    r"\bA[18]00\b": (8, 0),
+    r"\bA[14]0G?\b|RTX 30": (8, 6),
+    r"\bL40?S?\b|RTX 40": (8, 9),
+    r"\bG?H\d{2,3}": (9, 0),
+    r"\bG?B200": (10, 0),
+    r"RTX 50": (12, 0),
+}
 
 
 class Device(NamedTuple):
@@ -28,16 +38,23 @@ class Device(NamedTuple):
         return next((device for device in jax.local_devices() if device.device_kind == self.kind), None)
 
     @property
-    def is_hopper(self) -> bool:
-        """By its compute capability. An absent card has only a name to go by."""
+    def capability(self) -> tuple[int, int] | None:
+        """An NVIDIA card's compute capability. An absent one has only its name to go by."""
         if self.platform != "gpu":
-            return False
-        capability = getattr(self.present(), "compute_capability", None)
-        return capability == "9.0" if capability else bool(re.search(r"\bG?H\d{2,3}", self.kind))
+            return None
+        if device := self.present():
+            version = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
+            return (int(version[1]), int(version[2])) if version else None  # AMD's are named otherwise.
+        return next((found for name, found in _CAPABILITIES.items() if re.search(name, self.kind)), None)
+
+    @property
+    def model(self) -> str:
+        """What tells its speed from another's. JAX calls every processor "cpu"."""
+        return f"{cores.processor()}, {cores.usable_cores()} cores" if self.platform == "cpu" else self.kind
 
 
 class Job(NamedTuple):
-    """One device's part in a loss."""
+    """One device's part in a loss, or in `top_k`."""
 
     device: Device
     work: Shape
@@ -46,3 +63,9 @@ class Job(NamedTuple):
     dtype: np.dtype
     shared: bool = False
     """Whether the mesh spans several processes."""
+    k: int = 0
+    """How many classes `top_k` finds, or 0 for a loss."""
+
+    @property
+    def name(self) -> str:
+        return "top_k" if self.k else "the loss"

@@ -35,6 +35,21 @@ def pairs(count: int) -> list[tuple[int, int]]:
     return [(i, order - i) for order in reversed(range(count)) for i in range(order + 1)]
 
 
+def with_time(space: Array, time: Array, precision: Precision) -> Array:
+    """`space` with further columns, so that one product serves `time` too, and rounds none of it.
+
+    Zeros then keep a row's length a multiple of 16 bytes, as tensor cores need.
+    """
+    columns = [time] if precision == "highest" else split(time, TERMS["highest"])
+    both = jnp.hstack([space, jnp.stack(columns, axis=1).astype(space.dtype)])
+    return jnp.pad(both, [(0, 0), (0, -both.shape[1] % 8)])
+
+
+def time_and_space(product: Array, dim: int) -> tuple[Array, Array]:
+    """Takes a product with `with_time`'s matrix apart."""
+    return product[:, dim:].sum(axis=1), product[:, :dim]
+
+
 def _dot(
     left: Array, right: Array, contract: tuple[int, int], precision: lax.Precision, dtype: DTypeLike
 ) -> Array:

@@ -5,22 +5,20 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
+from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shared, Table, stack, stack_queries, unstack
-from hypdist.kernels.tile import NO_LOGIT, Formula, Queries, Summary
+from hypdist.kernels.tile import Formula, Queries, Ranking, Summary
 from hypdist.sharding.layout import vary, varying_axes
 
 GROUP = 32
-
-Ranking = tuple[Array, Array]
-"""Scores and class ids, (batch, k) each, best first."""
 
 _Found = tuple[Ranking, Summary | None]
 
 
 def shard_top_k(
+    backend: Backend,
     formula: Formula,
     table: Table,
-    block_rows: int,
     k: int,
     queries: Queries,
     shard: Rows,
@@ -29,20 +27,15 @@ def shard_top_k(
     summarize: bool,
 ) -> tuple[Ranking, Summary | None]:
     """Ties go to the lower id. With fewer than k classes it fills up with −∞. It may `summarize` them all."""
-    batch = stack_queries(queries, block_rows)
+    batch = stack_queries(formula.rounded(queries), backend.block.rows)
 
     def visit(index: Array, found: _Found) -> _Found:
         planes, ids = table.planes(table.read(shard, index), constants), table.ids(index, first)
 
         def visit_rows(rows: tuple[Queries, _Found]) -> _Found:
             queries, (best, summary) = rows
-            logits = jnp.where(formula.counted(queries, ids), formula.logits(queries, planes)[0], -jnp.inf)
-            best = best_of(k, best, _candidates(logits, ids, k))
-            if summary is None:
-                return best, None
-            peak = jnp.maximum(best[0][:, 0], NO_LOGIT)
-            mass = summary.mass * jnp.exp(summary.peak - peak) + formula.exp(logits - peak[:, None]).sum(1)
-            return best, summary._replace(peak=peak, mass=mass)
+            best, of_block = backend.rank(formula, queries, planes, ids, best, summarize)
+            return best, None if summary is None else summary.merge(of_block)
 
         return lax.map(visit_rows, (batch, found))
 
@@ -59,7 +52,7 @@ def best_of(k: int, *rankings: Ranking) -> Ranking:
     return scores, jnp.take_along_axis(ids, positions, axis=1, mode="promise_in_bounds")
 
 
-def _candidates(logits: Array, ids: Array, k: int) -> Ranking:
+def candidates(logits: Array, ids: Array, k: int) -> Ranking:
     """Some of a (batch, classes) tile's entries, in class order, among which are each row's k best.
 
     Selecting costs far more than a maximum. The k best lie in the k groups with the best maxima, so

@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import warnings
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
+import jax
 import jax.numpy as jnp
 
 from hypdist.errors import UsageError, require_choice
-from hypdist.kernels import products, tiles, trials, verdicts
-from hypdist.kernels.backend import Backend, Xla
+from hypdist.kernels import tiles
+from hypdist.kernels.autotuning import cache, measuring
+from hypdist.kernels.autotuning.choices import Autotuner, Choice, active_autotuner, log_once
+from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Shape
+from hypdist.kernels.gpu import configs
 from hypdist.kernels.job import Job
+from hypdist.kernels.xla.backend import Xla
 
 Implementation = Literal["auto", "xla", "pallas", "pallas-gpu", "pallas-hopper", "pallas-tpu"]
 
-HOPPER_SINCE = (0, 11, 2)
+GPU_KERNELS_SINCE = (0, 11, 2)
+"""The version of JAX. Python 3.11 has only older ones."""
+
+MOST_K = 64
+"""The GPU kernel keeps each row's best classes in registers."""
 
 LEAST_LOGITS = 2**20
-"""With fewer, launching costs more than any kernel saves, so "auto" spares the trial."""
+"""On a device. With fewer, launching costs more than any choice saves, so "auto" measures nothing."""
 
 
 class Unavailable(Exception):
@@ -29,99 +38,90 @@ def select(implementation: Implementation, job: Job, tile: tuple[int, int] | Non
     """A kernel that is asked for by name is interpreted on any platform but its own."""
     require_choice("implementation", implementation, get_args(Implementation))
     shape = None if tile is None else tiles.checked(tile)
+    if implementation in ("auto", "xla") and shape:
+        # With "auto", a tile of the user's own is for XLA, as its sizes would mean something else to a kernel.
+        return Xla(tiles.fitted(shape, job.work), job.device.platform == "cpu")
     if implementation == "auto":
-        # A tile of the user's own is for the XLA path, as its sizes would mean something else to a kernel.
-        chosen = shape is None and job.device.platform != "cpu" and verdict(job).kernel
-        implementation = "pallas" if chosen else "xla"
+        choice = _choice(job)
+        implementation, shape = cast(Implementation, choice.implementation), choice.tile
     if implementation == "xla":
         return xla(job, shape)
     try:
-        return kernel(implementation, job, shape)
+        return kernels(implementation, job, shape)[0]
     except Unavailable as reason:
         if implementation == "pallas-hopper":
             raise UsageError(str(reason)) from None
-        warnings.warn(f"{reason}; the loss runs on XLA", stacklevel=2)
+        warnings.warn(f"{reason}; {job.name} runs on XLA", stacklevel=2)
         return xla(job, None)
 
 
-def verdict(job: Job) -> verdicts.Verdict:
-    """Whether "auto" takes the kernel on an accelerator."""
+def _choice(job: Job) -> Choice:
+    autotuner = active_autotuner()
+    if autotuner and not job.k:
+        autotuner.choice = autotuner.choice or _autotuned(job, autotuner)
+        return autotuner.choice
+    choice = _autotuned(job, autotuner or Autotuner())
+    if choice.tile or job.device.platform != "cpu":
+        log_once(f"{job.name} {choice}")
+    return choice
+
+
+def _autotuned(job: Job, autotuner: Autotuner) -> Choice:
     if job.work.rows * job.work.classes < LEAST_LOGITS:
-        return verdicts.noted(verdicts.Verdict(False, "there are too few logits for a kernel to matter"))
-    job = trials.rounded(job)
-    try:
-        candidate = kernel("pallas", job, None)
-    except Unavailable as reason:
-        return verdicts.noted(verdicts.Verdict(False, str(reason)))
+        return Choice("xla", None, "there are too few logits for the choice to matter")
     if job.device.present() is None:
-        return verdicts.noted(
-            verdicts.Verdict(False, f"there is no {job.device.kind} here to try a kernel on")
-        )
-    return verdicts.reached(job, lambda: trials.trial(job, candidate, xla(job, None)))
+        return Choice("xla", None, f"there is no {job.device.kind} here to autotune on")
+    if job.device.platform == "cpu":
+        return Choice("xla", None, "todo")
+    job = measuring.stand_in(job)
+    try:
+        candidates = kernels("pallas", job, None)
+    except Unavailable as reason:
+        return Choice("xla", None, str(reason))
+    return cache.remembered(job, lambda: measuring.best_kernel(job, candidates, xla(job, None)), autotuner)
 
 
 def xla(job: Job, tile: Shape | None) -> Backend:
-    small = tile is None and job.work.rows * job.work.classes * job.dtype.itemsize <= tiles.KEPT_BYTES
-    return Xla(tiles.fitted(tile or tiles.for_xla(job.device, job.work), job.work), keeps_products=small)
+    small = job.work.rows * job.work.classes * job.dtype.itemsize <= tiles.KEPT_BYTES
+    block = tiles.fitted(tile or tiles.for_xla(job), job.work)
+    return Xla(block, job.device.platform == "cpu", keeps_products=small)
 
 
-def kernel(implementation: Implementation, job: Job, tile: Shape | None) -> Backend:
+def kernels(implementation: Implementation, job: Job, tile: Shape | None) -> list[Backend]:
+    """The one with this tile; or without a tile, those that are worth timing, the likeliest first."""
     if implementation == "pallas-tpu" or (implementation == "pallas" and job.device.platform == "tpu"):
-        return _mosaic(job, tile)
-    if implementation == "pallas-hopper":
-        return _hopper(job, tile)
-    if job.device.is_hopper:
-        try:
-            return _hopper(job, None)  # A tile that was written for Triton means nothing here.
-        except Unavailable:
-            pass
-    return _triton(job, tile)
-
-
-def _hopper(job: Job, tile: Shape | None) -> Backend:
-    from jax import __version_info__
-
-    if __version_info__ < HOPPER_SINCE:
-        raise Unavailable(f"the Hopper kernel needs jax {'.'.join(map(str, HOPPER_SINCE))} or newer")
-    if job.dtype != jnp.float32:
-        raise Unavailable(f"the Hopper kernel computes in float32, not {job.dtype}")
-    if job.device.platform == "gpu" and not job.device.is_hopper:
+        return _tpu_kernels(job, tile)
+    on_hopper = job.device.capability == configs.HOPPER
+    if implementation == "pallas-hopper" and job.device.platform == "gpu" and not on_hopper:
         raise Unavailable(f"the Hopper kernel does not run on a {job.device.kind}")
-    from hypdist.kernels.hopper import Hopper
-    from hypdist.kernels.hopper_pipeline import is_narrow
-
-    terms = products.TERMS[job.formula.precision]
-    narrow = is_narrow(job.dim, terms)
-    tile = tile or Shape(64, 64)
-    if tile not in ((64, 64), (64, 128)):
-        raise UsageError(f"the Hopper kernel's tile must be (64, 64) or (64, 128), not {tuple(tile)}")
-    # A wide block's gradient of X · W is written out, and takes 128 MiB at most.
-    rows = min(job.work.rows, 2**15 if narrow else 2**13)
-    block = tiles.for_pallas(tile, job, rows, None if narrow else 2**26 // terms // rows)
-    return Hopper(block, tile.classes, interpret=job.device.platform != "gpu")
+    return _gpu_kernels("wgmma" if on_hopper or implementation == "pallas-hopper" else "mma", job, tile)
 
 
-def _triton(job: Job, tile: Shape | None) -> Backend:
-    try:
-        from hypdist.kernels.pallas_gpu import Triton
-    except ImportError:
-        raise Unavailable("this JAX has no Pallas Triton back end") from None
-
-    if tile and any(size < 16 or size & (size - 1) for size in tile):
-        raise UsageError(f"the GPU kernel's tile must be powers of two from 16, not {tuple(tile)}")
+def _gpu_kernels(instruction: configs.Instruction, job: Job, tile: Shape | None) -> list[Backend]:
     interpret = job.device.platform != "gpu"
-    if not (interpret or tile or (job.formula.precision == "bfloat16" and job.dim <= 128)):
-        raise Unavailable("the Triton kernel spills registers, but for bfloat16 products up to dim 128")
-    # A program holds a tile's logits and a (classes, dim) sum in registers.
-    tile = tile or (Shape(32, 32) if job.dim <= 128 else Shape(16, 32))
-    return Triton(tiles.for_pallas(tile, job, 2**15), tile, interpret=interpret)
+    if jax.__version_info__ < GPU_KERNELS_SINCE:
+        raise Unavailable(f"the GPU kernels need jax {'.'.join(map(str, GPU_KERNELS_SINCE))} or newer")
+    if job.dtype != jnp.float32:
+        raise Unavailable(f"the GPU kernels compute in float32, not {job.dtype}")
+    if not interpret and (job.device.capability or (0, 0)) < (8, 0):
+        raise Unavailable(f"the GPU kernels need an NVIDIA card from Ampere on, not a {job.device.kind}")
+    if job.k > MOST_K:
+        raise Unavailable(f"the GPU kernels find up to {MOST_K} classes a row, not {job.k}")
+    from hypdist.kernels.gpu.backend import Gpu
+
+    found = configs.candidates(job, instruction)
+    if tile:
+        found = [configs.nearest(found, tile)]
+    return [Gpu(tiles.for_gpu(job, config), config, interpret) for config in found]
 
 
-def _mosaic(job: Job, tile: Shape | None) -> Backend:
-    from hypdist.kernels.pallas_tpu import Mosaic
-
-    tile = tile or Shape(128 if job.work.rows <= 128 else 256, 512)
-    if any(size % 128 for size in tile):
+def _tpu_kernels(job: Job, tile: Shape | None) -> list[Backend]:
+    if job.k:
+        raise Unavailable("TPUs have no kernel for top_k")
+    if tile and any(size % 128 for size in tile):
         raise UsageError(f"the TPU kernel's tile must be multiples of 128, not {tuple(tile)}")
-    block = tiles.for_pallas(tile, job, 2**19 // max(job.dim, 128))  # 2 MiB of VMEM for its row gradient.
-    return Mosaic(block, tile, interpret=job.device.platform != "tpu")
+    from hypdist.kernels.tpu.backend import Tpu
+
+    rows = 128 if job.work.rows <= 128 else 256
+    found = [tile] if tile else [Shape(rows, classes) for classes in (512, 1024, 256)]
+    return [Tpu(tiles.for_tpu(job, one), one, interpret=job.device.platform != "tpu") for one in found]

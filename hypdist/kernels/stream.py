@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shared, Table, stack_cotangent, stack_queries, unstack
-from hypdist.kernels.tile import Formula, Planes, Queries, Summary
+from hypdist.kernels.tile import Formula, Linearized, Planes, Queries, Slopes, Summary
 from hypdist.sharding.layout import Tree, vary, varying_axes
 
 Carry = TypeVar("Carry")
@@ -42,11 +42,18 @@ class Sink(NamedTuple, Generic[Carry]):
     """The gradient is summed over these."""
 
 
+class Kept(NamedTuple):
+    """What the forward pass leaves for the backward one. Its rows are stacked by block."""
+
+    products: Array | None
+    linearized: Linearized
+
+
 class Pulled(NamedTuple, Generic[Carry]):
     carry: Carry
     queries: Queries
     constants: Shared
-    summary: Summary | None
+    summary: Summary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,63 +70,67 @@ class Walk:
         rows = self.table.take(vary(shard, varying_axes(inputs.queries)), self._positions(inputs))
         return self.table.planes(rows, inputs.constants)
 
-    def forward(self, inputs: Inputs, shard: Rows, *, keep: bool) -> tuple[Summary, Array | None]:
-        """Each row's summary of the classes other than its own label, and any products to `keep`."""
-        formula, table, axes = self.formula, self.table, varying_axes(inputs.queries)
-        batch = stack_queries(inputs.queries, self.backend.block.rows)
+    def _nothing(self, batch: Queries, linearize: bool) -> Linearized:
+        """Of no classes."""
+        formula, zeros = self.formula, Slopes.zeros(batch)
+        linearize = linearize and self.backend.linearizes
+        return Linearized(
+            Summary.empty(batch.time),
+            zeros if linearize and not formula.binary else None,
+            zeros if linearize and (formula.binary or formula.smoothing) else None,
+        )
 
-        def visit(carry: tuple[Array, Summary], _: None) -> tuple[tuple[Array, Summary], Array | None]:
-            index, summary = carry
+    def forward(self, inputs: Inputs, shard: Rows, *, keep: bool) -> tuple[Summary, Kept]:
+        """Each row's summary of the classes other than its own label. `keep` prepares for a backward pass."""
+        backend, formula, table, axes = self.backend, self.formula, self.table, varying_axes(inputs.queries)
+        batch = stack_queries(formula.rounded(inputs.queries), backend.block.rows)
+
+        def visit(so_far: Linearized, index: Array) -> tuple[Linearized, Array | None]:
             planes = table.planes(vary(table.read(shard, index), axes), inputs.constants)
             ids = table.ids(index, inputs.first)
 
-            def visit_rows(rows: Queries) -> tuple[Summary, Array | None]:
-                if keep and self.backend.keeps_products:
+            def visit_rows(rows: Queries) -> tuple[Linearized, Array | None]:
+                if not keep:
+                    return Linearized(backend.summarize(formula, rows, planes, ids), None, None), None
+                if backend.keeps_products:
                     spatial = formula.spatial(rows, planes)
-                    return formula.summarize(rows, planes, ids, spatial), spatial
-                return self.backend.summarize(formula, rows, planes, ids), None
+                    return Linearized(formula.summarize(rows, planes, ids, spatial), None, None), spatial
+                return backend.linearize(formula, rows, planes, ids), None
 
-            found, kept = lax.map(visit_rows, batch)
-            return (index + 1, summary.merge(found)), kept
+            found, products = lax.map(visit_rows, batch)
+            return so_far.merge(found), products
 
-        (_, summary), kept = lax.scan(visit, (jnp.int32(0), Summary.empty(batch.time)), length=table.count)
-        return unstack(summary, len(inputs.queries.time)), kept
+        found, products = lax.scan(visit, self._nothing(batch, keep), jnp.arange(table.count, dtype=jnp.int32))
+        return unstack(found.summary, len(inputs.queries.time)), Kept(products, found)
 
     def backward(
-        self,
-        inputs: Inputs,
-        kept: Array | None,
-        cotangents: tuple[Summary, Planes],
-        sink: Sink[Carry],
-        *,
-        summarize: bool = False,
+        self, inputs: Inputs, kept: Kept | None, cotangents: tuple[Summary, Planes], sink: Sink[Carry]
     ) -> Pulled[Carry]:
         """Pulls back the cotangents of `forward` and `targets`. The first has the forward pass's `peak`.
 
         The shard's gradient is finished block by block: the targets' part is added to it, and it is summed
         over the axes that split the batch. Done outside, either would need an array the size of the table.
-        With `summarize`, this pass also does the forward one's work, on the tiles that it has at hand.
+        With nothing `kept`, this pass also does the forward one's work, on the blocks that it has at hand.
         """
         backend, formula, table = self.backend, self.formula, self.table
-        batch, axes = stack_queries(inputs.queries, backend.block.rows), varying_axes(inputs.queries)
+        batch, axes = stack_queries(formula.rounded(inputs.queries), backend.block.rows), varying_axes(inputs.queries)
         cotangent = stack_cotangent(cotangents[0], backend.block.rows)
 
-        def visit(sums: Any, products: Array | None) -> tuple[Any, None]:
-            index, carry, d_batch, d_constants, summary = sums
-            parameters, ids = sink.read(carry, index), table.ids(index, inputs.first)
+        def visit(sums: _Sums, block: tuple[Array, Array | None]) -> tuple[_Sums, None]:
+            index, products = block
+            parameters, ids = sink.read(sums.carry, index), table.ids(index, inputs.first)
             # Narrow parameters get a gradient that is rounded once, after its sum over the mesh.
             wide = {name: rows.astype(batch.time.dtype) for name, rows in parameters.items()}
             planes, pull_back = jax.vjp(table.planes, vary(wide, axes), inputs.constants)
 
             def visit_rows(d_planes: Planes, tile: tuple[Queries, Summary, Array | None]) -> Any:
                 rows, d_summary, spatial = tile
-                gradients = (
-                    backend.gradients(formula, rows, planes, ids, d_summary)
-                    if spatial is None
-                    else formula.gradients(rows, planes, ids, d_summary, spatial)
-                )
-                found = backend.summarize(formula, rows, planes, ids) if summarize else None
-                return _plus(d_planes, gradients.planes), ((gradients.time, gradients.space), found)
+                if spatial is None:
+                    gradients = backend.gradients(formula, rows, planes, ids, d_summary)
+                else:
+                    gradients = formula.gradients(rows, planes, ids, d_summary, spatial)
+                found = None if kept else backend.linearize(formula, rows, planes, ids)
+                return _plus(d_planes, gradients.planes), (gradients.rows, found)
 
             d_planes, (d_rows, found) = lax.scan(
                 visit_rows, _zeros_like(planes), (batch, cotangent, products)
@@ -127,23 +138,34 @@ class Walk:
             d_block, d_shared = pull_back(table.add(d_planes, index, self._positions(inputs), cotangents[1]))
             d_block = lax.psum(d_block, sink.batch_axes) if sink.batch_axes else d_block
             d_block = {name: rows.astype(parameters[name].dtype) for name, rows in d_block.items()}
-            carry = sink.write(carry, index, parameters, d_block)
-            summary = summary and summary.merge(found)
-            return (index - 1, carry, _plus(d_batch, d_rows), _plus(d_constants, d_shared), summary), None
+            return _Sums(
+                sink.write(sums.carry, index, parameters, d_block),
+                _plus(sums.d_rows, d_rows),
+                _plus(sums.d_constants, d_shared),
+                sums.linearized if kept else sums.linearized.merge(found),
+            ), None
 
-        zeros = _zeros_like(((batch.time, batch.space), inputs.constants))
-        sums: Any = (
-            jnp.int32(table.count - 1),
+        start = _Sums(
             sink.carry,
-            *zeros,
-            Summary.empty(batch.time) if summarize else None,
+            None if backend.linearizes else Slopes.zeros(batch),
+            _zeros_like(inputs.constants),
+            kept.linearized if kept else self._nothing(batch, linearize=True),
         )
-        _, carry, d_batch, d_constants, summary = lax.scan(
-            visit, sums, kept, length=table.count, reverse=True
-        )[0]
-        (d_time, d_space), summary = (unstack(part, len(inputs.queries.time)) for part in (d_batch, summary))
+        blocks = jnp.arange(table.count, dtype=jnp.int32), kept.products if kept else None
+        sums, _ = lax.scan(visit, start, blocks, reverse=True)
+        d_rows = sums.linearized.pull_back(cotangent) if backend.linearizes else sums.d_rows
+        (d_time, d_space), summary = unstack((d_rows, sums.linearized.summary), len(inputs.queries.time))
         d_queries = jax.tree.map(lambda _: None, inputs.queries)._replace(time=d_time, space=d_space)
-        return Pulled(carry, d_queries, d_constants, summary)
+        return Pulled(sums.carry, d_queries, sums.d_constants, summary)
+
+
+class _Sums(NamedTuple):
+    """What the backward pass carries from block to block."""
+
+    carry: Any
+    d_rows: Any
+    d_constants: Shared
+    linearized: Linearized
 
 
 def _plus(left: Tree, right: Tree) -> Tree:
@@ -160,7 +182,7 @@ def stream(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[Summary, Planes]:
     return walk.forward(inputs, shard, keep=False)[0], walk.targets(inputs, shard)
 
 
-_Residuals = tuple[Inputs, Rows, Array, Array | None]
+_Residuals = tuple[Inputs, Rows, Array, Kept]
 
 
 def _forward(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[tuple[Summary, Planes], _Residuals]:

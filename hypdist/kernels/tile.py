@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -22,6 +23,9 @@ from hypdist.manifolds.unit import Points
 
 NO_LOGIT = -1e30
 """The running maximum before any class is seen. Unlike −∞, it can be subtracted from itself."""
+
+Ranking = tuple[Array, Array]
+"""Scores and class ids, (batch, k) each, best first."""
 
 
 class Planes(NamedTuple):
@@ -66,11 +70,53 @@ class Summary(NamedTuple):
         return Summary(peak, jnp.sum(self.mass * jnp.exp(self.peak - peak), 0), self.total.sum(0))
 
 
+class Slopes(NamedTuple):
+    """The derivatives of one number a row, for that row's `Queries.time` and `Queries.space`."""
+
+    time: Array  # (batch,)
+    space: Array  # (batch, dim)
+
+    @classmethod
+    def zeros(cls, queries: Queries) -> Slopes:
+        return cls(jnp.zeros_like(queries.time), jnp.zeros_like(queries.space, queries.time.dtype))
+
+    def times(self, factor: Array) -> Slopes:
+        return Slopes(factor * self.time, factor[..., None] * self.space)
+
+
+class Linearized(NamedTuple):
+    """A summary, with the derivatives of the sums that its loss uses, where the forward pass finds those."""
+
+    summary: Summary
+    mass: Slopes | None
+    total: Slopes | None
+
+    def merge(self, other: Linearized) -> Linearized:
+        summary = self.summary.merge(other.summary)
+        slopes = jax.tree.map(jnp.add, self._at(summary.peak), other._at(summary.peak))
+        return Linearized(summary, *slopes)
+
+    def merged(self) -> Linearized:
+        """Of several that are stacked along a first axis."""
+        summary = self.summary.merged()
+        return Linearized(summary, *jax.tree.map(lambda parts: parts.sum(axis=0), self._at(summary.peak)))
+
+    def pull_back(self, cotangent: Summary) -> Slopes:
+        """The rows' gradient. The `mass` of `cotangent` is for a mass at its own `peak`."""
+        pairs = zip(self._at(cotangent.peak), (cotangent.mass, cotangent.total), strict=True)
+        parts = [slopes.times(weights) for slopes, weights in pairs if slopes is not None]
+        return jax.tree.map(lambda *each: sum(each), *parts)
+
+    def _at(self, peak: Array) -> tuple[Slopes | None, Slopes | None]:
+        """The derivatives, were the exponentials shifted by this peak."""
+        return self.mass and self.mass.times(jnp.exp(self.summary.peak - peak)), self.total
+
+
 class Gradients(NamedTuple):
     """A tile's share of the gradient."""
 
-    time: Array  # of `Queries.time`
-    space: Array  # of `Queries.space`
+    rows: Slopes | None
+    """None from a back end that has found them in its forward pass."""
     planes: Planes
 
 
@@ -125,6 +171,12 @@ class Formula:
         columns = () if excluded is None else jnp.unstack(excluded, axis=1)
         return Queries(points.time[:, 0], points.space, lax.stop_gradient(floor[:, 0]), labels, columns)
 
+    def rounded(self, queries: Queries) -> Queries:
+        """With `space` as a bfloat16 product reads it, which spares each tile the conversion."""
+        if self.precision != "bfloat16":
+            return queries
+        return queries._replace(space=queries.space.astype(jnp.bfloat16))
+
     def product(self, left: Array, right: Array, contract: tuple[int, int], dtype: DTypeLike) -> Array:
         return products.product(left, right, contract, self.precision, dtype)
 
@@ -154,12 +206,16 @@ class Formula:
         a = jnp.sum(rows * classes, axis=-1) + queries.time[:, None] * planes.time
         return planes.scale * self.link.apply(a, queries.floor[:, None]) + planes.offset
 
-    def _softplus(self, z: Array) -> Array:
+    def softplus(self, z: Array) -> Array:
         # Nearly all of very many terms are so tiny that 1 + e rounds to 1; log1p does not lower.
         e = self.exp(-jnp.abs(z))
         small = e < float(jnp.finfo(z.dtype).eps) ** (1 / 4)
         series = e * (1 + e * (e * (1 / 3 - e / 4) - 1 / 2))
         return jnp.where(z < 0, 0, z) + jnp.where(small, series, self.log(1 + e))
+
+    def sigmoid(self, z: Array) -> Array:
+        e = self.exp(-jnp.abs(z))
+        return jnp.where(z < 0, e, 1) / (1 + e)
 
     def counted(self, queries: Queries, ids: Array) -> Array:
         counted = self.of_classes(ids) >= 0
@@ -174,7 +230,7 @@ class Formula:
         logits, _, _ = self.logits(queries, planes, spatial)
         counted = self.counted(queries, ids)
         if self.binary:
-            total = jnp.sum(jnp.where(counted, self._softplus(logits), 0), axis=1)
+            total = jnp.sum(jnp.where(counted, self.softplus(logits), 0), axis=1)
             return Summary.empty(total)._replace(total=total)
         masked = jnp.where(counted, logits, -jnp.inf)
         peak = jnp.maximum(jnp.max(masked, axis=1), NO_LOGIT)
@@ -192,8 +248,7 @@ class Formula:
         logits, value, slope = self.logits(queries, planes, spatial)
         # A logit's gradient is its row's weight times its share.
         if self.binary:
-            e = self.exp(-jnp.abs(logits))
-            weights, shares = cotangent.total, jnp.where(logits < 0, e, 1) / (1 + e)
+            weights, shares = cotangent.total, self.sigmoid(logits)
         else:
             weights, shares = cotangent.mass, self.exp(logits - self.of_rows(cotangent.peak))
         if self.smoothing or not self.weighs_for_free:
@@ -215,7 +270,6 @@ class Formula:
     ) -> Gradients:
         d_a, of_planes = self.pull_back(queries, planes, ids, cotangent, spatial)
         return Gradients(
-            self.sum_classes(planes.time, d_a),
-            self.product(d_a, planes.space, (1, 0), d_a.dtype),
+            Slopes(self.sum_classes(planes.time, d_a), self.product(d_a, planes.space, (1, 0), d_a.dtype)),
             of_planes()._replace(space=self.product(d_a, queries.space, (0, 0), d_a.dtype)),
         )

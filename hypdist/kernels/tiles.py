@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from hypdist.errors import UsageError
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.job import Device, Job
+from hypdist.kernels.gpu.configs import Config
+from hypdist.kernels.job import Job
 from hypdist.sharding.layout import round_up
 
 KEPT_BYTES = 24 * 2**20
@@ -24,25 +25,39 @@ def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
     return Shape(round_up(-(-work.rows // row_blocks), row_multiple), min(block.classes, work.classes))
 
 
-def for_xla(device: Device, work: Shape) -> Shape:
-    """A CPU's tile stays in its cache. An accelerator's is large enough to hide the cost of launching."""
-    rows, logits, most = (512, 2**19, 2**13) if device.platform == "cpu" else (4096, 2**24, 2**17)
-    rows = min(rows, work.rows)
-    classes = min(round_up(logits // rows, 128), most)
-    if (blocks := -(-work.classes // classes)) <= 16:
-        classes = -(
-            -work.classes // blocks
-        )  # Even, since a last block that is not full costs as much as any.
+def for_xla(job: Job, logits: int | None = None) -> Shape:
+    """A tile of about so many `logits`.
+
+    By default a CPU's stays in its cache. An accelerator's is so large that launching, and the bytes that
+    each block moves for the batch's rows, hardly count.
+    """
+    on_cpu, work = job.device.platform == "cpu", job.work
+    if job.k and on_cpu:  # Longer, because each row of each tile pays for a selection.
+        return Shape(64, 8192 if work.rows > 2 else 2**16)
+    most_rows, usual, most_classes = (512, 2**19, 2**13) if on_cpu else (4096, 2**26, 2**17)
+    rows = min(most_rows, work.rows)
+    classes = min(round_up((logits or usual) // rows, 128), most_classes)
+    blocks = -(-work.classes // classes)
+    classes = -(-work.classes // blocks)  # Even, since a last block that is not full costs as much as any.
     # On a CPU an odd multiple of 16: with a stride of a power of two, a tile's rows share cache sets.
-    return Shape(rows, round_up(classes, 16) | 16 if device.platform == "cpu" else round_up(classes, 64))
+    return Shape(rows, round_up(classes, 16) | 16 if on_cpu else round_up(classes, 64))
 
 
-def for_ranking(device: Device, rows: int) -> tuple[int, int] | None:
-    """On a CPU, longer than the loss's tile, because each row of each tile pays for a selection."""
-    return (64, 8192 if rows > 2 else 2**16) if device.platform == "cpu" else None
+def for_gpu(job: Job, config: Config) -> Shape:
+    """A kernel's block."""
+    if config.narrow or job.k:
+        return _for_kernel(job, config.tile, 2**15)
+    rows = min(job.work.rows, 2**13)  # The gradient of X · W is written out, and takes 128 MiB at most.
+    return _for_kernel(job, config.tile, rows, 2**26 // config.terms // rows)
 
 
-def for_pallas(tile: Shape, job: Job, rows: int, classes: int | None = None) -> Shape:
-    """A kernel's block: as many classes as have 16 MiB of planes, and no more than `classes`."""
-    most = min(2**22 // max(job.dim, 64), classes or 2**22)
-    return fitted(Shape(max(rows, tile.rows), round_up(most, tile.classes)), job.work, tile.rows)
+def for_tpu(job: Job, tile: Shape) -> Shape:
+    """A kernel's block, whose rows' gradient takes 2 MiB of VMEM."""
+    rows = 2**19 // max(job.dim, 128)
+    return fitted(_for_kernel(job, tile, max(rows, tile.rows)), job.work, tile.rows)
+
+
+def _for_kernel(job: Job, tile: Shape, rows: int, classes: int = 2**22) -> Shape:
+    """With as many classes as have 16 MiB of planes, or 8,192 to fill a card, and no more than `classes`."""
+    classes = min(max(2**22 // max(job.dim, 64), 2**13 * (job.device.platform == "gpu")), classes)
+    return fitted(Shape(rows, round_up(classes, tile.classes)), job.work)

@@ -16,9 +16,8 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head, planes_in
-from hypdist.kernels.backend import Backend, Xla
+from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shape, Table
-from hypdist.kernels.cpu import CpuFormula
 from hypdist.kernels.job import Device, Job
 from hypdist.kernels.selection import Implementation, select
 from hypdist.kernels.stream import Walk
@@ -71,6 +70,7 @@ class Plan:
         smoothing: bool = False,
         binary: bool = False,
         sampled: bool = False,
+        k: int = 0,
     ) -> Plan:
         require_choice("precision", precision, get_args(Precision))
         layout = head.layout(batch_axes)
@@ -79,11 +79,9 @@ class Plan:
         work = Shape(rows, head.padded_classes // layout.class_shards)
         formula = Formula(head.link, precision, smoothing, binary)
         shared = jax.process_count() > 1 and layout.mesh.size > jax.local_device_count()
-        job = Job(device, work, head.dim, formula, jnp.dtype(head.compute_dtype(x)), shared)
+        job = Job(device, work, head.dim, formula, jnp.dtype(head.compute_dtype(x)), shared, k)
         backend = select(implementation, job, tile)
-        if device.platform == "cpu" and isinstance(backend, Xla):
-            formula = CpuFormula(head.link, precision, smoothing, binary)
-        return cls(layout, backend, formula, sampled)
+        return cls(layout, backend, backend.spelled(formula), sampled)
 
     def _class_dims(self, head: Head) -> dict[str, int]:
         return head.class_dims | ({LOG_WEIGHT: 0} if self.sampled else {})

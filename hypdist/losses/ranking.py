@@ -15,10 +15,10 @@ from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.heads.matrix import HeadLike, as_head
-from hypdist.kernels import tiles
 from hypdist.kernels.blocks import Rows
-from hypdist.kernels.job import Device
-from hypdist.kernels.ranking import Ranking, best_of, shard_top_k
+from hypdist.kernels.ranking import best_of, shard_top_k
+from hypdist.kernels.selection import Implementation
+from hypdist.kernels.tile import Ranking
 from hypdist.losses.labels import IGNORED, checked_exclusions
 from hypdist.losses.plan import Constants, Options, Plan, as_constants
 from hypdist.manifolds.unit import Points
@@ -34,6 +34,7 @@ def top_k(
     exclude: ArrayLike | None = None,
     batch_axes: Axes = None,
     precision: Precision = "highest",
+    implementation: Implementation = "auto",
     tile: tuple[int, int] | None = None,
 ) -> tuple[Array, Array]:
     """`lax.top_k(head(x, c), k)`, exactly, without forming the logits.
@@ -45,7 +46,8 @@ def top_k(
     Returns:
         Logits, which carry no gradient, and int32 class ids: (..., k) each, best first.
     """
-    return ranked(as_head(head), x, k, c, exclude, batch_axes=batch_axes, precision=precision, tile=tile)
+    options = Options(batch_axes=batch_axes, precision=precision, implementation=implementation, tile=tile)
+    return ranked(as_head(head), x, k, c, exclude, **options)
 
 
 def ranked(
@@ -63,12 +65,8 @@ def ranked(
     if not 1 <= k <= head.num_classes:
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
     excluded = checked_exclusions(exclude, x.shape[:-1], head.num_classes)
-    if options.get("tile") is None:
-        options["tile"] = tiles.for_ranking(Device.of(head.layout().mesh), x.size // head.in_dim)
-    options["implementation"] = "xla"
-    return _top_k(
-        head, x, excluded, as_constants(c, logit_scale), Plan.make(head, x, **options), k, normalize
-    )
+    plan = Plan.make(head, x, k=k, **options)
+    return _top_k(head, x, excluded, as_constants(c, logit_scale), plan, k, normalize)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "k", "normalize"))
@@ -82,8 +80,7 @@ def _top_k(
     ) -> tuple[Ranking, Array | None]:
         points, excluded = batch
         queries = plan.formula.queries(points, jnp.full_like(points.time[:, 0], IGNORED, jnp.int32), excluded)
-        table, rows = plan.table(head), plan.backend.block.rows
-        best, summary = shard_top_k(plan.formula, table, rows, k, queries, shard, constants, first, normalize)
+        best, summary = shard_top_k(plan.backend, plan.formula, plan.table(head), k, queries, shard, constants, first, normalize)
         return best, None if summary is None else jnp.stack([summary.peak, summary.mass], axis=1)[:, None]
 
     def best(table: Rows, x: Array, excluded: Array | None, constants: Constants) -> Ranking:

@@ -144,12 +144,12 @@ def _device_update(
         kept,
         (d_terms.rivals._replace(peak=terms.rivals.peak), d_targets),
         Sink(carry, lambda carry, _: carry.block[0], write, layout.batch_axes),
-        summarize=objective.additive,
     )
     d_points = d_points._replace(
         time=d_points.time + pulled.queries.time[:, None], space=d_points.space + pulled.queries.space
     )
-    (tables, _, square), total = pulled.carry, pulled.summary and pulled.summary.total
+    tables, _, square = pulled.carry
+    total = pulled.summary.total if objective.additive else None
     square, total, d_points, d_constants = lax.psum(
         (square, total, d_points, pulled.constants), layout.class_axes
     )

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from hypdist.choices import MarginKind, Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
-from hypdist.kernels.ranking import Ranking
 from hypdist.kernels.selection import Implementation
+from hypdist.kernels.tile import Ranking
 from hypdist.losses.binary import binary_call
 from hypdist.losses.margins import Margin
 from hypdist.losses.ranking import ranked

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from flax import nnx
 
+from hypdist.choices import Json
 from hypdist.data.cache import Cache
 from hypdist.data.classes import Classes
 from hypdist.data.featurizers import Featurizer
@@ -40,8 +41,8 @@ class Record:
     featurizer: Featurizer | None
     hierarchy: Hierarchy | None = None
     origin: Origin = dataclasses.field(default_factory=Origin)
-    backend: dict[str, str] | None = None
-    """What "auto" chose: its `implementation`, for a `device` kind and a version of `jax`."""
+    backend: dict[str, Json] | None = None
+    """What "auto" chose: its `implementation` and `tile`, for a `device` kind and a version of `jax`."""
     stopped: int | None = None
     """The best step, where the run ran out of patience."""
     scores: dict[str, float] | None = None

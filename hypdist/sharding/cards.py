@@ -13,7 +13,7 @@ from hypdist.choices import CardName
 
 class Card(NamedTuple):
     kind: str
-    capability: int
+    capability: tuple[int, int]
     multiprocessors: int
     lanes: int
     """float32 units in a multiprocessor."""
@@ -43,7 +43,7 @@ class Card(NamedTuple):
             "memory_bandwidth": self.bytes_a_second,
             "clock_rate_ghz": self.gigahertz,
             "device_memory_size": int(self.memory_gib * 2**30),
-            "cuda_compute_capability": f"{{ major: {self.capability} minor: 0 }}",
+            "cuda_compute_capability": f"{{ major: {self.capability[0]} minor: {self.capability[1]} }}",
         }
         return (
             f"gpu_device_info {{ {' '.join(f'{name}: {value}' for name, value in facts.items())} }} "
@@ -53,8 +53,10 @@ class Card(NamedTuple):
 
 
 CARDS: dict[CardName, Card] = {
-    "h100": Card("NVIDIA H100 80GB HBM3", 9, 132, 128, 228, 50, 3_352 * 10**9, 1.98, 79),
-    "a100": Card("NVIDIA A100-SXM4-80GB", 8, 108, 64, 164, 40, 2_039 * 10**9, 1.41, 79),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 228, 50, 3_352 * 10**9, 1.98, 79),
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 164, 40, 2_039 * 10**9, 1.41, 79),
+    "l4": Card("NVIDIA L4", (8, 9), 58, 128, 100, 48, 300 * 10**9, 2.04, 22),
+    "b200": Card("NVIDIA B200", (10, 0), 148, 128, 228, 126, 8_000 * 10**9, 1.97, 178),
 }
 
 

@@ -1,44 +1,50 @@
-"""A run's back end: "auto" decides once, and a resumed run keeps what it had."""
+"""A run's back end and tile: autotuning chooses once, and a resumed run keeps what it had."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+from flax import nnx
 from jax.typing import ArrayLike
 
+from hypdist.choices import Json
 from hypdist.data.batches import Batch
-from hypdist.kernels import verdicts
-from hypdist.kernels.selection import Implementation
+from hypdist.kernels.autotuning.choices import Autotuner, Choice
 from hypdist.model.blueprint import Blueprint
 from hypdist.training.job import Job
-from hypdist.training.step import compiled_step
+from hypdist.training.step import Report, compiled_step
 
 
-class Chosen(NamedTuple):
-    advance: jax.stages.Wrapped
-    """From `compiled_step`."""
+class TracedStep(NamedTuple):
+    advance: Callable[..., tuple[nnx.State, Report]]
+    """As `compiled_step` gives it."""
     traced: jax.stages.Traced
-    backend: dict[str, str] | None
+    backend: dict[str, Json] | None
     """For the record."""
     reason: str | None
     """For the log, where there was a choice."""
 
 
-def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike]) -> Chosen:
-    """A verdict holds for one kind of device and one version of JAX. On others the run gets a new one."""
-    earlier = job.saved and job.saved.backend
-    here = {"device": blueprint.mesh.devices.flat[0].device_kind, "jax": jax.__version__}
-    kept: Implementation | None = None
+def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike]) -> TracedStep:
+    """A choice holds for one kind of device and one version of JAX. On others the run gets a new one."""
+    device = blueprint.mesh.devices.flat[0]
+    here = {"device": device.device_kind, "jax": jax.__version__}
+    earlier = job.saved.backend if job.saved else None
+    autotuner = Autotuner(job.books.cache)
     if job.implementation == "auto" and earlier and here.items() <= earlier.items():
-        kept = "xla" if earlier["implementation"] == "xla" else "pallas"
-    advance = compiled_step(blueprint, job.record.spec, kept or job.implementation)
-    with verdicts.listening(job.books.cache) as heard:
-        traced = advance.trace(blueprint.shapes, *example)
-    if not heard:
-        reason = (
-            kept and f"the loss runs on {'XLA' if kept == 'xla' else 'the fused kernel'}, as it did before"
-        )
-        return Chosen(advance, traced, earlier or None, reason)
-    backend = here | {"implementation": "pallas" if heard[-1].kernel else "xla"}
-    return Chosen(advance, traced, backend, str(heard[-1]))
+        autotuner.choice = Choice.from_json(earlier, "so it did before")
+    step = compiled_step(blueprint, job.record.spec, job.implementation)
+
+    def advance(*arguments: object) -> tuple[nnx.State, Report]:
+        with autotuner.active():  # A batch of another shape is traced anew, and must get the same choice.
+            return step(*arguments)
+
+    with autotuner.active():
+        traced = step.trace(blueprint.shapes, *example)
+    choice = autotuner.choice
+    if choice is None:
+        return TracedStep(advance, traced, earlier, None)
+    worth_saying = choice.tile or device.platform != "cpu"
+    return TracedStep(advance, traced, here | choice.to_json(), f"the loss {choice}" if worth_saying else None)

@@ -12,13 +12,14 @@ from tests.cases import Case, assert_close, each, linear_head_with_logits, on_me
 
 pytestmark = pytest.mark.usefixtures("optimized")
 
-TILES = {"xla": (16, 16), "pallas-gpu": (16, 16), "pallas-tpu": (128, 128), "pallas-hopper": (64, 64)}
+TILES = {"xla": (16, 16), "pallas-tpu": (128, 128), "pallas-gpu": (64, 64), "pallas-hopper": (128, 64)}
+GPU = ("pallas-gpu", "pallas-hopper")
 
 
-@pytest.fixture(params=[*[*TILES][:-1], pytest.param("pallas-hopper", marks=pytest.mark.slow)])
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.slow] * (name in GPU)) for name in TILES])
 def backend(request):
-    if request.param == "pallas-hopper":
-        request.getfixturevalue("hopper")
+    if request.param in GPU:
+        request.getfixturevalue("gpu_interpreter")
     return {"implementation": request.param, "tile": TILES[request.param]}
 
 
@@ -37,7 +38,7 @@ def shared_case(name, dtype):
 
 @pytest.mark.parametrize("name", each("hyperboloid-busemann"))
 def test_losses_and_gradients_equal_the_definition(backend, name):
-    wide = backend["implementation"] != "pallas-hopper"  # wgmma has no float64.
+    wide = backend["implementation"] not in GPU  # Those compute in float32.
     with jax.enable_x64(wide):
         case, expected = shared_case(name, jnp.float64 if wide else jnp.float32)
         assert_close(case.streamed(label_smoothing=0.1, **backend), expected, 1e-9 if wide else 1e-4)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from hypdist.kernels import polynomials
-from hypdist.kernels.links import Asinh, Logarithm
+from hypdist.kernels.gpu.links import spelling
+from hypdist.kernels.links import Acosh, Asinh, Identity, Logarithm
 
 SIZES = np.geomspace(1e-30, 1e36, 20_001, dtype=np.float32)
 
@@ -47,3 +48,18 @@ def test_the_polynomial_exponential():
     assert np.all(error < 3e-7 + 1e-7 * np.abs(x))
     ends = jax.jit(polynomials.exp)(jnp.array([0, -jnp.inf, -1e30, -200, jnp.nan]))
     np.testing.assert_array_equal(ends, [1, 0, 0, 0, np.nan])
+
+
+@pytest.mark.parametrize("link", [Logarithm(), Acosh(), Asinh(), Asinh(1.0), Identity()])
+def test_a_gpus_spelling_equals_the_definition_at_every_size(link):
+    a = np.concatenate([SIZES[SIZES < 1e34], -SIZES[SIZES < 1e34], [np.nan]], dtype=np.float32)
+    floor = np.float32(1 + 2**-22 if link == Acosh() else 1e-17)
+    apply, unit, slope_unit = spelling(link)
+    with jax.enable_x64():
+        value, slope = link(a.astype(np.float64), floor) if link != Asinh(1.0) else link(a, floor)
+    linked = apply(jnp.asarray(a), floor)
+    np.testing.assert_allclose(unit * linked.value, value, rtol=1e-6, atol=3e-7)
+    np.testing.assert_allclose(slope_unit * np.float64(linked.slope), slope, rtol=2e-4)
+    power, sloped = (part[:-1] for part in linked.exp(jnp.float32(-2), 3.0))
+    np.testing.assert_allclose(power, 3 * np.exp(-2), rtol=1e-5)
+    np.testing.assert_allclose(sloped, 3 * np.exp(-2) * linked.slope[:-1], rtol=1e-5)

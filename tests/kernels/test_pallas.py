@@ -1,7 +1,6 @@
 """What can be shown of the kernels without their hardware, beyond the contract."""
 
 import dataclasses
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +35,6 @@ def lowered(device, name, dim, **options):
         return jax.jit(loss).trace(head, *inputs).lower(lowering_platforms=(device.platform,)).as_text()
 
 
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-@pytest.mark.parametrize("device, call", [(A100, "triton"), (TPU, "tpu_custom_call")], ids=["cuda", "tpu"])
 @pytest.mark.parametrize(
     "name, dim, options",
     [(name, 64, {"precision": "bfloat16"}) for name in ALL]
@@ -47,56 +44,81 @@ def lowered(device, name, dim, **options):
     ],
 )
 @pytest.mark.slow
-def test_both_passes_lower(device, call, name, dim, options):
-    text = lowered(device, name, dim, implementation="pallas", **options)
-    assert sum("custom_call" in line and call in line for line in text.splitlines()) == 2
+def test_both_passes_lower_for_a_tpu(name, dim, options):
+    text = lowered(TPU, name, dim, implementation="pallas", **options)
+    assert sum("tpu_custom_call" in line for line in text.splitlines()) == 2
 
 
 @pytest.mark.parametrize("device", [A100, TPU])
 def test_auto_takes_no_kernel_that_has_not_run(device):
     text = lowered(device, "pv", 64, precision="bfloat16")
-    assert "triton" not in text and "tpu_custom_call" not in text
+    assert "mosaic_gpu" not in text and "tpu_custom_call" not in text
 
 
-def chosen(implementation, kind, dim=64, precision="bfloat16", dtype="float32"):
+def chosen(implementation, kind, dim=64, precision="bfloat16", dtype="float32", tile=None, k=0):
     device = Device("tpu" if "TPU" in kind else "gpu", kind)
-    job = Job(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype))
-    return type(selection.select(implementation, job, None)).__name__
+    job = Job(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype), k=k)
+    return selection.select(implementation, job, tile)
 
 
+needs_gpu_kernels = pytest.mark.skipif(
+    jax.__version_info__ < selection.GPU_KERNELS_SINCE, reason="this JAX has no GPU kernels"
+)
+
+
+@needs_gpu_kernels
+@pytest.mark.slow
 def test_each_card_gets_its_kernel():
-    hopper = "Hopper" if jax.__version_info__ >= (0, 11, 2) else "Triton"
     for kind in ("NVIDIA H100 PCIe", "NVIDIA H200", "NVIDIA GH200 480GB"):
-        assert chosen("pallas", kind) == chosen("pallas-gpu", kind) == hopper
-    assert chosen("pallas", "NVIDIA A100") == chosen("pallas-gpu", "NVIDIA B200") == "Triton"
-    assert chosen("pallas", "TPU v4") == "Mosaic"
+        assert chosen("pallas", kind).name == chosen("pallas-gpu", kind).name == "pallas-hopper"
+    for kind in ("NVIDIA A100", "NVIDIA L4", "NVIDIA GeForce RTX 4090", "NVIDIA B200"):
+        assert chosen("pallas", kind).name == chosen("pallas-gpu", kind, 768, "highest").name == "pallas-gpu"
+    assert chosen("pallas", "TPU v4").name == "pallas-tpu"
     with pytest.raises(ValueError, match="the Hopper kernel"):
         chosen("pallas-hopper", "NVIDIA A100")
 
 
-@pytest.mark.parametrize("options", [{"dim": 129}, {"precision": "highest"}])
-def test_triton_is_kept_from_shapes_that_spill(options):
-    with pytest.warns(UserWarning, match="spills registers.*runs on XLA"):
-        assert chosen("pallas", "NVIDIA A100", **options) == "Xla"
+@needs_gpu_kernels
+@pytest.mark.slow
+def test_a_gpu_kernel_takes_the_nearest_tile_that_it_has():
+    assert chosen("pallas-gpu", "NVIDIA A100", tile=(32, 32)).tile == (64, 64)
+    assert chosen("pallas", "NVIDIA H200", 768, tile=(128, 512)).tile == (128, 256)
 
 
-def test_a_jax_without_triton_falls_back_to_xla(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hypdist.kernels.pallas_gpu", None)
-    with pytest.warns(UserWarning, match="no Pallas Triton"):
-        assert chosen("pallas", "NVIDIA A100") == "Xla"
+@pytest.mark.parametrize(
+    "kind, options, reason",
+    [
+        ("TPU v4", {"k": 5}, "no kernel for top_k"),
+        *(
+            pytest.param(*case, marks=[needs_gpu_kernels, pytest.mark.slow])
+            for case in [
+                ("Tesla T4", {}, "from Ampere on"),
+                ("NVIDIA A100", {"dtype": "float64"}, "compute in float32"),
+                ("NVIDIA H200", {"k": 65}, "up to 64 classes"),
+            ]
+        ),
+    ],
+)
+def test_where_there_is_no_kernel_xla_takes_over(kind, options, reason):
+    with pytest.warns(UserWarning, match=f"{reason}.*runs on XLA"):
+        assert chosen("pallas", kind, **options).name == "xla"
+
+
+def test_so_it_does_on_an_old_jax(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    with pytest.warns(UserWarning, match="need jax 0.11.2"):
+        assert chosen("pallas-gpu", "NVIDIA A100").name == "xla"
 
 
 def adjust_backend(monkeypatch, **changes):
     monkeypatch.setattr(plan, "select", lambda *args: dataclasses.replace(selection.select(*args), **changes))
 
 
-@pytest.mark.parametrize("implementation, tile", [("pallas-gpu", (16, 16)), ("pallas-tpu", (128, 128))])
 @pytest.mark.slow
-def test_many_blocks_of_many_tiles(monkeypatch, implementation, tile):
-    adjust_backend(monkeypatch, block=Shape(2 * tile[0], 3 * tile[1]))
-    monkeypatch.setattr("hypdist.kernels.pallas_gpu.PROGRAMS", 4)
-    case = Case("fgg", batch=3 * tile[0] + 1, classes=7 * tile[1] + 3)
-    assert_close(case.streamed(implementation=implementation, tile=tile), case.dense(), 1e-4)
+def test_many_blocks_of_many_tiles(monkeypatch):
+    adjust_backend(monkeypatch, block=Shape(2 * 128, 3 * 128))
+    case = Case("fgg", batch=3 * 128 + 1, classes=7 * 128 + 3)
+    assert_close(case.streamed(implementation="pallas-tpu", tile=(128, 128)), case.dense(), 1e-4)
 
 
 @pytest.mark.slow
@@ -113,7 +135,6 @@ def test_the_tpu_kernel_under_simulated_memory(monkeypatch):
     [
         ({"implementation": "cuda"}, "implementation must be one of"),
         ({"tile": 128}, "two positive integers"),
-        ({"implementation": "pallas-gpu", "tile": (48, 64)}, "powers of two"),
         ({"implementation": "pallas-tpu", "tile": (64, 128)}, "multiples of 128"),
     ],
 )

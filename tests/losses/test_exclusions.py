@@ -9,7 +9,7 @@ from flax import nnx
 import hypdist
 from hypdist.losses.ranking import ranked
 from tests.cases import Case, assert_close, linear_head_with_logits, on_mesh
-from tests.kernels.test_contract import TILES
+from tests.kernels.test_contract import GPU, TILES
 
 LABELS = np.array([[36, 2], [-1, -1], [0, -1], [5, 6], [9, -1], [1, -1], [20, -1]])
 EXCLUDE = np.array([[2, 3, 3], [1, 2, 3], [-1, -1, -1], [36, -1, 0], [9, 10, 30], [0, 2, -1], [19, 21, -1]])
@@ -41,12 +41,9 @@ def slow(*values):
         *(slow(hypdist.cross_entropy, 0, None, name) for name in [*TILES][1:]),
     ],
 )
-def test_losses_and_gradients_are_those_of_a_head_without_the_classes(loss, smoothing, mesh, backend):
-    if backend == "pallas-hopper":
-        from hypdist.kernels.selection import HOPPER_SINCE
-
-        if jax.__version_info__ < HOPPER_SINCE:
-            pytest.skip("the Hopper kernel needs a newer JAX")
+def test_losses_and_gradients_are_those_of_a_head_without_the_classes(request, loss, smoothing, mesh, backend):
+    if backend in GPU:
+        request.getfixturevalue("gpu_interpreter")
     options = {"implementation": backend, "tile": TILES[backend]} | (
         {"label_smoothing": 0.2} if smoothing else {}
     )

@@ -33,7 +33,7 @@ LOSSES = {
     "name, mesh, backend",
     [
         ("hyperboloid-busemann", (2, 3), {"tile": (4, 5)}),
-        pytest.param("fgg", None, {"implementation": "pallas-gpu", "tile": (16, 16)}, marks=SLOW),
+        pytest.param("fgg", None, {"tile": (16, 16)}, marks=SLOW),
         pytest.param("distance", None, {"implementation": "pallas-tpu"}, marks=SLOW),
     ],
 )

@@ -52,4 +52,4 @@ def test_the_check_finds_a_wrong_back_end(monkeypatch, dim, fault, failed):
     log = polynomials.log
     monkeypatch.setattr(polynomials, "log", lambda x: fault * log(x))
     monkeypatch.setattr(accuracy, "HEADS", ["poincare"])
-    assert accuracy.check_back_ends({"xla": "xla", "pallas-gpu": "gpu"}, dim) == failed
+    assert accuracy.check_back_ends({"xla": "xla", "pallas-tpu": "tpu"}, dim) == failed

@@ -1,4 +1,4 @@
-"""Trying a kernel against the XLA path, on the device that would run it."""
+"""Checks and times back ends on made-up rows, on the device that would run them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ import numpy as np
 from jax import Array
 
 from hypdist.choices import Precision
+from hypdist.kernels.autotuning.choices import Choice
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shape, Table
 from hypdist.kernels.job import Job
 from hypdist.kernels.links import Acosh, Logarithm
+from hypdist.kernels.ranking import shard_top_k
 from hypdist.kernels.stream import Inputs, Walk, stream
 from hypdist.kernels.tile import Planes
-from hypdist.kernels.verdicts import Verdict
 from hypdist.manifolds import unit
 
 MOST = Shape(2**13, 2**17)
@@ -33,32 +34,46 @@ ROW_TOLERANCE = 0.1
 ROUNDS = 5
 
 
-def rounded(job: Job) -> Job:
-    """The job that is tried in its stead. Sizes go up to a power of two, less one so that no tile is full."""
+def stand_in(job: Job) -> Job:
+    """The job that is measured instead. Sizes go up to a power of two, less one so that no tile is full."""
     sizes = (min(1 << (size - 1).bit_length(), most) for size, most in zip(job.work, MOST, strict=True))
     return job._replace(work=Shape(*(max(1, size - 1) for size in sizes)))
 
 
-def trial(job: Job, kernel: Backend, baseline: Backend) -> Verdict:
-    """Runs both passes of each. Call it outside any trace or mesh."""
-    name = f"the {type(kernel).__name__} kernel"
+def best_kernel(job: Job, kernels: list[Backend], baseline: Backend) -> Choice:
+    """The fastest kernel that agrees with the baseline, if it beats that too. Call it outside any trace or mesh."""
+    ratios: dict[Backend, float] = {}
+    faults = []
     with jax.default_device(job.device.present()), jax.enable_x64(job.dtype == jnp.float64):
-        arrays = _arrays(job)
-        expected = (theirs := _program(job, baseline))(*arrays)
-        try:
-            found = jax.block_until_ready((ours := _program(job, kernel))(*arrays))
-        except Exception as error:  # Compilers raise what they like.
-            cause = str(error).strip().partition("\n")[0][:200]
-            return Verdict(False, f"{name} failed to compile or run: {type(error).__name__}: {cause}")
-        whole, worst = np.max([*map(_errors, *map(jax.tree.leaves, (found, expected)))], axis=0)
-        if not (whole <= TOLERANCE[job.formula.precision] and worst <= ROW_TOLERANCE):
-            return Verdict(
-                False, f"{name} disagrees with XLA, by {whole:.1e} in all and {worst:.1e} in a row"
-            )
-        ratio = statistics.median(_seconds(ours, arrays) / _seconds(theirs, arrays) for _ in range(ROUNDS))
-    if ratio >= 1:
-        return Verdict(False, f"{name} is right but slower: it takes {ratio:.2f} of XLA's time")
-    return Verdict(True, f"{name} agrees with XLA to {whole:.0e}, and takes {ratio:.2f} of its time")
+        arrays, theirs = _arrays(job), _program(job, baseline)
+        expected = theirs(*arrays)
+        for kernel in kernels:
+            ours = _program(job, kernel)
+            if fault := _fault(job, ours, arrays, expected):
+                faults.append(fault)
+            else:
+                rounds = (_seconds(ours, arrays) / _seconds(theirs, arrays) for _ in range(ROUNDS))
+                ratios[kernel] = statistics.median(rounds)
+    if not ratios:
+        return Choice("xla", None, f"the kernel {faults[0]}")
+    best = min(ratios, key=ratios.__getitem__)
+    if ratios[best] >= 1:
+        return Choice("xla", None, f"the kernel is right but slower: it takes {ratios[best]:.2f} of XLA's time")
+    reason = f"it agrees with XLA, and takes {ratios[best]:.2f} of its time"
+    return Choice(best.name, best.tile, reason + "".join(f"; with another tile it {fault}" for fault in faults[:1]))
+
+
+def _fault(job: Job, program: Callable[..., object], arrays: tuple[object, ...], expected: object) -> str | None:
+    try:
+        found = jax.block_until_ready(program(*arrays))
+    except Exception as error:  # Compilers raise what they like.
+        cause = str(error).strip().partition("\n")[0][:200]
+        return f"failed to compile or run: {type(error).__name__}: {cause}"
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
+    whole, worst = np.max([_errors(*pair) for pair in pairs], axis=0)
+    if whole <= TOLERANCE[job.formula.precision] and worst <= ROW_TOLERANCE:
+        return None
+    return f"disagrees with XLA, by {whole:.1e} in all and {worst:.1e} in a row"
 
 
 def _arrays(job: Job) -> tuple[Array, Rows, Array, Array]:
@@ -83,7 +98,8 @@ def _arrays(job: Job) -> tuple[Array, Rows, Array, Array]:
 
 
 def _program(job: Job, backend: Backend) -> Callable[..., object]:
-    classes, formula = job.work.classes, job.formula
+    """Takes `_arrays`."""
+    classes, formula = job.work.classes, backend.spelled(job.formula)
     dims = dict.fromkeys(Planes._fields, 0)
     table = Table(lambda rows, _: Planes(**rows), dims, classes, classes, backend.block.classes)
 
@@ -93,7 +109,16 @@ def _program(job: Job, backend: Backend) -> Callable[..., object]:
         losses = total / classes + (0 if formula.binary else jax.lax.stop_gradient(peak) + jnp.log(mass))
         return jnp.sum(weights * losses), losses
 
-    return jax.jit(lambda x, *rest: jax.grad(loss, (0, 1), has_aux=True)(unit.from_tangent(x), *rest))
+    def top_k(points: unit.Points, shard: Rows, labels: Array, _: Array) -> tuple[Array, ...]:
+        """Rounding may swap near ties, so the ids are judged by their logits."""
+        queries, k = formula.queries(points, labels), min(job.k, classes - 1)
+        (scores, ids), summary = shard_top_k(backend, formula, table, k, queries, shard, None, jnp.int32(0), True)
+        assert summary is not None
+        of_ids = formula.paired_logits(queries, Planes(**{name: rows[ids] for name, rows in shard.items()}))
+        return scores, of_ids, summary.peak + jnp.log(summary.mass)
+
+    function = top_k if job.k else jax.grad(loss, (0, 1), has_aux=True)
+    return jax.jit(lambda x, *rest: function(unit.from_tangent(x), *rest))
 
 
 def _errors(found: Array, expected: Array) -> tuple[float, float]:

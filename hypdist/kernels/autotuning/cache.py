@@ -1,0 +1,87 @@
+"""Choices are measured once: a process keeps its own, and the cache folder keeps them for later ones."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+
+from hypdist import __version__
+from hypdist.folders import default_cache
+from hypdist.kernels.autotuning.choices import Autotuner, Choice
+from hypdist.kernels.job import Job
+from hypdist.sharding import peers
+
+_known: dict[Job, Choice] = {}
+
+_CRASHED = Choice("xla", None, "a process began to autotune this and has not finished; hypdist doctor tries again")
+
+
+def remembered(job: Job, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
+    """This process's earlier choice, or the cache's, or else `measure`'s. The leader's holds for all."""
+
+    def decide() -> str:
+        return _encoded(_through_cache(job, measure, autotuner))
+
+    if job.shared and peers.count() == 1:
+        return Choice("xla", None, "the processes can autotune together only after jax.distributed.initialize")
+    if autotuner.afresh or job not in _known:
+        # The caller is being traced, perhaps under a mesh. Neither reaches a new thread.
+        with ThreadPoolExecutor(1) as thread:
+            future = thread.submit(peers.on_leader, decide) if job.shared else thread.submit(decide)
+            _known[job] = _decoded(future.result())
+    return _known[job]
+
+
+def _through_cache(job: Job, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
+    versions = __version__, jax.__version__, jax.lib.__version__
+    key = hashlib.sha256(repr((*versions, job.device.model, job._replace(shared=False))).encode()).hexdigest()
+    try:
+        path = (autotuner.cache or default_cache()) / "autotuning" / f"{key[:32]}.json"
+    except ImportError:  # The library runs without platformdirs.
+        return measure()
+    if autotuner.afresh:  # Whatever crashed may have been fixed since.
+        for other in path.parent.glob("*.json"):
+            if _read(other) == _CRASHED:
+                other.unlink(missing_ok=True)
+    elif choice := _read(path):
+        return choice
+    if job.device.platform != "cpu":  # A kernel can take the process down, and must not do so at every start.
+        _write(path, _CRASHED)
+    try:
+        choice = measure()
+    except BaseException:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        raise
+    _write(path, choice)
+    return choice
+
+
+def _encoded(choice: Choice) -> str:
+    return json.dumps(choice.to_json() | {"reason": choice.reason})
+
+
+def _decoded(text: str) -> Choice:
+    stored = json.loads(text)
+    return Choice.from_json(stored, str(stored["reason"]))
+
+
+def _read(path: Path) -> Choice | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Absent or damaged.
+        return _decoded(path.read_text())
+    return None
+
+
+def _write(path: Path, choice: Choice) -> None:
+    with contextlib.suppress(OSError):  # The next process then measures for itself.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_text(_encoded(choice))
+        partial.replace(path)

@@ -1,0 +1,116 @@
+"""The loss in two launches, and `top_k` in one.
+
+Up to dim 128, each launch of the loss makes two products and no tile leaves the chip. The forward one holds
+rows, and sums their gradient beside the log-sum-exp. The backward one holds classes, and sums theirs.
+
+A wider gradient does not fit in registers, and its products far outweigh a tile's bytes. So each launch is
+then one large matrix product, the backward one writes the gradient of X · W, and XLA makes the other two.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hypdist.kernels import products
+from hypdist.kernels.backend import Backend
+from hypdist.kernels.blocks import Shape
+from hypdist.kernels.gpu.configs import Config
+from hypdist.kernels.gpu.launch import Pass, Results, launch
+from hypdist.kernels.gpu.links import spelling
+from hypdist.kernels.gpu.operands import Side
+from hypdist.kernels.gpu.passes import Backward, Forward
+from hypdist.kernels.gpu.ranking import Rank
+from hypdist.kernels.tile import Formula, Gradients, Linearized, Planes, Queries, Ranking, Slopes, Summary
+from hypdist.sharding.layout import pad_rows, round_up
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu(Backend):
+    config: Config
+    interpret: bool = False
+
+    @property
+    def name(self) -> str:
+        return "pallas-hopper" if self.config.instruction == "wgmma" else "pallas-gpu"
+
+    @property
+    def tile(self) -> Shape:
+        return self.config.tile
+
+    @property
+    def tracks_varying_axes(self) -> bool:
+        return not self.interpret
+
+    @property
+    def linearizes(self) -> bool:
+        return self.config.narrow
+
+    def _launch(self, work: Pass, formula: Formula, rows: Side, planes: Planes, ids: Array) -> Results:
+        classes = Side.of_classes(planes, ids, spelling(formula.link).unit)
+        return launch(work, self.config, rows, classes, interpret=self.interpret)
+
+    def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
+        found = self._launch(Forward(formula, linearize=False), formula, Side.of_rows(queries), planes, ids)
+        return _summaries(found).merged()
+
+    def linearize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Linearized:
+        if not self.linearizes:
+            return super().linearize(formula, queries, planes, ids)
+        work, (_, unit, slope_unit) = Forward(formula, linearize=True), spelling(formula.link)
+        found = self._launch(work, formula, Side.of_rows(queries), planes, ids)
+        slopes = {
+            name: Slopes(found.sums[f"d_{name}"], space).times(jnp.float32(slope_unit / unit))
+            for name, space in zip(work.summed, found.gradients, strict=True)
+        }
+        return Linearized(_summaries(found), slopes.get("mass"), slopes.get("total")).merged()
+
+    def gradients(
+        self, formula: Formula, queries: Queries, planes: Planes, ids: Array, cotangent: Summary
+    ) -> Gradients:
+        further = {} if formula.binary else {"peak": cotangent.peak, "d_mass": cotangent.mass}
+        if formula.binary or formula.smoothing:
+            further["d_total"] = cotangent.total
+        work, (_, unit, slope_unit) = Backward(formula, scaled=not self.config.narrow), spelling(formula.link)
+        found = self._launch(work, formula, Side.of_rows(queries, **further), planes, ids)
+        sums = {name: shares.sum(axis=0) for name, shares in found.sums.items()}
+        scale = planes.scale * slope_unit
+        if self.config.narrow:
+            d_rows, d_space = None, found.gradients[0].sum(axis=0) * scale[:, None]
+        else:
+            d_rows, d_space = _multiply_out(formula, found.written, queries, planes, slope_unit / unit)
+        return Gradients(d_rows, Planes(sums["time"] * scale, d_space, sums["scale"] * unit, sums["offset"]))
+
+    def rank(
+        self, formula: Formula, queries: Queries, planes: Planes, ids: Array, best: Ranking, summarize: bool
+    ) -> tuple[Ranking, Summary]:
+        batch, k = best[0].shape
+        rows = Side.of_rows(queries, bar=best[0][:, -1])
+        found = self._launch(Rank(formula, round_up(k, 8), summarize), formula, rows, planes, ids)
+        summary = _summaries(found).merged()
+        scores, classes = (jnp.moveaxis(found.sums[name], 0, 1).reshape(batch, -1) for name in ("scores", "ids"))
+        scores, classes = jnp.where(classes < 0, -jnp.inf, scores), jnp.maximum(classes, -1)
+        keys = -jnp.hstack([best[0], scores]), jnp.hstack([best[1], classes])
+        negated, classes = lax.sort(keys, num_keys=2)
+        # No comparison in the kernel lets a NaN in, but it must not be hidden.
+        scores = jnp.where(jnp.isnan(summary.peak + best[0][:, 0])[:, None], jnp.nan, -negated[:, :k])
+        return (scores, classes[:, :k]), summary
+
+
+def _summaries(found: Results) -> Summary:
+    """One for each share of the classes."""
+    zeros = jnp.zeros_like(found.sums["peak"])
+    return Summary(found.sums["peak"], found.sums.get("mass", zeros), found.sums.get("total", zeros))
+
+
+def _multiply_out(formula: Formula, written: list[Array], queries: Queries, planes: Planes, factor: float) -> tuple[Slopes, Array]:
+    """The gradients of the rows and of the classes' `space`, from the terms of that of X · W, (classes, rows)."""
+    (classes, rows), terms = written[0].shape, len(written)
+    batch, dim = queries.space.shape
+    x = products.split(pad_rows(queries.space, rows), terms)
+    w = products.split(pad_rows(products.with_time(planes.space, planes.time, formula.precision), classes), terms)
+    d_space = products.product_of_terms(written, x, (1, 0), jnp.float32)[: len(planes.time)] * factor
+    d_rows = products.product_of_terms(written, w, (0, 0), jnp.float32)[:batch] * factor
+    return Slopes(*products.time_and_space(d_rows, dim)), d_space

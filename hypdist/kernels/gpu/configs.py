@@ -1,0 +1,116 @@
+"""How a kernel's work is cut up on each kind of card. This module does not need Mosaic GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Literal
+
+from hypdist.kernels import products
+from hypdist.kernels.blocks import Shape
+from hypdist.kernels.job import Job
+from hypdist.kernels.links import Asinh
+from hypdist.sharding.layout import round_up
+
+Instruction = Literal["wgmma", "mma"]
+"""Of the tensor cores. Only Hopper has wgmma, and every card from Ampere on has mma."""
+
+CHUNK = 64
+"""The bfloat16 numbers in one swizzled line of shared memory. Wide operands arrive this many columns a step."""
+
+STRIP = 64
+"""A wider tile of products is visited this many columns at a time, so that its link fits in registers."""
+
+HOPPER = (9, 0)
+
+_SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227}
+"""A program's shared memory, by compute capability."""
+
+_LEAST_SHARED_KIB = 99
+"""That of the L4, the RTX cards and any other."""
+
+_MOST_VECTORS = 6
+"""Of float32 numbers that arrive with a tile."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    instruction: Instruction
+    capability: tuple[int, int]
+    terms: int
+    """How many bfloat16 terms stand for an operand: see `products.TERMS`."""
+    width: int
+    """The dim, padded to a multiple of `CHUNK`."""
+    narrow: bool
+    """Whether a program keeps its held rows whole in shared memory, and their gradient in registers."""
+    warpgroups: int
+    """How many compute on one stream of tiles. From two on, one more does nothing but copy."""
+    held: int
+    """The rows that each of them holds."""
+    streamed: int
+    """The rows of the other matrix in a tile."""
+
+    @property
+    def tile(self) -> Shape:
+        """As users name it: all that a program holds, by what it streams at a time."""
+        return Shape(self.warpgroups * self.held, self.streamed)
+
+    @property
+    def strips(self) -> int:
+        return self.streamed // STRIP
+
+    @property
+    def staged_strips(self) -> int:
+        """How many a launch with gradients has room for in shared memory, on their way elsewhere."""
+        if self.instruction == "mma":
+            return 1
+        return 0 if self.narrow else 2
+
+    @property
+    def chunks(self) -> int:
+        """The steps that a tile's product takes."""
+        return 1 if self.narrow else self.width // CHUNK
+
+    def stages(self, gradients: bool) -> int:
+        """How many steps' operands are in shared memory at once, in a launch with or without gradients."""
+        term_bytes = 2 * self.terms
+        if self.narrow:
+            stage = term_bytes * self.streamed * self.width
+        else:
+            stage = term_bytes * (self.streamed + self.tile.rows) * CHUNK
+        stage += 4 * _MOST_VECTORS * self.streamed
+        room = 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) - 4096  # Less barriers and sums.
+        room -= self.narrow * term_bytes * self.tile.rows * self.width
+        room -= gradients * self.staged_strips * term_bytes * self.tile.rows * STRIP
+        # A lone warpgroup leaves room for other programs, which work while it waits.
+        wanted = 2 if self.warpgroups == 1 and stage > 2**14 else 3 if self.warpgroups == 1 else 6
+        return min(wanted, room // stage)
+
+
+def candidates(job: Job, instruction: Instruction) -> list[Config]:
+    """Those that fit the card's registers and shared memory, the likeliest first."""
+    terms, width = products.TERMS[job.formula.precision], round_up(job.dim, CHUNK)
+    capability = job.device.capability or HOPPER  # The interpreter copies as Hopper does.
+    link, formula = job.formula.link, job.formula
+    plain = not (formula.smoothing or formula.binary or (isinstance(link, Asinh) and link.clamping_factor))
+    # Smoothing sums a second gradient in the forward launch.
+    narrow = width == CHUNK or (width == 2 * CHUNK and terms < 3 and not formula.smoothing)
+    if job.k:  # The search for a tile's best classes takes a vote, which only a lone warpgroup can.
+        shapes = [(1, 64, 64)] + [(1, 64, 128)] * (instruction == "wgmma")
+    elif instruction == "mma":
+        shapes = [(1, 64, 64)] if narrow else [(1, 64, 128), (1, 128, 128), (1, 64, 64)]
+    elif narrow:
+        roomy = plain and width == CHUNK and terms == 1
+        shapes = [(2, 64, 64)] + [(3, 64, 64)] * roomy + [(1, 64, 64)]
+    else:
+        shapes = [(2, 64, 192), (2, 64, 256)] * plain + [(2, 64, 128), (1, 64, 64)]
+    configs = [Config(instruction, capability, terms, width, narrow, *shape) for shape in shapes]
+    # The last and smallest fits any card, though with split products it may have room for one stage only.
+    return [config for config in configs if config.stages(gradients=not job.k) >= 2] or configs[-1:]
+
+
+def nearest(configs: list[Config], tile: Shape) -> Config:
+    def distance(config: Config) -> float:
+        return sum(abs(math.log(ours / theirs)) for ours, theirs in zip(config.tile, tile, strict=True))
+
+    return min(configs, key=distance)

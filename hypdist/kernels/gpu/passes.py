@@ -1,0 +1,103 @@
+"""The loss's two passes, on one tile in registers. They compute what `Formula` defines, in fewer instructions."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from hypdist.kernels.gpu.launch import Pass, Sums, Tile, Visited
+from hypdist.kernels.gpu.links import LOG2E, Linked, spelling
+from hypdist.kernels.gpu.tensor_cores import TensorCores
+from hypdist.kernels.tile import NO_LOGIT, Formula
+
+
+def logits_of(formula: Formula, tile: Tile) -> tuple[Array, Linked]:
+    """With −∞ for those that do not count."""
+    argument = tile.products + tile.rows["time"] * tile.classes["time"]
+    linked = spelling(formula.link).apply(argument, tile.rows["floor"])
+    return tile.masked(tile.classes["scale"] * linked.value + tile.classes["offset"], -jnp.inf), linked
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward(Pass):
+    """Sums each row's `Summary`, and to `linearize` it the gradient of each sum, as attention sums its output."""
+
+    formula: Formula
+    linearize: bool
+
+    holds_rows = True
+
+    @property
+    def summed(self) -> list[str]:
+        """The fields of the `Summary` that this loss adds to."""
+        if self.formula.binary:
+            return ["total"]
+        return ["mass", "total"] if self.formula.smoothing else ["mass"]
+
+    @property
+    def gradients(self) -> int:
+        return len(self.summed) if self.linearize else 0
+
+    def start(self, cores: TensorCores, held: dict[str, Array]) -> Sums:
+        names = self.summed + [f"d_{name}" for name in self.summed if self.linearize]
+        return {"peak": cores.full(NO_LOGIT)} | {name: cores.full(0) for name in names}
+
+    def visit(self, cores: TensorCores, tile: Tile, sums: Sums) -> Visited:
+        formula, sums, weights = self.formula, dict(sums), {}
+        logits, linked = logits_of(formula, tile)
+
+        def add(name: str, terms: Array, slopes: Array) -> None:
+            """`slopes` are the terms' derivatives for the link's argument, but for the class's scale."""
+            sums[name] += terms.sum(axis=1)
+            if self.linearize:
+                weights[name] = slopes * tile.classes["scale"]
+                sums[f"d_{name}"] += (weights[name] * tile.classes["time"]).sum(axis=1)
+
+        decay = None
+        if formula.binary:
+            add("total", formula.softplus(logits), formula.sigmoid(logits) * linked.slope)
+        else:
+            if formula.smoothing:
+                add("total", tile.masked(logits, 0.0), tile.masked(linked.slope, 0.0))
+            peak = jnp.maximum(sums["peak"], logits.max(axis=1))
+            decay = jnp.exp2((sums["peak"] - peak) * LOG2E)
+            sums |= {"peak": peak} | {name: sums[name] * decay for name in ("mass", "d_mass") if name in sums}
+            add("mass", *linked.exp(logits - cores.spread(peak, 0)))
+        if not self.linearize:
+            return Visited(sums)
+        return Visited(sums, tuple(weights[name] for name in self.summed), decay)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward(Pass):
+    """Sums each class's gradient. That of its `time` lacks the class's scale, which is the same in every row."""
+
+    formula: Formula
+    scaled: bool
+    """Whether the weights have that scale, and so are the gradient of X · W."""
+
+    holds_rows = False
+
+    @property
+    def gradients(self) -> int:
+        return 1
+
+    def start(self, cores: TensorCores, held: dict[str, Array]) -> Sums:
+        return {name: cores.full(0) for name in ("time", "scale", "offset")}
+
+    def visit(self, cores: TensorCores, tile: Tile, sums: Sums) -> Visited:
+        formula, rows = self.formula, tile.rows
+        logits, linked = logits_of(formula, tile)
+        if formula.binary:
+            d_logits = formula.sigmoid(logits) * rows["d_total"]
+            sloped = d_logits * linked.slope
+        else:
+            d_logits, sloped = linked.exp(logits - rows["peak"], rows["d_mass"])
+        if formula.smoothing:
+            uniform = tile.masked(rows["d_total"], 0.0)
+            d_logits, sloped = d_logits + uniform, sloped + uniform * linked.slope
+        terms = {"time": sloped * rows["time"], "scale": d_logits * linked.value, "offset": d_logits}
+        sums = {name: sums[name] + values.sum(axis=1) for name, values in terms.items()}
+        return Visited(sums, (sloped * tile.classes["scale"] if self.scaled else sloped,))

@@ -1,0 +1,79 @@
+"""The tile's mathematics, respelled so that XLA moves few bytes on a GPU or a TPU.
+
+There a tile of products does not fit on the chip, and each pass over it costs its bytes. So each direction
+reads it once: forwards in one reduction, and backwards in one fusion that also writes the gradient of X · W.
+XLA's GPU compiler fuses so only along a tile's last axis, and only work that has a single reader.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from hypdist.kernels import products
+from hypdist.kernels.tile import NO_LOGIT, Formula, Gradients, Planes, Queries, Slopes, Summary
+
+
+class AcceleratorFormula(Formula):
+    def summarize(
+        self, queries: Queries, planes: Planes, ids: Array, spatial: Array | None = None
+    ) -> Summary:
+        if self.binary:
+            return super().summarize(queries, planes, ids, spatial)
+        spatial = self.spatial(queries, planes) if spatial is None else spatial
+        logits = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial)[0], NO_LOGIT)
+        # Each logit is the summary of one class, and merging those finds the peak and the mass together.
+        nothing = jnp.asarray(NO_LOGIT, logits.dtype), jnp.zeros((), logits.dtype)
+        peak, mass = lax.reduce((logits, jnp.ones_like(logits)), nothing, _merged, (1,))
+        total = jnp.zeros_like(mass)
+        if self.smoothing:
+            queries, planes, ids = lax.optimization_barrier((queries, planes, ids))
+            total = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial)[0], 0).sum(axis=1)
+        return Summary(peak, jnp.where(peak == NO_LOGIT, 0, mass), total)
+
+    def gradients(
+        self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
+    ) -> Gradients:
+        formula = _ClassesFirst(**{field.name: getattr(self, field.name) for field in dataclasses.fields(self)})
+        # The first product reads the same matrix as the rows' gradient, so that it is made once.
+        dim, timed = queries.space.shape[1], products.with_time(planes.space, planes.time, self.precision)
+        if spatial is None:
+            padded = jnp.pad(queries.space, [(0, 0), (0, timed.shape[1] - dim)])
+            spatial = self.product(timed, padded, (1, 1), queries.time.dtype)
+        else:
+            spatial = spatial.T
+        vectors = queries._replace(space=None), planes._replace(space=None), ids, cotangent  # type: ignore[arg-type]
+        d_a, _ = formula.pull_back(*vectors, spatial)
+        # Each sum gets its own copy of the elementwise work, which the barrier keeps apart until XLA has
+        # fused them all. Shared, it would be written out and read again.
+        sums = {}
+        for name in ("time", "scale", "offset"):
+            vectors = lax.optimization_barrier(vectors)
+            sums[name] = getattr(formula.pull_back(*vectors, spatial)[1](), name)
+        d_rows = self.product(d_a, timed, (0, 0), d_a.dtype)
+        d_space = self.product(d_a, queries.space, (1, 0), d_a.dtype)
+        return Gradients(Slopes(*products.time_and_space(d_rows, dim)), Planes(space=d_space, **sums))
+
+
+class _ClassesFirst(Formula):
+    """Its tiles are (classes, batch)."""
+
+    @property
+    def row_axis(self) -> int:
+        return 1
+
+    def of_rows(self, vector: Array) -> Array:
+        return vector[None, :]
+
+    def of_classes(self, vector: Array) -> Array:
+        return vector[:, None]
+
+
+def _merged(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Of two pairs of a peak and a mass, with one exponential."""
+    (peak, mass), (other_peak, other_mass) = left, right
+    decay = jnp.exp(-jnp.abs(peak - other_peak))
+    merged = jnp.where(peak < other_peak, mass * decay + other_mass, other_mass * decay + mass)
+    return jnp.maximum(peak, other_peak), merged
