@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import get_args
 
 import jax
+import numpy as np
 import optax
 
 if not __package__:  # Run as a script.
@@ -30,8 +31,10 @@ import hypdist
 from hypdist.choices import Precision
 from hypdist.errors import UsageError
 from hypdist.heads.hyperplane import ClampedHead
-from hypdist.kernels.job import Device
-from hypdist.kernels.selection import HOPPER_SINCE
+from hypdist.kernels import selection
+from hypdist.kernels.blocks import Shape
+from hypdist.kernels.job import Device, Job
+from hypdist.kernels.tile import Formula
 from hypdist.model.kinds import HEADS
 from hypdist.sharding.cards import absent_devices
 from hypdist.sharding.mesh import with_auto_axes
@@ -40,7 +43,7 @@ from tools.contenders import Problem
 from tools.timing import Contender, Cost, print_costs, print_table, race
 
 SECTIONS = (
-    *("check", "heads", "small", "step", "tiles", "scaling", "top-k"),
+    *("check", "heads", "precision", "small", "step", "tiles", "scaling", "top-k"),
     *("optimizer", "peers", "busemann", "traffic", "compiled", "jobs", "encoder"),
 )
 DEFAULT = "hyperboloid-busemann"
@@ -49,12 +52,9 @@ SCALED = ("poincare", "hyperboloid", "fgg", "hyperboloid-busemann")
 PEERS = ("poincare", "poincare-busemann", "hyperboloid-busemann")
 
 TILES = {
-    ("cpu", "xla"): [(256, 512), (256, 528), (256, 1040), (256, 2048), (256, 4112), (256, 8208)],
+    ("cpu", "xla"): [(256, 144), (256, 272), (256, 528), (256, 1040), (256, 2064), (256, 8208)],
     ("gpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
     ("tpu", "xla"): [(4096, 1024), (4096, 4096), (4096, 16384)],
-    ("gpu", "pallas"): [(16, 32), (32, 32), (32, 64), (64, 64)],
-    ("gpu", "pallas-hopper"): [(64, 64), (64, 128)],
-    ("tpu", "pallas"): [(128, 512), (256, 256), (256, 512), (512, 512), (256, 1024)],
 }
 
 
@@ -77,7 +77,7 @@ class Benchmark:
     def streamed(self, problem: Problem, name: str, clamp: bool = False) -> dict[str, Contender]:
         head, label = problem.head(name, clamp), f"{name}, clamp on" if clamp else name
         return {
-            label + ("" if implementation == "xla" else f" ({implementation})"): problem.streamed(
+            label + ("" if implementation == "auto" else f" ({implementation})"): problem.streamed(
                 head, implementation=implementation
             )
             for implementation in self.implementations
@@ -109,6 +109,22 @@ class Benchmark:
                 contenders |= self.sharded(problem, self.unclamped)
             self.report(f"Loss and gradients: {problem}", contenders, DENSE, "hyperbolix poincare-pp")
 
+    def precision(self) -> None:
+        """What a processor's bfloat16 units give, to us and to a dense head."""
+
+        def both(problem: Problem) -> dict[str, Contender]:
+            kind = "float32" if problem.precision == "highest" else problem.precision
+            return {
+                f"{DENSE}, {kind}": problem.dense(),
+                f"{DEFAULT}, {kind}": problem.streamed(problem.head(DEFAULT)),
+            }
+
+        exact, narrow = (
+            dataclasses.replace(self.problem, precision=kind) for kind in ("highest", "bfloat16")
+        )
+        contenders = {DENSE: exact.dense()} | self.sharded(exact, both) | self.sharded(narrow, both)
+        self.report(f"Loss and gradients by precision: {exact}", contenders, DENSE)
+
     def small(self) -> None:
         problem = dataclasses.replace(self.problem, classes=max(1, self.problem.classes // 8))
         contenders = {DENSE: problem.dense()} | self.sharded(problem, self.unclamped)
@@ -138,14 +154,17 @@ class Benchmark:
     def tiles(self) -> None:
         head = self.problem.head("hyperboloid")
         contenders = {"default": self.problem.streamed(head)}
-        hopper = (
-            Device.of(jax.sharding.get_abstract_mesh()).is_hopper and jax.__version_info__ >= HOPPER_SINCE
-        )
-        for name in self.implementations:
-            kind = "pallas-hopper" if hopper and name == "pallas" else name
-            for tile in TILES[jax.default_backend(), kind]:
-                label = f"{kind} {tile[0]} × {tile[1]}"
-                contenders[label] = self.problem.streamed(head, implementation=kind, tile=tile)
+        device, problem = Device.of(jax.sharding.get_abstract_mesh()), self.problem
+        tiles: list[tuple[str, tuple[int, int]]] = [("xla", tile) for tile in TILES[device.platform, "xla"]]
+        if "pallas" in self.implementations:
+            work, formula = Shape(problem.batch, problem.classes), Formula(head.link, problem.precision)
+            with contextlib.suppress(selection.Unavailable):
+                job = Job(device, work, problem.dim, formula, np.dtype("float32"))
+                tiles += [(kernel.name, kernel.tile) for kernel in selection.kernels("pallas", job, None)]
+        for name, tile in tiles:
+            contenders[f"{name} {tile[0]} × {tile[1]}"] = problem.streamed(
+                head, implementation=name, tile=tile
+            )
         self.report(f"Tiles of rows × classes, hyperboloid head: {self.problem}", contenders, "default")
 
     def scaling(self) -> dict[str, dict[int, Cost]]:
@@ -186,6 +205,11 @@ class Benchmark:
     def top_k(self) -> None:
         contenders = {DENSE: self.problem.dense_top_k(10)}
         contenders |= {name: self.problem.top_k(self.problem.head(name), 10) for name in HEADS}
+        for implementation in self.implementations if len(self.implementations) > 1 else ():
+            head = self.problem.head(DEFAULT)
+            contenders[f"{DEFAULT} ({implementation})"] = self.problem.top_k(
+                head, 10, implementation=implementation
+            )
         contenders["poincare, clamp on"] = self.problem.top_k(self.problem.head("poincare", clamp=True), 10)
         self.report(f"top_k with k = 10: {self.problem}", contenders, DENSE)
 
@@ -241,7 +265,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS if on_cpu else SECTIONS[:-3])
     parser.add_argument("--batch", type=int, default=256 if on_cpu else 4096)
     parser.add_argument("--classes", type=int, default=131_072 if on_cpu else 1_000_000)
-    parser.add_argument("--dim", type=int, nargs="+", default=[64] if on_cpu else [64, 128])
+    parser.add_argument("--dim", type=int, nargs="+", default=[64] if on_cpu else [64, 768])
     parser.add_argument(
         "--precision", choices=get_args(Precision), default="highest" if on_cpu else "bfloat16"
     )
@@ -252,17 +276,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--plot", type=Path, help="draw time and memory against class count into this file")
     args = parser.parse_args(argv)
 
-    device = jax.devices()[0].device_kind
+    device = Device.of(jax.sharding.get_abstract_mesh()).model
     print(f"## {device}, jax {jax.__version__}")
     failed: set[str] = set()
     if "check" in args.only:
-        interpreted = {f"pallas-{kind}": f"{kind.upper()} kernel, interpreted" for kind in ("gpu", "tpu")}
+        interpreted = {"pallas-tpu": "TPU kernel, interpreted"}
+        if jax.__version_info__ >= (0, 12):
+            interpreted["pallas-gpu"] = "GPU kernel, interpreted"
         failed = accuracy.check_back_ends(
             {"xla": "xla"} | (interpreted if on_cpu else {"pallas": "pallas"}), args.dim[0]
         )
     benchmark = Benchmark(
         [Problem(args.batch, args.classes, dim, args.precision) for dim in args.dim],
-        [name for name in (["xla"] if on_cpu else ["xla", "pallas"]) if name not in failed],
+        [name for name in (["auto"] if on_cpu else ["xla", "pallas", "auto"]) if name not in failed],
         args.rounds,
         started + 60 * args.minutes,
     )

@@ -2,7 +2,8 @@
 
     JAX_PLATFORMS=cpu python -m tools.cards
 
-It needs JAX's CUDA plugin, and nvidia-cuda-nvdisasm, but no card and no driver. Nothing here runs, so nothing is a timing.
+It needs JAX's CUDA plugin, and nvidia-cuda-nvdisasm, but no card and no driver. Nothing here runs, so
+nothing is a timing.
 """
 
 from __future__ import annotations
@@ -64,7 +65,10 @@ def on(card: CardName) -> Iterator[None]:
     devices = absent_devices(card, 1)
     assert devices is not None
     # Mosaic takes its architecture from the default device.
-    with jax.default_device(devices[0]), jax.set_mesh(with_auto_axes(hypdist.make_mesh(1, 1, devices=devices))):
+    with (
+        jax.default_device(devices[0]),
+        jax.set_mesh(with_auto_axes(hypdist.make_mesh(1, 1, devices=devices))),
+    ):
         yield
 
 
@@ -101,12 +105,14 @@ def dense(head: Any, x: Any, labels: Any) -> Any:
 
 
 def kernels(card: CardName, name: str, dim: int, program: Program, **head_options: Any) -> list[Kernel]:
-    """In a new process, as Mosaic keeps to the first card that it meets, and reports each kernel only once."""
+    """In a new process, as Mosaic keeps to the first card that it meets, and reports a kernel once."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_kernels, card, name, dim, program, head_options).result()
 
 
-def _kernels(card: CardName, name: str, dim: int, program: Program, head_options: dict[str, Any]) -> list[Kernel]:
+def _kernels(
+    card: CardName, name: str, dim: int, program: Program, head_options: dict[str, Any]
+) -> list[Kernel]:
     importlib.import_module("jax.experimental.mosaic.gpu")  # It sets a variable that is changed below.
     jax.config.update("jax_enable_compilation_cache", False)
     jax.config.update("jax_disable_most_optimizations", False)
@@ -127,7 +133,9 @@ def _toolkit() -> Path:
 
 def _kernel(report: Path, resources: Path, listing: Path) -> Kernel:
     said = report.read_text()
-    registers, spilled = (re.findall(rf"(\d+) {what}", said)[-1] for what in ("registers", "bytes spill stores"))
+    registers, spilled = (
+        re.findall(rf"(\d+) {what}", said)[-1] for what in ("registers", "bytes spill stores")
+    )
     shared = re.findall(r"smem_scratch_bytes=(\d+)", resources.read_text())[0]
     return Kernel(int(registers), int(spilled), int(shared), said, listing.read_text())
 
@@ -141,7 +149,7 @@ def instructions_a_logit(launches: list[Kernel], only: str | None = None) -> flo
 def traffic(name: str, dim: int, program: Program) -> tuple[float, float]:
     """The bytes a logit through an H100's memory, and the temporaries in MiB."""
     with on("h100"):
-        compiled = jax.jit(program).lower(*arguments(name, dim)).compile()
+        compiled: Any = jax.jit(program).lower(*arguments(name, dim)).compile()
     return bytes_moved(compiled.as_text()) / (BATCH * CLASSES), temporary_bytes(compiled) / 2**20
 
 

@@ -108,9 +108,9 @@ class Problem:
         args = (self.head("linear").table(), self.activations)
         return Contender(lambda table, x: jax.lax.top_k(self._dense_logits(table, x), k), args)
 
-    def top_k(self, head: Head, k: int) -> Contender:
+    def top_k(self, head: Head, k: int, **options: Any) -> Contender:
         args = (head, hypdist.lift(head, self.activations))
-        return Contender(lambda head, x: hypdist.top_k(head, x, k, precision=self.precision), args)
+        return Contender(lambda head, x: hypdist.top_k(head, x, k, precision=self.precision, **options), args)
 
     def update(self, head: Callable[[], Head], tx: optax.GradientTransformation, spend: bool) -> Contender:
         """One optimizer step on a head's table, in place. With `spend`, it may overwrite the gradient."""

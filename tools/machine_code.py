@@ -57,7 +57,7 @@ def _shortest(code: list[Instruction], start: int, end: int) -> list[int]:
 
 
 def tile_instructions(listing: str) -> list[str]:
-    """The names of those that one thread runs for one tile. The tile must take one step, as a narrow one does."""
+    """The names of those that a thread runs for one tile, which must take one step, as a narrow one does."""
     code = _parsed(listing)
     products = [position for position, one in enumerate(code) if one.name in _PRODUCTS]
     legs = zip(products, [*products[1:], products[0]], strict=True)

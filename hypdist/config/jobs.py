@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ from hypdist.runs.record import Bookkeeping, Origin, Record
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding import peers
 from hypdist.training import preparation
+from hypdist.training.backends import bfloat16_pays
 from hypdist.training.job import Hooks, Job
 
 _FILES = "valid", "hierarchy", "class_texts", "init_from"
@@ -73,6 +75,7 @@ def job_of(
         parent,
         hooks.optimizer is not None,
         rows.texts_digest,
+        functools.partial(bfloat16_pays, cache.folder),
     )
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from hypdist.choices import RowKind
+from hypdist.choices import Precision, RowKind
 from hypdist.config import schedule
 from hypdist.config.defaults import is_adaptive, is_default, unmarked
 from hypdist.config.settings import Architecture, Config, Settings, values_of
 from hypdist.data.batches import batches_per_epoch
 from hypdist.errors import UsageError
+from hypdist.kernels.blocks import Shape
 from hypdist.model.kinds import PARTS, is_model
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics, Value, Values
@@ -45,6 +46,8 @@ class Context(NamedTuple):
     """The run that a new one starts from."""
     own_optimizer: bool = False
     texts_digest: str | None = None
+    bfloat16_pays: Callable[[Shape, int], bool] | None = None
+    """Whether this CPU takes a step of rows × classes, at this dim, faster with bfloat16 products."""
 
 
 def open_settings(config: Settings) -> set[str]:
@@ -113,7 +116,6 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     values |= {name: earlier.get(name, PLAIN[name]) for name in unused}
     adaptable -= unused.keys()
 
-    settle({"precision": "highest" if context.platform == "cpu" else draft.head.fast_precision})
     if deep:
         settle((schedule.fine_tuning if tuned else schedule.from_scratch)(data, draft, config.optimizer))
     if values["encoder"] == "bag":
@@ -131,6 +133,8 @@ def resolve(config: Settings, context: Context) -> RunSpec:
             settle(part.defaults(data))
         settle({"batch_size": schedule.batch_size(data.rows)})
         settle({"learning_rate": schedule.learning_rate(data, draft.head, config.optimizer)})
+    if "precision" in adaptable:
+        settle({"precision": _precision(draft, DataSpec.of(values).step_rows, context)})
     if values["steps"] is None:
         batch, epochs = DataSpec.of(values).step_rows, unmarked(config.epochs)
         if deep and epochs is None:
@@ -143,6 +147,18 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     if deep:
         settle({"warmup": Schedule.of(values).steps // 20})
     return RunSpec.of(values)
+
+
+def _precision(model: ModelSpec, batch: int, context: Context) -> Precision:
+    """On a CPU, a narrow head's products cost too little to give up their accuracy."""
+    fast, data = model.head.fast_precision, context.data
+    if context.platform != "cpu":
+        return fast
+    if fast != "bfloat16" or model.head.dim < schedule.NARROW or context.bfloat16_pays is None:
+        return "highest"
+    sampled = model.loss.sampled_classes
+    logits = Shape(min(batch, data.rows), min(data.classes, sampled + batch) if sampled else data.classes)
+    return fast if context.bfloat16_pays(logits, model.head.dim) else "highest"
 
 
 def earlier_encoder(config: Settings, saved: Record | None, parent: Record | None) -> Record | None:

@@ -45,7 +45,7 @@ _ENCODER = tyro.conf.arg(
         [*(name for name in ENCODERS if name not in IMPLIED_ENCODERS), "MODEL", "MODULE:FACTORY"]
     )
 )
-_BY_DEVICE = tyro.conf.arg(help_behavior_hint="(default: highest on a CPU, else suited to the head)")
+_BY_DEVICE = tyro.conf.arg(help_behavior_hint="(default: suited to the head and the device)")
 
 
 def mesh_shape(text: str) -> tuple[int, int]:
@@ -135,7 +135,7 @@ class Architecture:
     precision: Annotated[Precision, _BY_DEVICE] = adaptive("highest")  # type: ignore[assignment]
     """Of the batch x classes products in training."""
     implementation: Implementation = "auto"
-    """The loss's back end. auto takes the fused kernel if a trial here finds it right and faster."""
+    """The loss's back end. auto times several on this device, and takes the fastest that is right."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

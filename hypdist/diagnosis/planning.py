@@ -20,6 +20,7 @@ from hypdist.data.features import Encoded, EncoderInput, Packed, power_of_two
 from hypdist.data.featurizers import Featurizer, network_of
 from hypdist.data.pictures import Pictures, Pixels
 from hypdist.data.tokens import Tokenizer, Tokens, rows_for
+from hypdist.kernels.autotuning.choices import Autotuner, Choice
 from hypdist.kernels.selection import Implementation
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs.record import Record
@@ -77,8 +78,12 @@ def compile_step(
         packed = split((round_up(rows_for(rows, mean, mean / 2, length), mesh.size), length))
         features = Tokens(packed, packed, packed, split((rows,)))
     batch = Batch(features, split((rows, 1)))
+    device = mesh.devices.flat[0]
+    autotuner = Autotuner(
+        choice=Choice("xla", None, "a CPU only stands in") if device.platform == "cpu" else None
+    )
     # Mosaic takes the architecture of a GPU kernel from the default device.
-    with jax.set_mesh(mesh), jax.default_device(mesh.devices.flat[0]):
+    with jax.set_mesh(mesh), jax.default_device(device), autotuner.active():
         blueprint = training_blueprint(record, mesh)
         step = compiled_step(blueprint, record.spec, implementation)
         return step.lower(blueprint.shapes, batch, split((mesh.size,))).compile(), blueprint

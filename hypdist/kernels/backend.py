@@ -43,7 +43,7 @@ class Backend(abc.ABC):
 
     @property
     def linearizes(self) -> bool:
-        """Whether the rows' gradient comes from `linearize`, in the forward pass, and not from `gradients`."""
+        """Whether the rows' gradient comes from `linearize`, in the forward pass, not from `gradients`."""
         return False
 
     def spelled(self, formula: Formula) -> Formula:

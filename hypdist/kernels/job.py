@@ -47,6 +47,12 @@ class Device(NamedTuple):
             return (int(version[1]), int(version[2])) if version else None  # AMD's are named otherwise.
         return next((found for name, found in _CAPABILITIES.items() if re.search(name, self.kind)), None)
 
+    def working_at_once(self, mesh_size: int) -> int:
+        """How many of a mesh's devices compete for this process's cores and caches."""
+        if self.platform != "cpu":
+            return 1
+        return max(1, min(mesh_size, jax.local_device_count(), cores.usable_cores()))
+
     @property
     def model(self) -> str:
         """What tells its speed from another's. JAX calls every processor "cpu"."""
@@ -65,6 +71,8 @@ class Job(NamedTuple):
     """Whether the mesh spans several processes."""
     k: int = 0
     """How many classes `top_k` finds, or 0 for a loss."""
+    devices: int = 1
+    """From `Device.working_at_once`."""
 
     @property
     def name(self) -> str:

@@ -1,6 +1,6 @@
 """The links and their derivatives, defined once for every back end.
 
-They use only operations that lower in XLA and in Mosaic, for GPUs and TPUs, and are never differentiated by JAX.
+They use only operations that lower in XLA and in Mosaic, and are never differentiated by JAX.
 """
 
 from __future__ import annotations

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from typing import Literal, cast, get_args
 
 import jax
 import jax.numpy as jnp
 
+from hypdist import cores
 from hypdist.errors import UsageError, require_choice
 from hypdist.kernels import tiles
-from hypdist.kernels.autotuning import cache, measuring
+from hypdist.kernels.autotuning import accelerators, cache, processors
 from hypdist.kernels.autotuning.choices import Autotuner, Choice, active_autotuner, log_once
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Shape
@@ -27,7 +29,7 @@ MOST_K = 64
 """The GPU kernel keeps each row's best classes in registers."""
 
 LEAST_LOGITS = 2**20
-"""On a device. With fewer, launching costs more than any choice saves, so "auto" measures nothing."""
+"""On a device. With fewer, no choice saves what it costs to measure, so "auto" measures nothing."""
 
 
 class Unavailable(Exception):
@@ -39,7 +41,7 @@ def select(implementation: Implementation, job: Job, tile: tuple[int, int] | Non
     require_choice("implementation", implementation, get_args(Implementation))
     shape = None if tile is None else tiles.checked(tile)
     if implementation in ("auto", "xla") and shape:
-        # With "auto", a tile of the user's own is for XLA, as its sizes would mean something else to a kernel.
+        # With "auto", the user's tile is for XLA, as its sizes would mean something else to a kernel.
         return Xla(tiles.fitted(shape, job.work), job.device.platform == "cpu")
     if implementation == "auto":
         choice = _choice(job)
@@ -72,19 +74,38 @@ def _autotuned(job: Job, autotuner: Autotuner) -> Choice:
     if job.device.present() is None:
         return Choice("xla", None, f"there is no {job.device.kind} here to autotune on")
     if job.device.platform == "cpu":
-        return Choice("xla", None, "todo")
-    job = measuring.stand_in(job)
+        return _autotuned_tile(job, autotuner)
+    job = accelerators.stand_in(job)
+    baseline, *others = (xla(job, tile) for tile in tiles.worth_timing(job))
     try:
-        candidates = kernels("pallas", job, None)
+        others, absence = others + kernels("pallas", job, None), ""
     except Unavailable as reason:
-        return Choice("xla", None, str(reason))
-    return cache.remembered(job, lambda: measuring.best_kernel(job, candidates, xla(job, None)), autotuner)
+        absence = f"; {reason}"
+    choice = cache.remembered(job, lambda: accelerators.best_backend(job, baseline, others), autotuner)
+    return choice._replace(reason=choice.reason + absence)
+
+
+def _autotuned_tile(job: Job, autotuner: Autotuner) -> Choice:
+    if job.k:
+        return Choice("xla", None, "a CPU has one tile for it")
+    # Only the rows in a tile matter, so one measurement serves any class count and any large batch.
+    rows = min(1 << (job.work.rows - 1).bit_length(), tiles.CPU_ROWS)
+    job = job._replace(work=Shape(rows, 2**30))
+    return cache.remembered(job, lambda: processors.best_tile(job, tiles.worth_timing(job)), autotuner)
+
+
+def faster_in_bfloat16(job: Job, autotuner: Autotuner) -> bool:
+    """Whether bfloat16 products save a CPU a tenth of this job's time. Not every XLA uses its units."""
+    if not cores.has_bfloat16_units():
+        return False
+    in_bfloat16 = job._replace(formula=dataclasses.replace(job.formula, precision="bfloat16"))
+    before, after = (_autotuned(one, autotuner).seconds_a_logit for one in (job, in_bfloat16))
+    return bool(before and after and after < 0.9 * before)
 
 
 def xla(job: Job, tile: Shape | None) -> Backend:
     small = job.work.rows * job.work.classes * job.dtype.itemsize <= tiles.KEPT_BYTES
-    block = tiles.fitted(tile or tiles.for_xla(job), job.work)
-    return Xla(block, job.device.platform == "cpu", keeps_products=small)
+    return Xla(tiles.for_xla(job, tile), job.device.platform == "cpu", keeps_products=small)
 
 
 def kernels(implementation: Implementation, job: Job, tile: Shape | None) -> list[Backend]:

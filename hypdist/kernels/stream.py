@@ -100,7 +100,9 @@ class Walk:
             found, products = lax.map(visit_rows, batch)
             return so_far.merge(found), products
 
-        found, products = lax.scan(visit, self._nothing(batch, keep), jnp.arange(table.count, dtype=jnp.int32))
+        found, products = lax.scan(
+            visit, self._nothing(batch, keep), jnp.arange(table.count, dtype=jnp.int32)
+        )
         return unstack(found.summary, len(inputs.queries.time)), Kept(products, found)
 
     def backward(
@@ -113,7 +115,10 @@ class Walk:
         With nothing `kept`, this pass also does the forward one's work, on the blocks that it has at hand.
         """
         backend, formula, table = self.backend, self.formula, self.table
-        batch, axes = stack_queries(formula.rounded(inputs.queries), backend.block.rows), varying_axes(inputs.queries)
+        batch, axes = (
+            stack_queries(formula.rounded(inputs.queries), backend.block.rows),
+            varying_axes(inputs.queries),
+        )
         cotangent = stack_cotangent(cotangents[0], backend.block.rows)
 
         def visit(sums: _Sums, block: tuple[Array, Array | None]) -> tuple[_Sums, None]:

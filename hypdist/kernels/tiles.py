@@ -12,6 +12,16 @@ KEPT_BYTES = 24 * 2**20
 """The most of its products that a device keeps for the backward pass. glibc maps a buffer of over 32 MiB
 afresh at every call, and its page faults cost more than the products do."""
 
+CPU_ROWS = 512
+
+_ON_A_CPU = CPU_ROWS, 2**13, (2**17, 2**16, 2**19)
+"""The most rows and classes in XLA's tile, and its logits. The first two suit a core's own cache, and the
+last has work for several threads."""
+
+_ON_AN_ACCELERATOR = 4096, 2**17, (2**26, 2**22)
+"""The same. The first tile is so large that launching, and the bytes that each block moves for the batch's
+rows, hardly count. The second stays in the L2 cache."""
+
 
 def checked(tile: tuple[int, int]) -> Shape:
     if not (isinstance(tile, tuple) and len(tile) == 2 and all(isinstance(n, int) and n > 0 for n in tile)):
@@ -25,22 +35,28 @@ def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
     return Shape(round_up(-(-work.rows // row_blocks), row_multiple), min(block.classes, work.classes))
 
 
-def for_xla(job: Job, logits: int | None = None) -> Shape:
-    """A tile of about so many `logits`.
-
-    By default a CPU's stays in its cache. An accelerator's is so large that launching, and the bytes that
-    each block moves for the batch's rows, hardly count.
-    """
+def for_xla(job: Job, wanted: Shape | None) -> Shape:
+    """About the `wanted` tile, or the default. Blocks are even, as one that is not full costs as much."""
     on_cpu, work = job.device.platform == "cpu", job.work
     if job.k and on_cpu:  # Longer, because each row of each tile pays for a selection.
-        return Shape(64, 8192 if work.rows > 2 else 2**16)
-    most_rows, usual, most_classes = (512, 2**19, 2**13) if on_cpu else (4096, 2**26, 2**17)
-    rows = min(most_rows, work.rows)
-    classes = min(round_up((logits or usual) // rows, 128), most_classes)
+        return fitted(Shape(64, 8192 if work.rows > 2 else 2**16), work)
+    rows, classes = wanted or worth_timing(job)[0]
     blocks = -(-work.classes // classes)
-    classes = -(-work.classes // blocks)  # Even, since a last block that is not full costs as much as any.
+    return fitted(Shape(rows, _aligned(-(-work.classes // blocks), on_cpu)), work)
+
+
+def worth_timing(job: Job) -> list[Shape]:
+    """XLA's tiles, the default first."""
+    on_cpu = job.device.platform == "cpu"
+    most_rows, most_classes, sizes = _ON_A_CPU if on_cpu else _ON_AN_ACCELERATOR
+    rows = min(most_rows, job.work.rows)
+    found = (Shape(rows, _aligned(min(logits // rows, most_classes), on_cpu)) for logits in sizes)
+    return list(dict.fromkeys(found))
+
+
+def _aligned(classes: int, on_cpu: bool) -> int:
     # On a CPU an odd multiple of 16: with a stride of a power of two, a tile's rows share cache sets.
-    return Shape(rows, round_up(classes, 16) | 16 if on_cpu else round_up(classes, 64))
+    return round_up(classes, 16) | 16 if on_cpu else round_up(classes, 64)
 
 
 def for_gpu(job: Job, config: Config) -> Shape:

@@ -79,7 +79,8 @@ class Plan:
         work = Shape(rows, head.padded_classes // layout.class_shards)
         formula = Formula(head.link, precision, smoothing, binary)
         shared = jax.process_count() > 1 and layout.mesh.size > jax.local_device_count()
-        job = Job(device, work, head.dim, formula, jnp.dtype(head.compute_dtype(x)), shared, k)
+        devices = device.working_at_once(layout.mesh.size)
+        job = Job(device, work, head.dim, formula, jnp.dtype(head.compute_dtype(x)), shared, k, devices)
         backend = select(implementation, job, tile)
         return cls(layout, backend, backend.spelled(formula), sampled)
 

@@ -41,7 +41,7 @@ def top_k(
 
     Each device streams its own classes, and sends on only its k best. Ties go to the lower class id on
     any mesh. The keywords are those of `cross_entropy`. If `exclude` leaves a row fewer than k classes, its
-    ranking is filled up with the logit −∞ and the id −1.
+    ranking is padded with the logit −∞ and the id −1. NVIDIA cards have a fused kernel for k up to 64.
 
     Returns:
         Logits, which carry no gradient, and int32 class ids: (..., k) each, best first.
@@ -80,7 +80,9 @@ def _top_k(
     ) -> tuple[Ranking, Array | None]:
         points, excluded = batch
         queries = plan.formula.queries(points, jnp.full_like(points.time[:, 0], IGNORED, jnp.int32), excluded)
-        best, summary = shard_top_k(plan.backend, plan.formula, plan.table(head), k, queries, shard, constants, first, normalize)
+        best, summary = shard_top_k(
+            plan.backend, plan.formula, plan.table(head), k, queries, shard, constants, first, normalize
+        )
         return best, None if summary is None else jnp.stack([summary.peak, summary.mass], axis=1)[:, None]
 
     def best(table: Rows, x: Array, excluded: Array | None, constants: Constants) -> Ranking:

@@ -67,8 +67,8 @@ def cross_entropy(
             "bfloat16x3" keeps 16 bits of their operands, on tensor cores; "bfloat16" keeps 8. Sums and the
             target's logit keep the compute type.
         implementation: "xla"; "pallas" for the fused kernel, which is interpreted where there is no
-            GPU or TPU; or "auto", for the kernel if a trial on this device finds it right and faster.
-        tile: the (rows, classes) that a device scores at a time. Defaults by platform and shape.
+            GPU or TPU; or "auto", for the fastest back end and tile that are right on this device.
+        tile: the (rows, classes) that a device scores at a time. By default "auto" finds one.
         return_logsumexp: also give each row's log Σ exp(logit), with its gradient, as a z-loss needs.
 
     Returns:

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
 from hypdist.choices import Json
 from hypdist.data.batches import Batch
 from hypdist.kernels.autotuning.choices import Autotuner, Choice
+from hypdist.kernels.blocks import Shape
+from hypdist.kernels.job import Device
+from hypdist.kernels.job import Job as KernelJob
+from hypdist.kernels.links import Logarithm
+from hypdist.kernels.selection import faster_in_bfloat16
+from hypdist.kernels.tile import Formula
 from hypdist.model.blueprint import Blueprint
+from hypdist.sharding.peers import on_leader
 from hypdist.training.job import Job
 from hypdist.training.step import Report, compiled_step
 
@@ -47,4 +56,16 @@ def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike]
     if choice is None:
         return TracedStep(advance, traced, earlier, None)
     worth_saying = choice.tile or device.platform != "cpu"
-    return TracedStep(advance, traced, here | choice.to_json(), f"the loss {choice}" if worth_saying else None)
+    return TracedStep(
+        advance, traced, here | choice.to_json(), f"the loss {choice}" if worth_saying else None
+    )
+
+
+def bfloat16_pays(cache: Path | None, logits: Shape, dim: int) -> bool:
+    """Whether the first process's CPU takes a step of rows × classes faster with bfloat16 products."""
+    device, shards = Device("cpu", "cpu"), jax.device_count()
+    work = Shape(logits.rows, -(-logits.classes // shards))
+    job = KernelJob(
+        device, work, dim, Formula(Logarithm()), np.dtype("float32"), devices=device.working_at_once(shards)
+    )
+    return on_leader(lambda: faster_in_bfloat16(job, Autotuner(cache)))

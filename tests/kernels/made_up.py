@@ -4,11 +4,13 @@ import types
 
 import jax
 
-from hypdist.kernels import selection, trials, verdicts
-from hypdist.kernels.backend import Xla
+from hypdist.kernels import selection
+from hypdist.kernels.autotuning import accelerators, cache, choices
+from hypdist.kernels.autotuning import clock as real_clock
 from hypdist.kernels.job import Device
+from hypdist.kernels.xla.backend import Xla
 
-clock = types.SimpleNamespace(now=0.0, trials=0)
+clock = types.SimpleNamespace(now=0.0, measurements=0)
 
 
 def _read_clock():
@@ -20,11 +22,21 @@ def _read_clock():
 class Quick(Xla):
     """Right. By the clock, XLA takes 1 and this `seconds`."""
 
-    seconds = 0.5
+    name, seconds = "pallas-gpu", 0.5
 
     def gradients(self, *args):
         jax.debug.callback(lambda: setattr(clock, "now", clock.now + self.seconds - 1))
         return super().gradients(*args)
+
+    def rank(self, *args):
+        jax.debug.callback(lambda: setattr(clock, "now", clock.now + self.seconds - 1))
+        return super().rank(*args)
+
+
+class WrongIds(Quick):
+    def rank(self, *args):
+        (scores, ids), summary = super().rank(*args)
+        return (scores, (ids + 1) % 50), summary
 
 
 class Slow(Quick):
@@ -45,7 +57,7 @@ class WrongLastClass(Quick):
 class NotANumber(Quick):
     def gradients(self, *args):
         found = super().gradients(*args)
-        return found._replace(time=found.time.at[0].set(float("nan")))
+        return found._replace(rows=found.rows._replace(time=found.rows.time.at[0].set(float("nan"))))
 
 
 class Uncompilable(Quick):
@@ -55,20 +67,32 @@ class Uncompilable(Quick):
         return summary._replace(total=total)
 
 
-def install(monkeypatch, kernel, platform="gpu"):
-    """As in a new process, on an accelerator that has this kernel."""
-    trial = trials.trial
+def install(monkeypatch, *kernels, platform="gpu"):
+    """As in a new process, on an accelerator that has these kernels. Each has a tile of its own."""
+    measure = accelerators.best_backend
 
     def counted(*args):
-        clock.trials += 1
-        return trial(*args)
+        clock.measurements += 1
+        return measure(*args)
 
-    if trial.__name__ != "counted":
-        monkeypatch.setattr(trials, "trial", counted)
-    clock.trials = 0
+    def made(_, job, tile):
+        found = [
+            kernel(job.work._replace(rows=job.work.rows + extra)) for extra, kernel in enumerate(kernels)
+        ]
+        return found if tile is None else [min(found, key=lambda one: abs(one.tile.rows - tile.rows))]
+
+    if measure.__name__ != "counted":
+        monkeypatch.setattr(accelerators, "best_backend", counted)
     monkeypatch.setattr(Device, "of", lambda mesh: Device(platform, "cpu"))
-    monkeypatch.setattr(selection, "kernel", lambda _, job, tile: kernel(job.work))
+    monkeypatch.setattr(selection, "kernels", made)
+    monkeypatch.setattr(selection.tiles, "worth_timing", lambda job: [job.work])
+    monkeypatch.setattr(real_clock, "time", types.SimpleNamespace(perf_counter=_read_clock))
+    restart(monkeypatch)
+
+
+def restart(monkeypatch):
+    """As in a new process, in which even a small loss is worth autotuning."""
+    clock.measurements = 0
     monkeypatch.setattr(selection, "LEAST_LOGITS", 100)
-    monkeypatch.setattr(trials, "time", types.SimpleNamespace(perf_counter=_read_clock))
-    monkeypatch.setattr(verdicts, "_known", {})
-    monkeypatch.setattr(verdicts, "_logged", set())
+    monkeypatch.setattr(cache, "_known", {})
+    monkeypatch.setattr(choices, "_logged", set())

@@ -97,7 +97,9 @@ def test_a_kernel_that_does_not_wait_for_its_copies_is_caught(monkeypatch):
     "implementation, name, dim, mesh",
     [(HOPPER, "hyperboloid-busemann", 5, (2, 2)), (HOPPER, "pv", 130, None), (OTHERS, "distance", 5, None)],
 )
-def test_top_k_and_its_probabilities_equal_those_of_dense_logits(monkeypatch, implementation, name, dim, mesh):
+def test_top_k_and_its_probabilities_equal_those_of_dense_logits(
+    monkeypatch, implementation, name, dim, mesh
+):
     in_blocks(monkeypatch, 64, 520)
     with on_mesh(mesh):
         case = Case(name, dim=dim, classes=1100)

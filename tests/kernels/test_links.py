@@ -56,10 +56,12 @@ def test_a_gpus_spelling_equals_the_definition_at_every_size(link):
     floor = np.float32(1 + 2**-22 if link == Acosh() else 1e-17)
     apply, unit, slope_unit = spelling(link)
     with jax.enable_x64():
-        value, slope = link(a.astype(np.float64), floor) if link != Asinh(1.0) else link(a, floor)
+        value, slope = (
+            link(a.astype(np.float64), floor) if link != Asinh(1.0) else link(jnp.asarray(a), floor)
+        )
     linked = apply(jnp.asarray(a), floor)
     np.testing.assert_allclose(unit * linked.value, value, rtol=1e-6, atol=3e-7)
     np.testing.assert_allclose(slope_unit * np.float64(linked.slope), slope, rtol=2e-4)
-    power, sloped = (part[:-1] for part in linked.exp(jnp.float32(-2), 3.0))
+    power, sloped = (part[:-1] for part in linked.exp(jnp.full_like(a, -2), 3.0))
     np.testing.assert_allclose(power, 3 * np.exp(-2), rtol=1e-5)
     np.testing.assert_allclose(sloped, 3 * np.exp(-2) * linked.slope[:-1], rtol=1e-5)

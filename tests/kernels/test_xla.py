@@ -24,7 +24,8 @@ def test_losses_and_gradients_equal_the_definition(x64, name):
 
 
 @pytest.mark.parametrize(
-    "precision, tile, tolerance", [("highest", None, 1e-4), ("bfloat16x3", (4, 16), 1e-4), ("bfloat16", (4, 16), 2e-2)]
+    "precision, tile, tolerance",
+    [("highest", None, 1e-4), ("bfloat16x3", (4, 16), 1e-4), ("bfloat16", (4, 16), 2e-2)],
 )
 @pytest.mark.slow
 def test_each_precision(precision, tile, tolerance):
@@ -45,7 +46,9 @@ def test_the_binary_loss():
     assert_close(*(jax.value_and_grad(loss, (0, 1))(case.head, case.x) for loss in (streamed, dense)), 1e-4)
 
 
-@pytest.mark.parametrize("logits, x, loss", [([5.0], 0, 0), ([-300.0] * 3, 0, np.log(3)), ([1.0, 2.0], np.nan, np.nan)])
+@pytest.mark.parametrize(
+    "logits, x, loss", [([5.0], 0, 0), ([-300.0] * 3, 0, np.log(3)), ([1.0, 2.0], np.nan, np.nan)]
+)
 def test_no_other_class_very_low_ones_and_nan(logits, x, loss):
     found = hypdist.cross_entropy(linear_head_with_logits(logits), np.full((1, 1), x), [0], **XLA)
     np.testing.assert_allclose(found, [loss], rtol=1e-6)

@@ -41,7 +41,9 @@ def slow(*values):
         *(slow(hypdist.cross_entropy, 0, None, name) for name in [*TILES][1:]),
     ],
 )
-def test_losses_and_gradients_are_those_of_a_head_without_the_classes(request, loss, smoothing, mesh, backend):
+def test_losses_and_gradients_are_those_of_a_head_without_the_classes(
+    request, loss, smoothing, mesh, backend
+):
     if backend in GPU:
         request.getfixturevalue("gpu_interpreter")
     options = {"implementation": backend, "tile": TILES[backend]} | (

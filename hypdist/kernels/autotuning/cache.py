@@ -20,7 +20,9 @@ from hypdist.sharding import peers
 
 _known: dict[Job, Choice] = {}
 
-_CRASHED = Choice("xla", None, "a process began to autotune this and has not finished; hypdist doctor tries again")
+_CRASHED = Choice(
+    "xla", None, "a process began to autotune this and has not finished; hypdist doctor tries again"
+)
 
 
 def remembered(job: Job, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
@@ -30,7 +32,9 @@ def remembered(job: Job, measure: Callable[[], Choice], autotuner: Autotuner) ->
         return _encoded(_through_cache(job, measure, autotuner))
 
     if job.shared and peers.count() == 1:
-        return Choice("xla", None, "the processes can autotune together only after jax.distributed.initialize")
+        return Choice(
+            "xla", None, "the processes can autotune together only after jax.distributed.initialize"
+        )
     if autotuner.afresh or job not in _known:
         # The caller is being traced, perhaps under a mesh. Neither reaches a new thread.
         with ThreadPoolExecutor(1) as thread:
@@ -65,12 +69,12 @@ def _through_cache(job: Job, measure: Callable[[], Choice], autotuner: Autotuner
 
 
 def _encoded(choice: Choice) -> str:
-    return json.dumps(choice.to_json() | {"reason": choice.reason})
+    return json.dumps(choice.to_json() | {"reason": choice.reason, "seconds_a_logit": choice.seconds_a_logit})
 
 
 def _decoded(text: str) -> Choice:
     stored = json.loads(text)
-    return Choice.from_json(stored, str(stored["reason"]))
+    return Choice.from_json(stored, str(stored["reason"]))._replace(seconds_a_logit=stored["seconds_a_logit"])
 
 
 def _read(path: Path) -> Choice | None:

@@ -19,6 +19,8 @@ class Choice(NamedTuple):
     tile: Shape | None
     """None for the back end's default."""
     reason: str
+    seconds_a_logit: float | None = None
+    """As it was timed on a CPU."""
 
     def __str__(self) -> str:
         where = "XLA" if self.implementation == "xla" else "the fused kernel"

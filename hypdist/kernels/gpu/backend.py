@@ -90,7 +90,9 @@ class Gpu(Backend):
         rows = Side.of_rows(queries, bar=best[0][:, -1])
         found = self._launch(Rank(formula, round_up(k, 8), summarize), formula, rows, planes, ids)
         summary = _summaries(found).merged()
-        scores, classes = (jnp.moveaxis(found.sums[name], 0, 1).reshape(batch, -1) for name in ("scores", "ids"))
+        scores, classes = (
+            jnp.moveaxis(found.sums[name], 0, 1).reshape(batch, -1) for name in ("scores", "ids")
+        )
         scores, classes = jnp.where(classes < 0, -jnp.inf, scores), jnp.maximum(classes, -1)
         keys = -jnp.hstack([best[0], scores]), jnp.hstack([best[1], classes])
         negated, classes = lax.sort(keys, num_keys=2)
@@ -105,12 +107,16 @@ def _summaries(found: Results) -> Summary:
     return Summary(found.sums["peak"], found.sums.get("mass", zeros), found.sums.get("total", zeros))
 
 
-def _multiply_out(formula: Formula, written: list[Array], queries: Queries, planes: Planes, factor: float) -> tuple[Slopes, Array]:
-    """The gradients of the rows and of the classes' `space`, from the terms of that of X · W, (classes, rows)."""
+def _multiply_out(
+    formula: Formula, written: list[Array], queries: Queries, planes: Planes, factor: float
+) -> tuple[Slopes, Array]:
+    """The rows' and the classes' gradients, from the terms of that of X · W, which are (classes, rows)."""
     (classes, rows), terms = written[0].shape, len(written)
     batch, dim = queries.space.shape
     x = products.split(pad_rows(queries.space, rows), terms)
-    w = products.split(pad_rows(products.with_time(planes.space, planes.time, formula.precision), classes), terms)
+    w = products.split(
+        pad_rows(products.with_time(planes.space, planes.time, formula.precision), classes), terms
+    )
     d_space = products.product_of_terms(written, x, (1, 0), jnp.float32)[: len(planes.time)] * factor
     d_rows = products.product_of_terms(written, w, (0, 0), jnp.float32)[:batch] * factor
     return Slopes(*products.time_and_space(d_rows, dim)), d_space

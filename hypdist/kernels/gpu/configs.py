@@ -16,7 +16,7 @@ Instruction = Literal["wgmma", "mma"]
 """Of the tensor cores. Only Hopper has wgmma, and every card from Ampere on has mma."""
 
 CHUNK = 64
-"""The bfloat16 numbers in one swizzled line of shared memory. Wide operands arrive this many columns a step."""
+"""The bfloat16 numbers in one swizzled line of shared memory. A step brings so many wide columns."""
 
 STRIP = 64
 """A wider tile of products is visited this many columns at a time, so that its link fits in registers."""

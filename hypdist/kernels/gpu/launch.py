@@ -228,24 +228,34 @@ class _Kernel:
         mine = _span(place, config.held)
         held_vectors = {name: self._vector(ref.at[mine], 0) for name, ref in inputs.held_vectors.items()}
         if config.narrow:
-            # Not in registers: ptxas 13.0 overwrites a wgmma's operands there, though the next tile needs them.
+            # Not in registers: there ptxas 13.0 overwrites a wgmma's operands, which the next tile needs.
             for index, term in enumerate(inputs.held):
-                scratch.held[0, group, index] = plgpu.load(term.at[mine], layout=cores.layout, optimized=False)
+                scratch.held[0, group, index] = plgpu.load(
+                    term.at[mine], layout=cores.layout, optimized=False
+                )
             cores.publish()
 
         def operands(step: Array) -> tuple[Ref, Ref]:
             slot = ring.slot(step)
             return scratch.held.at[0 if config.narrow else slot, group], scratch.streamed.at[slot]
 
-        def one_strip(strip: int, tile: Array, slot: Array, found: Array, needs_mask: Array, carry: _Carry) -> _Carry:
+        def one_strip(
+            strip: int, tile: Array, slot: Array, found: Array, needs_mask: Array, carry: _Carry
+        ) -> _Carry:
             (sums, gradients), number = carry, tile * config.strips + strip
             theirs, columns = _span(number, STRIP), slice(strip * STRIP, (strip + 1) * STRIP)
             ids = [ref.at[mine] for ref in inputs.held_ids], [ref.at[theirs] for ref in inputs.streamed_ids]
             vectors = [scratch.vectors.at[slot, index, columns] for index in range(len(self.vector_names))]
 
             def visit(masked: bool) -> tuple[Sums, list[list[Array]], Array | None]:
-                visited = self.work.visit(cores, self._tile(found[:, columns], held_vectors, vectors, ids, masked), sums)
-                return visited.sums, [products.split(one, config.terms) for one in visited.weights], visited.decay
+                visited = self.work.visit(
+                    cores, self._tile(found[:, columns], held_vectors, vectors, ids, masked), sums
+                )
+                return (
+                    visited.sums,
+                    [products.split(one, config.terms) for one in visited.weights],
+                    visited.decay,
+                )
 
             sums, weights, decay = lax.cond(needs_mask, lambda: visit(True), lambda: visit(False))
             staging = None
@@ -257,12 +267,16 @@ class _Kernel:
             if decay is not None:
                 gradients = [gradients[0] * cores.spread(decay, 0, config.width), *gradients[1:]]
             pairs = zip(gradients, weights, strict=True)
-            return sums, [cores.add_product(total, one, scratch.streamed.at[slot], staging) for total, one in pairs]
+            return sums, [
+                cores.add_product(total, one, scratch.streamed.at[slot], staging) for total, one in pairs
+            ]
 
         def one_tile(index: Array, carry: _Carry) -> _Carry:
             tile, last_step = share * self.tiles + index, (index + 1) * config.chunks - 1
             # Read first, so that they arrive while the tensor cores work.
-            needs_mask = [inputs.masked[place, tile * config.strips + strip] != 0 for strip in range(config.strips)]
+            needs_mask = [
+                inputs.masked[place, tile * config.strips + strip] != 0 for strip in range(config.strips)
+            ]
             found = cores.product(ring, index * config.chunks, operands)
             for strip in range(config.strips):
                 carry = one_strip(strip, tile, ring.slot(last_step), found, needs_mask[strip], carry)
@@ -306,5 +320,5 @@ class _Kernel:
         return Tile(found, rows, classes, class_ids, counted if masked else None)
 
 
-def _span(index: Array | int, size: int) -> pl.Slice:
+def _span(index: Array | int, size: int) -> pl.Slice | slice:
     return pl.ds(index * size, size)

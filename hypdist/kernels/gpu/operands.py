@@ -1,4 +1,4 @@
-"""What XLA prepares for a launch: both matrices padded and split into terms, and the tiles that need a mask."""
+"""What XLA prepares for a launch: both matrices, padded and split into terms, and which tiles to mask."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The loss's two passes, on one tile in registers. They compute what `Formula` defines, in fewer instructions."""
+"""The loss's two passes over a tile in registers: what `Formula` defines, in fewer instructions."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def logits_of(formula: Formula, tile: Tile) -> tuple[Array, Linked]:
 
 @dataclasses.dataclass(frozen=True)
 class Forward(Pass):
-    """Sums each row's `Summary`, and to `linearize` it the gradient of each sum, as attention sums its output."""
+    """Sums each row's `Summary`. To `linearize`, also the sums' gradients, as attention sums its output."""
 
     formula: Formula
     linearize: bool
@@ -72,7 +72,7 @@ class Forward(Pass):
 
 @dataclasses.dataclass(frozen=True)
 class Backward(Pass):
-    """Sums each class's gradient. That of its `time` lacks the class's scale, which is the same in every row."""
+    """Sums each class's gradient. That of its `time` lacks the class's scale, which all rows share."""
 
     formula: Formula
     scaled: bool

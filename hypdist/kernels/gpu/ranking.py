@@ -23,7 +23,10 @@ _NO_ID = 2**31 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Rank(Pass):
-    """Keeps the `kept` best logits that are above each row's `bar`, in no order. An empty place has an id below 0."""
+    """Keeps the `kept` best logits that are above each row's `bar`, in no order.
+
+    An empty place has an id below 0.
+    """
 
     formula: Formula
     kept: int
@@ -69,6 +72,6 @@ class Rank(Pass):
             scores, ids = jnp.where(replaced, across(top), scores), jnp.where(replaced, across(coming), ids)
             return logits, logits.max(axis=1), scores.min(axis=1), scores, ids
 
-        state = logits, top, sums["worst"], sums["scores"], sums["ids"]
+        state: tuple[Array, ...] = logits, top, sums["worst"], sums["scores"], sums["ids"]
         _, _, worst, scores, ids = lax.while_loop(any_improves, move_best, state)
         return Visited({"peak": peak, "mass": mass, "worst": worst, "scores": scores, "ids": ids})

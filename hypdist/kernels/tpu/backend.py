@@ -47,5 +47,7 @@ class Tpu(Backend):
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, cotangent: Summary
     ) -> Gradients:
         stacks = self._stacks(formula, queries, planes, ids)
-        found = launches.gradients(formula, *stacks, stack_cotangent(cotangent, self.tile.rows), self.interpret)
+        found = launches.gradients(
+            formula, *stacks, stack_cotangent(cotangent, self.tile.rows), self.interpret
+        )
         return Gradients(unstack(found.rows, len(queries.time)), unstack(found.planes, len(ids)))

@@ -98,7 +98,9 @@ def _as_vectors(stacks: Tree) -> Tree:
 
 
 def _read(refs: Tree) -> Tree:
-    return jax.tree.map(lambda block: block[0] if len(block) == 1 else block, jax.tree.map(lambda ref: ref[...], refs))
+    return jax.tree.map(
+        lambda block: block[0] if len(block) == 1 else block, jax.tree.map(lambda ref: ref[...], refs)
+    )
 
 
 def _write(refs: object, values: object) -> None:

@@ -30,13 +30,17 @@ class AcceleratorFormula(Formula):
         total = jnp.zeros_like(mass)
         if self.smoothing:
             queries, planes, ids = lax.optimization_barrier((queries, planes, ids))
-            total = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial)[0], 0).sum(axis=1)
+            total = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial)[0], 0).sum(
+                axis=1
+            )
         return Summary(peak, jnp.where(peak == NO_LOGIT, 0, mass), total)
 
     def gradients(
         self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
     ) -> Gradients:
-        formula = _ClassesFirst(**{field.name: getattr(self, field.name) for field in dataclasses.fields(self)})
+        formula = _ClassesFirst(
+            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        )
         # The first product reads the same matrix as the rows' gradient, so that it is made once.
         dim, timed = queries.space.shape[1], products.with_time(planes.space, planes.time, self.precision)
         if spatial is None:
@@ -44,6 +48,7 @@ class AcceleratorFormula(Formula):
             spatial = self.product(timed, padded, (1, 1), queries.time.dtype)
         else:
             spatial = spatial.T
+        vectors: tuple[Queries, Planes, Array, Summary]
         vectors = queries._replace(space=None), planes._replace(space=None), ids, cotangent  # type: ignore[arg-type]
         d_a, _ = formula.pull_back(*vectors, spatial)
         # Each sum gets its own copy of the elementwise work, which the barrier keeps apart until XLA has

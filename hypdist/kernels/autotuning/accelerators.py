@@ -1,9 +1,9 @@
-"""Checks and times back ends on made-up rows, on the device that would run them."""
+"""Checks and times back ends on made-up rows, on the GPU or TPU that would run them."""
 
 from __future__ import annotations
 
+import functools
 import statistics
-import time
 from collections.abc import Callable
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array
 
 from hypdist.choices import Precision
 from hypdist.kernels.autotuning.choices import Choice
+from hypdist.kernels.autotuning.clock import seconds
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shape, Table
 from hypdist.kernels.job import Job
@@ -40,32 +41,33 @@ def stand_in(job: Job) -> Job:
     return job._replace(work=Shape(*(max(1, size - 1) for size in sizes)))
 
 
-def best_kernel(job: Job, kernels: list[Backend], baseline: Backend) -> Choice:
-    """The fastest kernel that agrees with the baseline, if it beats that too. Call it outside any trace or mesh."""
-    ratios: dict[Backend, float] = {}
-    faults = []
+def best_backend(job: Job, baseline: Backend, others: list[Backend]) -> Choice:
+    """The baseline, or the fastest that beats it and agrees with it. Call it outside any trace or mesh."""
+    ratios, faults = {baseline: 1.0}, []
     with jax.default_device(job.device.present()), jax.enable_x64(job.dtype == jnp.float64):
-        arrays, theirs = _arrays(job), _program(job, baseline)
-        expected = theirs(*arrays)
-        for kernel in kernels:
-            ours = _program(job, kernel)
-            if fault := _fault(job, ours, arrays, expected):
-                faults.append(fault)
+        arrays = _arrays(job)
+        theirs = functools.partial(_program(job, baseline), *arrays)
+        expected = jax.block_until_ready(theirs())
+        for backend in others:
+            ours = functools.partial(_program(job, backend), *arrays)
+            if fault := _fault(job, ours, expected):
+                faults.append(
+                    f"{backend.name} in tiles of {backend.tile.rows} × {backend.tile.classes} {fault}"
+                )
             else:
-                rounds = (_seconds(ours, arrays) / _seconds(theirs, arrays) for _ in range(ROUNDS))
-                ratios[kernel] = statistics.median(rounds)
-    if not ratios:
-        return Choice("xla", None, f"the kernel {faults[0]}")
+                ratios[backend] = statistics.median(seconds(ours) / seconds(theirs) for _ in range(ROUNDS))
     best = min(ratios, key=ratios.__getitem__)
-    if ratios[best] >= 1:
-        return Choice("xla", None, f"the kernel is right but slower: it takes {ratios[best]:.2f} of XLA's time")
-    reason = f"it agrees with XLA, and takes {ratios[best]:.2f} of its time"
-    return Choice(best.name, best.tile, reason + "".join(f"; with another tile it {fault}" for fault in faults[:1]))
+    findings = ["nothing else is faster"]
+    if best != baseline:
+        findings = [f"that takes {ratios[best]:.2f} of the time of XLA's default, and agrees with it"]
+    if best.name == "xla" and (kernels := [ratio for one, ratio in ratios.items() if one.name != "xla"]):
+        findings.append(f"the kernel is right but slower: it takes {min(kernels):.2f} of that default's time")
+    return Choice(best.name, best.tile, "; ".join(findings + faults[:1]))
 
 
-def _fault(job: Job, program: Callable[..., object], arrays: tuple[object, ...], expected: object) -> str | None:
+def _fault(job: Job, call: Callable[[], object], expected: object) -> str | None:
     try:
-        found = jax.block_until_ready(program(*arrays))
+        found = jax.block_until_ready(call())
     except Exception as error:  # Compilers raise what they like.
         cause = str(error).strip().partition("\n")[0][:200]
         return f"failed to compile or run: {type(error).__name__}: {cause}"
@@ -112,7 +114,9 @@ def _program(job: Job, backend: Backend) -> Callable[..., object]:
     def top_k(points: unit.Points, shard: Rows, labels: Array, _: Array) -> tuple[Array, ...]:
         """Rounding may swap near ties, so the ids are judged by their logits."""
         queries, k = formula.queries(points, labels), min(job.k, classes - 1)
-        (scores, ids), summary = shard_top_k(backend, formula, table, k, queries, shard, None, jnp.int32(0), True)
+        (scores, ids), summary = shard_top_k(
+            backend, formula, table, k, queries, shard, None, jnp.int32(0), True
+        )
         assert summary is not None
         of_ids = formula.paired_logits(queries, Planes(**{name: rows[ids] for name, rows in shard.items()}))
         return scores, of_ids, summary.peak + jnp.log(summary.mass)
@@ -129,9 +133,3 @@ def _errors(found: Array, expected: Array) -> tuple[float, float]:
     )
     typical = np.sqrt(np.mean(sizes**2)) + 1e-30
     return np.sqrt(np.mean(misses**2)) / typical, np.max(misses / (sizes + typical))
-
-
-def _seconds(program: Callable[..., object], arrays: tuple[object, ...]) -> float:
-    started = time.perf_counter()
-    jax.block_until_ready(program(*arrays))
-    return time.perf_counter() - started
