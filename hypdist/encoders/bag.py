@@ -7,6 +7,7 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
@@ -73,7 +74,7 @@ class BagEncoder(Embedding):
         if self.class_axis:  # Every shard needs every entry, and one gather beats several along the way.
             features = jax.lax.with_sharding_constraint(features, P())
         weights, count = self.dropout(features.weights), len(features.lengths)
-        owners = jnp.repeat(jnp.arange(count), features.lengths, total_repeat_length=len(weights))
+        owners = _owners(features.lengths, len(weights))
         squares = jax.ops.segment_sum(weights**2, owners, count)
         return Entries(
             jnp.asarray(features.ids),
@@ -95,6 +96,20 @@ class BagEncoder(Embedding):
             weights, rows = self.dropout(features.weights), self.lookup("embedding", features.ids)
             return jnp.einsum("bw,bwd->bd", weights / norm(weights), rows, precision="highest")
         return jnp.matmul(self.dropout(features), self.embedding[...], precision="highest")
+
+
+def _owners(lengths: np.ndarray | Array, entries: int) -> Array:
+    """For each of a packed batch's entries, its row. The padding counts with the last row.
+
+    Every device works out all of them: split over devices, a cumulative sum takes quadratic time on a CPU.
+    """
+    ends = jnp.cumsum(_replicated(jnp.asarray(lengths)))
+    first_of_row = jnp.zeros(entries, jnp.int32).at[ends[:-1]].add(1, mode="drop")
+    return _replicated(jnp.cumsum(_replicated(first_of_row)))
+
+
+def _replicated(x: Array) -> Array:
+    return x if jax.sharding.get_abstract_mesh().empty else jax.lax.with_sharding_constraint(x, P())
 
 
 def sharded_bag(encoder: nnx.Module) -> BagEncoder | None:
