@@ -12,11 +12,14 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import string
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from hypdist.cli.recipe import Row, split, write_table
 from hypdist.data import formats
@@ -98,6 +101,20 @@ def recipe(tree: Path) -> Result:
         usage = python(tree, scratch, tree / "recipes/icd10.py", "--out", "run")
         last = (Path(scratch) / "run/metrics.jsonl").read_text().splitlines()[-1]
     return Result(usage, json.loads(last)["valid/p@1"])
+
+
+def write_made_up_texts(path: Path, words: int, rows: int = 50_000, classes: int = 6500) -> Path:
+    """Short texts from a vocabulary of `words` words: three of their class's own, and five by Zipf's law."""
+    random = np.random.default_rng(0)
+    letters = list(string.ascii_lowercase)
+    vocabulary = np.array(["".join(random.choice(letters, random.integers(3, 10))) for _ in range(words)])
+    frequencies = 1 / np.arange(1, words + 1)
+    labels = np.arange(rows) % classes
+    own = random.integers(words, size=(classes, 3))[labels]
+    common = random.choice(words, size=(rows, 5), p=frequencies / frequencies.sum())
+    texts = vocabulary[random.permuted(np.hstack([own, common]), axis=1)]
+    lines = ([f"class{label}", " ".join(text)] for label, text in zip(labels, texts, strict=True))
+    return write_table(path, ("label", "text"), lines)
 
 
 def print_results(title: str, results: Mapping[str, Result]) -> None:

@@ -44,9 +44,8 @@ class Found(NamedTuple):
     """For each text: the positions of its terms, once each and in order."""
 
     def weighted(self, known: Mapping[str, int], idf: np.ndarray) -> tuple[Ragged, np.ndarray]:
-        """Each row's weights, which have length 1, and their features' ids in order."""
+        """Each row's weights, which have length 1, and their features' ids, in the terms' order."""
         terms = self.terms.to_numpy(zero_copy_only=False).tolist()
-        # Both lists of terms are sorted, so the ids stay in order.
         lookup = np.fromiter(map(known.get, terms, itertools.repeat(-1)), np.int32, len(terms))
         ids, starts = lookup.take(self.rows.values), self.rows.starts
         if len(unknown := np.flatnonzero(ids < 0)):

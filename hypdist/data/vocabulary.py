@@ -110,6 +110,16 @@ class Vocabulary:
         idf[pc.starts_with(terms, CHARACTERS).to_numpy(zero_copy_only=False)] *= _CHARACTER_WEIGHT
         return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words, True)
 
+    def shuffled(self) -> Vocabulary:
+        """The same terms in a fixed random order, so that any range of ids gets its share of the texts' terms.
+
+        In alphabetical order, the character n-grams lie together, and they are nine in ten of a text's terms.
+        """
+        # RandomState, unlike Generator, promises the same stream in every NumPy version.
+        order = np.random.RandomState(0).permutation(len(self.terms)).tolist()
+        terms, idf = [self.terms[i] for i in order], [self.idf[i] for i in order]
+        return dataclasses.replace(self, terms=terms, idf=idf)
+
     @functools.cached_property
     def _tools(self) -> tuple[dict[str, int], np.ndarray]:
         # Arrow's own look-up would hash the whole vocabulary again for each query.

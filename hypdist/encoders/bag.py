@@ -7,7 +7,6 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
@@ -19,6 +18,7 @@ from hypdist.data.corpus import Corpus
 from hypdist.data.features import Bag, EncoderInput, Features, Packed, Totals
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.vocabulary import Vocabulary
+from hypdist.encoders.entries import owners_of
 from hypdist.encoders.spec import FeaturesSpec, Site
 from hypdist.encoders.sums import Entries
 from hypdist.manifolds.vectors import MIN_NORM, norm
@@ -74,7 +74,7 @@ class BagEncoder(Embedding):
         if self.class_axis:  # Every shard needs every entry, and one gather beats several along the way.
             features = jax.lax.with_sharding_constraint(features, P())
         weights, count = self.dropout(features.weights), len(features.lengths)
-        owners = _owners(features.lengths, len(weights))
+        owners = owners_of(jnp.asarray(features.lengths), len(weights))
         squares = jax.ops.segment_sum(weights**2, owners, count)
         return Entries(
             jnp.asarray(features.ids),
@@ -96,20 +96,6 @@ class BagEncoder(Embedding):
             weights, rows = self.dropout(features.weights), self.lookup("embedding", features.ids)
             return jnp.einsum("bw,bwd->bd", weights / norm(weights), rows, precision="highest")
         return jnp.matmul(self.dropout(features), self.embedding[...], precision="highest")
-
-
-def _owners(lengths: np.ndarray | Array, entries: int) -> Array:
-    """For each of a packed batch's entries, its row. The padding counts with the last row.
-
-    Every device works out all of them: split over devices, a cumulative sum takes quadratic time on a CPU.
-    """
-    ends = jnp.cumsum(_replicated(jnp.asarray(lengths)))
-    first_of_row = jnp.zeros(entries, jnp.int32).at[ends[:-1]].add(1, mode="drop")
-    return _replicated(jnp.cumsum(_replicated(first_of_row)))
-
-
-def _replicated(x: Array) -> Array:
-    return x if jax.sharding.get_abstract_mesh().empty else jax.lax.with_sharding_constraint(x, P())
 
 
 def sharded_bag(encoder: nnx.Module) -> BagEncoder | None:
@@ -136,6 +122,11 @@ class BagSpec(FeaturesSpec):
 
     def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
         return body(features)
+
+    def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
+        featurizer = super().fit(cache, corpus)
+        # Each device holds a range of a sharded table's rows, and a step waits for the busiest device.
+        return featurizer.shuffled() if isinstance(featurizer, Vocabulary) else featurizer
 
     def refits(self, earlier: Featurizer) -> bool:
         return not earlier.centred  # The weights of dense features suit one standardisation.

@@ -14,13 +14,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
+from hypdist.encoders.entries import compacted, distinct
 from hypdist.kernels.job import Device
 from hypdist.optim.in_place import InPlace, RowUpdate, Tables
 from hypdist.sharding.layout import Layout, pad_rows, round_up, vary
 from hypdist.sharding.table import Embedding
 
-CHUNK, ROUND = 2**16, 2**20
-"""On a CPU, how many numbers are gathered at a time, and how many of the gradient are held at a time."""
+CHUNK, ROUND = 2**14, 2**20
+"""On a CPU, how many numbers are gathered at a time, and how many of the gradient are held at a time.
+
+A chunk's rows, their moments and the temporaries of their update stay in a core's cache.
+"""
 
 
 class Entries(NamedTuple):
@@ -53,7 +57,7 @@ def update(embedding: Embedding, in_place: InPlace, entries: Entries, d_sums: Ar
     def on_device(tables: Tables, step: RowUpdate, entries: Entries, d_sums: Array) -> tuple[Tables, Array]:
         table = tables[0]["embedding"]
         ids, weights, owners = _own(layout, entries, len(table))
-        slots, rows, count = _distinct(ids, len(table))
+        slots, rows, count = distinct(ids, len(table))
         most = min(len(ids), len(table))
         chunk = _rows_in(layout, CHUNK, table, most)
         size = round_up(_rows_in(layout, ROUND, table, most), chunk)
@@ -102,30 +106,13 @@ def _own(layout: Layout, entries: Entries, size: int) -> Entries:
     return entries._replace(ids=jnp.where((local >= 0) & (local < size), local, -1))
 
 
-def _distinct(ids: Array, size: int) -> tuple[Array, Array, Array]:
-    """Numbers the ids as they first appear, which unlike a sort takes linear time.
-
-    Gives each entry's number or −1, each number's id and then `size`, and how many there are.
-    """
-    index, at = jnp.arange(len(ids), dtype=jnp.int32), jnp.where(ids < 0, size, ids)
-    leaders = jnp.full(size + 1, len(ids), jnp.int32).at[at].min(index)[at]
-    rows, numbers, count = _compacted(at, (leaders == index) & (ids >= 0), size)
-    return jnp.where(ids < 0, -1, numbers[leaders]), rows, count
-
-
-def _compacted(values: Array, chosen: Array, fill: int) -> tuple[Array, Array, Array]:
-    """The chosen values and then `fill`, where each went, and their count."""
-    places = jnp.cumsum(chosen, dtype=jnp.int32) - 1
-    front = jnp.full_like(values, fill).at[jnp.where(chosen, places, len(values))].set(values, mode="drop")
-    return front, places, places[-1] + 1
-
-
 def _scatter(
     total: Array, targets: Array, table: Array, sources: Array, weights: Array, chosen: Array, chunk: int
 ) -> Array:
     """total[targets] += weights · table[sources] for the chosen entries, a `chunk` of them at a time."""
     size = len(chosen)
-    order, _, count = _compacted(jnp.arange(size, dtype=jnp.int32), chosen, size)
+    # Dropout leaves weights of 0, which add nothing.
+    order, _, count = compacted(jnp.arange(size, dtype=jnp.int32), chosen & (weights != 0), size)
     order = pad_rows(order, chunk, size)
 
     def visit(index: Array, total: Array) -> Array:
