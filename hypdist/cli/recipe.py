@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hypdist.cli.parsing import FromFile
 from hypdist.cli.reporting import write_result
-from hypdist.cli.startup import joined, start
+from hypdist.cli.startup import import_trainer, joined, start
 from hypdist.config.defaults import is_default, preset
 from hypdist.config.settings import Config, Settings, values_of
 from hypdist.errors import UsageError
@@ -121,6 +121,7 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
 
 def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
     """Trains as `configure` says, and shows the score and some predictions, and draws the run."""
+    import_trainer()
     from hypdist.trainer import train
 
     with joined(recipe):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import importlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +32,22 @@ def joined(placement: Placement) -> Iterator[None]:
     with peers.together():
         peers.agree({"the command": type(placement).__name__.lower()})
         yield
+
+
+def import_trainer() -> None:
+    """Imports it with the garbage collector paused, and exempts all that then exists from collection.
+
+    Modules live as long as the process. Searching their objects for cycles, again and again and once more
+    at exit, would cost a short job more than a second.
+    """
+    if "hypdist.trainer" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("hypdist.trainer")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def start(placement: Placement, cache: Path | None) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 
 from hypdist.cli.arguments import File
 from hypdist.cli.parsing import FromFile
-from hypdist.cli.startup import start
+from hypdist.cli.startup import import_trainer, start
 from hypdist.config.settings import Config
 
 
@@ -18,6 +18,7 @@ class Train(FromFile, Config):
     """The training file, or a glob of them in quotes."""
 
     def run(self) -> None:
+        import_trainer()
         from absl import logging
 
         from hypdist.trainer import train

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,8 +29,8 @@ from hypdist.training.transfer import transfer
 
 
 class Beginning(NamedTuple):
-    state: nnx.State | None
-    """A new run's, unless it is simply drawn."""
+    first_state: Callable[[], nnx.State]
+    """Gives a new run's state. What the batches do not depend on is left to it, to overlap with compiling."""
     data: Source
     valid: Dataset | None
     refresher: Refresher | None
@@ -52,7 +53,9 @@ def begin(
     state, encoded, spec, classes = None, None, job.record.spec, job.record.classes
     encoder, new = spec.model.encoder, np.ones(len(classes), bool)
     pointed = isinstance(encoder, PretrainedSpec | BagSpec) and isinstance(data, Dataset)
-    if job.parent or encoder.freeze_encoder or pointed or texts:
+    # A bag's start from the data changes no batch, so the step can be traced before it.
+    can_defer = isinstance(encoder, BagSpec) and not encoder.freeze_encoder and texts is None
+    if job.parent or encoder.freeze_encoder or texts or (pointed and not can_defer):
         wait()
     if job.parent:
         parent = open_run(job.parent, blueprint.mesh, job.own)
@@ -62,7 +65,10 @@ def begin(
         new = parent.record.classes.ids(classes.labels) < 0
         del parent
     if pointed and isinstance(data, Dataset) and not job.saved and (new & (classes.counts != 0)).any():
-        state, encoded = starting.start(job, blueprint, data, state, new)
+        start = functools.partial(starting.start, job, blueprint, data, state, new)
+        if can_defer:
+            return Beginning(lambda: start()[0], data, valid, None)
+        state, encoded = start()
     # A Grain data set that is read as it is needed may be augmented anew in each epoch.
     if encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements):
         state = state or (None if job.saved else blueprint.initial())
@@ -72,8 +78,12 @@ def begin(
     if isinstance(data, Dataset) and isinstance(data.features, PictureRows):
         augmented = dataclasses.replace(data.features, training=(encoder.augment, spec.data.seed))
         data = dataclasses.replace(data, features=augmented)
+
+    def first_state() -> nnx.State:
+        return state or blueprint.initial()
+
     if texts is None:
-        return Beginning(state, data, valid, None)
+        return Beginning(first_state, data, valid, None)
 
     assert isinstance(data, Dataset)
     sampled = spec.model.loss.sampled_classes
@@ -82,10 +92,8 @@ def begin(
     follow = bool(sampled or encoder.shallow or encoder.freeze_encoder)
     refresher = Refresher(blueprint, source, max(spec.data.batch_size, 64), follow)
     if follow and not job.saved:  # A row that starts at the mean of its examples keeps half of that.
-        state = refresher(
-            state or blueprint.initial(), new * np.where(pointed & (classes.counts != 0), 0.5, 1)
-        )
-    return Beginning(state, source if follow else data, valid, refresher)
+        state = refresher(first_state(), new * np.where(pointed & (classes.counts != 0), 0.5, 1))
+    return Beginning(first_state, source if follow else data, valid, refresher)
 
 
 def _any_checkpoint(job: Job, blueprint: Blueprint) -> nnx.State:

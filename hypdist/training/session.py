@@ -42,7 +42,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         data, others = job.training_data(), (job.validation_data(), job.class_texts())
 
         stack.enter_context(jax.set_mesh(mesh))
-        state, data, valid, refresher = begin(job, blueprint, data, *others, ahead.wait)
+        first_state, data, valid, refresher = begin(job, blueprint, data, *others, ahead.wait)
         validation = None if valid is None else Validation(job, mesh, valid)
         batch_size = min(spec.data.step_rows, len(data))
         example = batch_of(data, batch_size, share, 0, spec.data.seed), np.zeros(len(share.parts), np.int32)
@@ -74,16 +74,18 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         from_each(None)
         ahead.compile(step)
         earlier = validation.missing() if validation else {}  # Before the state takes its memory.
+        if valid is not None:
+            ahead.compile(ranker(blueprint.shapes).trace_evaluation(valid))
+        if not job.saved:  # Restoring compiles it at once.
+            ahead.compile(blueprint.trace_inspection())
         start, restored = checkpoints.restore_newest(folder, blueprint)
-        state = restored or state or blueprint.initial()
+        state = restored or first_state()
         on_leader(lambda: folder.write(record, job.repeat))
         say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(job, data, blueprint)}")
         if reason:
             say(reason)
         stream = batches(data, batch_size, share, range(start, total), spec.data.seed, job.books.workers)
         stack.callback(stream.close)
-        if valid is not None:
-            ahead.compile(ranker(state).trace_evaluation(valid))
         ahead.wait()
         try:
             state = loop.run(
