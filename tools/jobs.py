@@ -1,9 +1,14 @@
 """Times whole jobs, from a file to a saved model, beside omikuji and napkinXC. It prints Markdown.
 
     python -m tools.jobs [--data TRAIN VALID] [--before FOLDER] [--plot docs/jobs.png]
+    python -m tools.jobs --only icd10 --before FOLDER [--turns 3]
+    python -m tools.jobs --only dims [--before FOLDER] [--turns 3]
 
 Each job is a process of its own with an empty cache, and is scored afterwards, off the clock. The rows are
 ICD-10-CM's, and those of any --data. A peer joins in if it is installed, with scikit-learn.
+
+`--only icd10` races this checkout against an earlier one, with the default options and with sampled classes.
+`--only dims` compares the examples a second at dim 8 and at dim 128, on made-up texts.
 """
 
 from __future__ import annotations
@@ -12,6 +17,7 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import statistics
 import string
 import sys
 import tempfile
@@ -35,6 +41,11 @@ QUICK = "--char-ngrams 0 --feature-dropout 0 --negatives 256"
 """For the curve of accuracy against time. They were chosen on ICD-10-CM's tuning rows."""
 EPOCHS = (2, 3, 4, 6)
 
+RACED = ("", "--negatives 1024 --epochs 2")
+"""The options that `--only icd10` times."""
+WORDS = (60, 200, 20_000)
+"""The made-up texts' vocabularies. Only the first is small enough for a replicated table at dim 128."""
+
 PREPARE = """import sys, time, jax, hypdist
 from pathlib import Path
 from hypdist.data import cache, corpus, rows
@@ -55,6 +66,25 @@ print(read - started, time.perf_counter() - read)
 class Result(NamedTuple):
     usage: Usage
     precision: float
+    step_seconds: float | None = None
+    """The part of `usage.seconds` that went into training steps."""
+
+
+class Speeds(NamedTuple):
+    examples_per_second: float
+    """The median of the log's lines."""
+    seconds: float
+    """Of all steps, counting each as a full batch."""
+
+
+def logged_speeds(run: Path) -> Speeds:
+    batch_size = json.loads((run / "config.json").read_text())["spec"]["data"]["batch_size"]
+    lines = [
+        line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in line
+    ]
+    speeds = np.array([line["examples_per_second"] for line in lines])
+    steps = np.diff([0, *(line["step"] for line in lines)])
+    return Speeds(float(np.median(speeds)), float(np.sum(steps * batch_size / speeds)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +98,8 @@ class Data:
                 tree, scratch, "-m", "hypdist", "train", self.train, "--out", "run", *options.split()
             )
             score = python(tree, scratch, "-m", "hypdist", "eval", "run", self.valid, "--json")
-        return Result(usage, json.loads(score.output)["p@1"])
+            speeds = logged_speeds(Path(scratch) / "run")
+        return Result(usage, json.loads(score.output)["p@1"], speeds.seconds)
 
     def peer(self, name: str) -> Result:
         with tempfile.TemporaryDirectory() as scratch:
@@ -126,7 +157,7 @@ def print_results(title: str, results: Mapping[str, Result]) -> None:
             f"{usage.mebibytes:,.0f}",
             f"{100 * hits:.1f}",
         ]
-        for name, (usage, hits) in results.items()
+        for name, (usage, hits, _) in results.items()
     )
     print_table(title, ["", "seconds", "CPU seconds", "peak MiB", "P@1"], rows)
 
@@ -139,7 +170,7 @@ def plot(found: Mapping[str, Mapping[str, Result]], path: Path) -> None:
         figure.subplots(1, len(found), squeeze=False)[0], found.items(), strict=True
     ):
         curves: dict[str, list[tuple[float, float]]] = {}
-        for name, (usage, hits) in results.items():
+        for name, (usage, hits, _) in results.items():
             curves.setdefault(name.partition(":")[0], []).append((usage.cpu_seconds, 100 * hits))
         for name, points in curves.items():
             axes.semilogx(*zip(*points, strict=True), "-o" if len(points) > 1 else "s", label=name)
@@ -165,6 +196,62 @@ def compare(title: str, data: Data, trees: Mapping[str, Path], curve: bool) -> d
     return results
 
 
+def write_icd10(folder: Path) -> Data:
+    parts = zip(("train", "valid"), split(icd10.task().rows, tune=False), strict=True)
+    return Data(*(write_table(folder / f"{name}.tsv", Row._fields, rows) for name, rows in parts))
+
+
+def race_checkouts(data: Data, trees: Mapping[str, Path], options: str, turns: int) -> None:
+    """Prints each checkout's medians, and its wall time over the last one's. They take turns."""
+    results: dict[str, list[Result]] = {name: [] for name in trees}
+    for _ in range(turns):
+        for name, tree in trees.items():
+            results[name].append(data.hypdist(tree, options))
+    baseline = [*results.values()][-1]
+    rows = []
+    for name, runs in results.items():
+        ratios = (run.usage.seconds / other.usage.seconds for run, other in zip(runs, baseline, strict=True))
+        rows.append(
+            [
+                name,
+                f"{statistics.median(run.usage.seconds for run in runs):.1f}",
+                f"{statistics.median(ratios):.2f}",
+                f"{statistics.median(run.usage.seconds - (run.step_seconds or 0) for run in runs):.1f}",
+                f"{statistics.median(run.usage.cpu_seconds for run in runs):.1f}",
+                f"{100 * statistics.median(run.precision for run in runs):.1f}",
+            ]
+        )
+    header = ["", "seconds", "ratio", "seconds outside the steps", "CPU seconds", "P@1"]
+    print_table(f"hypdist train {options}".strip(), header, rows)
+
+
+def race_dims(texts: Path, tree: Path, turns: int, steps: int = 60) -> list[str]:
+    """A row of a table: the features, the examples a second at dims 8 and 128, and their ratio."""
+    speeds: dict[int, list[float]] = {8: [], 128: []}
+    with tempfile.TemporaryDirectory() as scratch:
+        for turn in range(turns):
+            for dim, found in speeds.items():
+                run = Path(scratch) / f"run-{turn}-{dim}"
+                options = f"--dim {dim} --steps {steps} --log-every 10".split()
+                python(tree, scratch, "-m", "hypdist", "train", texts, "--out", run, *options)
+                found.append(logged_speeds(run).examples_per_second)
+        features = len(json.loads((run / "features.json").read_text())["terms"])
+    ratio = statistics.median(narrow / wide for narrow, wide in zip(speeds[8], speeds[128], strict=True))
+    return [
+        f"{features:,}",
+        *(f"{statistics.median(found):,.0f}" for found in speeds.values()),
+        f"{ratio:.2f}",
+    ]
+
+
+def compare_dims(trees: Mapping[str, Path], turns: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [write_made_up_texts(Path(scratch) / f"{words}.tsv", words) for words in WORDS]
+        for name, tree in trees.items():
+            rows = (race_dims(texts, tree, turns) for texts in files)
+            print_table(f"Examples a second: {name}", ["Features", "dim 8", "dim 128", "ratio"], rows)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", nargs=2, type=Path, action="append", default=[], metavar=("TRAIN", "VALID"))
@@ -172,12 +259,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--before", type=Path, help="a checkout of an earlier hypdist, to run beside this one"
     )
     parser.add_argument("--plot", type=Path, help="draw accuracy against time into this file")
+    parser.add_argument("--only", choices=("icd10", "dims"), help="run one race, and no peer")
+    parser.add_argument("--turns", type=int, default=3, help="how often each contender of --only runs")
     args = parser.parse_args(argv)
     trees = {"hypdist": ROOT} | ({"hypdist before": args.before.resolve()} if args.before else {})
+    if args.only == "dims":
+        compare_dims(trees, args.turns)
+        return
 
     with tempfile.TemporaryDirectory() as scratch:
-        parts = zip(("train", "valid"), split(icd10.task().rows, tune=False), strict=True)
-        codes = Data(*(write_table(Path(scratch) / f"{name}.tsv", Row._fields, rows) for name, rows in parts))
+        codes = write_icd10(Path(scratch))
+        if args.only == "icd10":
+            for options in RACED:
+                race_checkouts(codes, trees, options, args.turns)
+            return
         found = {"ICD-10-CM": compare("ICD-10-CM", codes, trees, curve=True)}
     for train, valid in args.data:
         found[train.name] = compare(train.name, Data(train.resolve(), valid.resolve()), trees, curve=False)

@@ -29,3 +29,15 @@ def test_a_job_is_scored_on_other_rows_and_drawn(tmp_path, name):
     assert result.precision == pytest.approx(0.95)
     jobs.plot({"$rows": {name: result}}, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_races_give_ratios(tmp_path, capsys):
+    texts = jobs.write_made_up_texts(tmp_path / "texts.tsv", words=20, rows=200, classes=10)
+    _, narrow, wide, ratio = (
+        float(cell.replace(",", "")) for cell in jobs.race_dims(texts, jobs.ROOT, 1, 20)
+    )
+    assert ratio == pytest.approx(narrow / wide, abs=0.02)
+    jobs.race_checkouts(jobs.Data(texts, texts), {"only": jobs.ROOT}, "--dim 8 --steps 5", turns=1)
+    seconds, ratio, outside = map(float, capsys.readouterr().out.splitlines()[-1].split("|")[2:5])
+    assert ratio == 1 and 0 < outside <= seconds
