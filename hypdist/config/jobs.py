@@ -82,7 +82,7 @@ def job_of(
         _require_same_run(folder, saved, spec, config.init_from)
     stopped = saved.stopped if saved and saved.spec == spec else None
     preparation.require_room(len(rows.classes), spec)
-    featurizer = preparation.featurizer_for(cache, rows, spec.model.encoder, saved, parent)
+    featurizer = preparation.featurizer_for(cache, rows, spec.model, saved, parent)
 
     settings = {name: unmarked(value) for name, value in values_of(Config, config).items()}
     return Job(

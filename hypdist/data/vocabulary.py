@@ -111,9 +111,9 @@ class Vocabulary:
         return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words, True)
 
     def shuffled(self) -> Vocabulary:
-        """The same terms in a fixed random order, so that any range of ids gets its share of the texts' terms.
+        """The same terms in a fixed random order, so that every range of ids is used about as often.
 
-        In alphabetical order, the character n-grams lie together, and they are nine in ten of a text's terms.
+        In alphabetical order, the character n-grams lie together, and they are most of a text's terms.
         """
         # RandomState, unlike Generator, promises the same stream in every NumPy version.
         order = np.random.RandomState(0).permutation(len(self.terms)).tolist()

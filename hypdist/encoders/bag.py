@@ -123,10 +123,11 @@ class BagSpec(FeaturesSpec):
     def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
         return body(features)
 
-    def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
-        featurizer = super().fit(cache, corpus)
+    def reordered(self, site: Site) -> Featurizer | None:
         # Each device holds a range of a sharded table's rows, and a step waits for the busiest device.
-        return featurizer.shuffled() if isinstance(featurizer, Vocabulary) else featurizer
+        if isinstance(site.featurizer, Vocabulary) and self._is_sharded(site):
+            return site.featurizer.shuffled()
+        return site.featurizer
 
     def refits(self, earlier: Featurizer) -> bool:
         return not earlier.centred  # The weights of dense features suit one standardisation.
@@ -137,8 +138,12 @@ class BagSpec(FeaturesSpec):
 
     def build(self, site: Site, rngs: nnx.Rngs) -> BagEncoder:
         assert isinstance(site.featurizer, Vocabulary | Columns)
-        count, packed = len(site.featurizer.terms), not (self.padded or site.featurizer.centred)
-        sharded = packed and (count * site.dim > _DENSE_ENTRIES or site.sampled)
+        count, sharded = len(site.featurizer.terms), self._is_sharded(site)
         return BagEncoder(
             count, site.dim, self.feature_dropout, sharded, self.radius, site.featurizer.centred, rngs=rngs
         )
+
+    def _is_sharded(self, site: Site) -> bool:
+        assert isinstance(site.featurizer, Vocabulary | Columns)
+        packed = not (self.padded or site.featurizer.centred)
+        return packed and (len(site.featurizer.terms) * site.dim > _DENSE_ENTRIES or site.sampled)

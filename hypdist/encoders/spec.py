@@ -55,6 +55,10 @@ class EncoderSpec(Part):
         """What it learns of the training rows before any step. The run folder keeps it."""
         return None
 
+    def reordered(self, site: Site) -> Featurizer | None:
+        """The featurizer that `fit` just gave, with its features in the order that suits the module."""
+        return site.featurizer
+
     def adjusted(self, earlier: Featurizer) -> Featurizer:
         """That of the run that it starts from, under its own settings."""
         return earlier

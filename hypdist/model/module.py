@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from hypdist.data.features import Encoded, EncoderInput, Packed
 from hypdist.data.featurizers import Featurizer
 from hypdist.encoders.bag import sharded_bag
-from hypdist.encoders.spec import Site
 from hypdist.encoders.sums import sums
 from hypdist.errors import UsageError
 from hypdist.heads import lift
@@ -40,8 +39,7 @@ class Model(nnx.Module):
         self.spec, rngs = spec, nnx.Rngs(seed)
         self.curvature = spec.head.new_curvature()
         self.head = spec.head.build(classes, self.curvature, rngs)
-        site = Site(spec.head.dim, featurizer, sampled=bool(spec.loss.sampled_classes))
-        self.encoder = spec.encoder.build(site, rngs) if own is None else own
+        self.encoder = spec.encoder.build(spec.site(featurizer), rngs) if own is None else own
 
     def c(self) -> ArrayLike:
         return self.curvature() if callable(self.curvature) else self.curvature

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from hypdist.encoders.spec import EncoderSpec
+from hypdist.data.featurizers import Featurizer
+from hypdist.encoders.spec import EncoderSpec, Site
 from hypdist.errors import UsageError
 from hypdist.heads.spec import HeadSpec
 from hypdist.model.kinds import ENCODERS, HEADS, LOSSES
@@ -48,3 +49,7 @@ class ModelSpec:
     def fused(self) -> bool:
         """Whether each block of the head is updated as its gradient is made."""
         return not (self.loss.sampled_classes or self.head.moves_points)
+
+    def site(self, featurizer: Featurizer | None) -> Site:
+        """What its encoder is built for."""
+        return Site(self.head.dim, featurizer, sampled=bool(self.loss.sampled_classes))

@@ -23,8 +23,8 @@ from hypdist.data.pictures import usual_side
 from hypdist.data.rows import Label, Reading
 from hypdist.encoders.inputs import is_path, read_corpus
 from hypdist.encoders.own import OwnCode
-from hypdist.encoders.spec import EncoderSpec
 from hypdist.errors import UsageError
+from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics
 from hypdist.runs.record import Record
 from hypdist.runs.spec import RunSpec
@@ -122,14 +122,17 @@ def _raw_elements(
 
 
 def featurizer_for(
-    cache: Cache, rows: TrainingRows, encoder: EncoderSpec, saved: Record | None, parent: Record | None
+    cache: Cache, rows: TrainingRows, model: ModelSpec, saved: Record | None, parent: Record | None
 ) -> Featurizer | None:
     if saved:
         return saved.featurizer
+    encoder = model.encoder
     earlier = parent.featurizer if parent and type(parent.spec.model.encoder) is type(encoder) else None
     if earlier and not encoder.refits(earlier):
         return encoder.adjusted(earlier)
-    return encoder.fit(cache, rows.content) if isinstance(rows.content, Corpus) else None
+    if not isinstance(rows.content, Corpus):
+        return None
+    return encoder.reordered(model.site(encoder.fit(cache, rows.content)))
 
 
 def require_room(classes: int, spec: RunSpec) -> None:

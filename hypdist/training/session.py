@@ -79,7 +79,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         if not job.saved:  # Restoring compiles it at once.
             ahead.compile(blueprint.trace_inspection())
         start, restored = checkpoints.restore_newest(folder, blueprint)
-        state = restored or first_state()
+        state: nnx.State | None = restored or first_state()
         on_leader(lambda: folder.write(record, job.repeat))
         say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(job, data, blueprint)}")
         if reason:

@@ -19,21 +19,23 @@ ENTRIES = bags.Entries(
     np.sort(RNG.integers(6, size=45)).astype(np.int32),
 )
 TARGET = RNG.normal(size=(6, 4)).astype(np.float32)
+DROPPED = ENTRIES._replace(weights=ENTRIES.weights * ~np.isin(ENTRIES.ids, [3, 28]) * (RNG.random(45) < 0.7))
+"""As after dropout. Rows 3 and 28 have no gradient left, and their moments must move them all the same."""
 
 
-def in_place(table, optimizer):
-    sums = bags.sums(table, jax.tree.map(jnp.asarray, ENTRIES), 6)
+def in_place(table, optimizer, entries):
+    sums = bags.sums(table, entries, 6)
     update = InPlace(table, optimizer, table)
     optimizer.update(table, jax.tree.map(jnp.zeros_like, nnx.state(table, nnx.Param)))
-    return sums, bags.update(table, update, jax.tree.map(jnp.asarray, ENTRIES), sums - TARGET)
+    return sums, bags.update(table, update, entries, sums - TARGET)
 
 
-def by_touched_rows(table, optimizer):
+def by_touched_rows(table, optimizer, entries):
     def loss(table):
-        sums = jax.ops.segment_sum(ENTRIES.weights[:, None] * table(ENTRIES.ids), ENTRIES.owners, 6)
+        sums = jax.ops.segment_sum(entries.weights[:, None] * table(entries.ids), entries.owners, 6)
         return jnp.sum((sums - TARGET) ** 2) / 2, sums
 
-    with hypdist.touched_rows(table, optimizer, {table: ENTRIES.ids}):
+    with hypdist.touched_rows(table, optimizer, {table: entries.ids}):
         grads, sums = nnx.grad(loss, has_aux=True)(table)
         optimizer.update(table, grads)
     return sums, jnp.sum(grads["embedding"][...] ** 2)
@@ -50,10 +52,12 @@ def test_it_takes_the_same_steps_over_many_chunks_and_rounds(monkeypatch, shape,
     monkeypatch.setattr(bags, "CHUNK", 2 * 4)
     monkeypatch.setattr(bags, "ROUND", 3 * 4)
 
+    batches = ENTRIES, ENTRIES, ENTRIES, DROPPED
+
     def trained(step):
         table = hypdist.Embedding(29, 4, rngs=nnx.Rngs(0), row_axis=("data", "model"))
         optimizer, step = nnx.Optimizer(table, rule, wrt=nnx.Param), nnx.jit(step)
-        return [step(table, optimizer) for _ in range(3)], table.get_weights()
+        return [step(table, optimizer, entries) for entries in batches], table.get_weights()
 
     with on_mesh(shape, kind=AxisType.Auto):
         assert_close(trained(in_place), trained(by_touched_rows), 1e-5)

@@ -44,6 +44,7 @@ def test_a_command_takes_every_core_compiles_each_program_once_and_then_reuses_i
     assert f"mesh 1x{min(cores.usable_cores(), 8)}" in first
     compiled = collections.Counter(re.findall(r"Finished XLA compilation of jit\((\w+)\)", first))
     assert (compiled["step"], compiled["rank_batch"], compiled["make"]) == (1, 1, 2)
+    assert compiled["_inspect"] == 1
     assert "cache hit for 'jit_step'" in second and "cache hit" not in first
 
 
@@ -60,6 +61,13 @@ def test_a_command_takes_every_core_compiles_each_program_once_and_then_reuses_i
 def test_a_device_for_each_core_up_to_a_cap_unless_the_user_chose(program, variables, expected):
     lines = "from hypdist.sharding import mesh", program, "mesh.use_cpu_cores(); print(mesh.make_mesh().size)"
     assert python("-c", "\n".join(lines), **variables).split()[0] == str(expected)
+
+
+@pytest.mark.slow
+def test_importing_the_trainer_leaves_the_garbage_collector_on():
+    lines = "import gc", "from hypdist.cli.startup import import_trainer", "import_trainer()"
+    output = python("-c", "; ".join([*lines, "print(gc.isenabled(), gc.get_freeze_count() > 10_000)"]))
+    assert output.split()[:2] == ["True", "True"]
 
 
 @pytest.mark.parametrize("quota, most", [("50000 100000", 1), ("250000 100000", 3), ("max 100000", 16)])
