@@ -30,7 +30,7 @@ from hypdist.training.transfer import transfer
 
 class Beginning(NamedTuple):
     first_state: Callable[[], nnx.State]
-    """Gives a new run's state. What the batches do not depend on is left to it, to overlap with compiling."""
+    """Gives a new run's state. It may still have work to do, so call it while the step compiles."""
     data: Source
     valid: Dataset | None
     refresher: Refresher | None

@@ -79,7 +79,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         if not job.saved:  # Restoring compiles it at once.
             ahead.compile(blueprint.trace_inspection())
         start, restored = checkpoints.restore_newest(folder, blueprint)
-        state: nnx.State | None = restored or first_state()
+        first = restored or first_state()
         on_leader(lambda: folder.write(record, job.repeat))
         say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(job, data, blueprint)}")
         if reason:
@@ -89,7 +89,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         ahead.wait()
         try:
             state = loop.run(
-                job, blueprint, advance, state, range(start, total), stream, validation, earlier, refresher
+                job, blueprint, advance, first, range(start, total), stream, validation, earlier, refresher
             )
         except DivergedError as error:
             raise DivergedError(
