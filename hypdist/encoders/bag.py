@@ -18,6 +18,7 @@ from hypdist.data.corpus import Corpus
 from hypdist.data.features import Bag, EncoderInput, Features, Packed, Totals
 from hypdist.data.featurizers import Featurizer
 from hypdist.data.vocabulary import Vocabulary
+from hypdist.encoders.entries import owners_of
 from hypdist.encoders.spec import FeaturesSpec, Site
 from hypdist.encoders.sums import Entries
 from hypdist.manifolds.vectors import MIN_NORM, norm
@@ -73,7 +74,7 @@ class BagEncoder(Embedding):
         if self.class_axis:  # Every shard needs every entry, and one gather beats several along the way.
             features = jax.lax.with_sharding_constraint(features, P())
         weights, count = self.dropout(features.weights), len(features.lengths)
-        owners = jnp.repeat(jnp.arange(count), features.lengths, total_repeat_length=len(weights))
+        owners = owners_of(jnp.asarray(features.lengths), len(weights))
         squares = jax.ops.segment_sum(weights**2, owners, count)
         return Entries(
             jnp.asarray(features.ids),
@@ -122,6 +123,12 @@ class BagSpec(FeaturesSpec):
     def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
         return body(features)
 
+    def reordered(self, site: Site) -> Featurizer | None:
+        # Each device holds a range of a sharded table's rows, and a step waits for the busiest device.
+        if isinstance(site.featurizer, Vocabulary) and self._is_sharded(site):
+            return site.featurizer.shuffled()
+        return site.featurizer
+
     def refits(self, earlier: Featurizer) -> bool:
         return not earlier.centred  # The weights of dense features suit one standardisation.
 
@@ -131,8 +138,12 @@ class BagSpec(FeaturesSpec):
 
     def build(self, site: Site, rngs: nnx.Rngs) -> BagEncoder:
         assert isinstance(site.featurizer, Vocabulary | Columns)
-        count, packed = len(site.featurizer.terms), not (self.padded or site.featurizer.centred)
-        sharded = packed and (count * site.dim > _DENSE_ENTRIES or site.sampled)
+        count, sharded = len(site.featurizer.terms), self._is_sharded(site)
         return BagEncoder(
             count, site.dim, self.feature_dropout, sharded, self.radius, site.featurizer.centred, rngs=rngs
         )
+
+    def _is_sharded(self, site: Site) -> bool:
+        assert isinstance(site.featurizer, Vocabulary | Columns)
+        packed = not (self.padded or site.featurizer.centred)
+        return packed and (len(site.featurizer.terms) * site.dim > _DENSE_ENTRIES or site.sampled)
