@@ -15,6 +15,9 @@ Values = dict[str, Value]
 SMALL = 20_000
 """With fewer rows, a model fits the noise in its many weak features unless they are played down."""
 
+MAX_FEATURES = 200_000
+"""How many features are kept, where no rule says otherwise."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:

@@ -10,7 +10,7 @@ from flax import nnx
 from hypdist.config.jobs import job_of
 from hypdist.config.settings import Config
 from hypdist.data.rows import Label
-from hypdist.encoders.own import Featurize, OwnCode
+from hypdist.encoders.custom.code import Featurize, OwnCode
 from hypdist.errors import UsageError
 from hypdist.inference.classifier import Classifier
 from hypdist.sharding import peers

@@ -13,10 +13,13 @@ import dataclasses
 import json
 from typing import Literal
 
+import tyro
+
 from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import RecipeSettings, Row, Task, package_folder, run
 from hypdist.cli.reporting import one_line_errors
-from hypdist.config.defaults import preset
+from hypdist.config.settings import presets
+from hypdist.parts import Values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,12 +28,9 @@ class Recipe(RecipeSettings):
 
     cities: Literal[15000, 5000, 1000, 500] = 15000
     """The least population of a city."""
-    dim: int = preset(128)
-    init_scale: float = preset(1.0)
-    ngrams: int = preset(1)
-    char_ngrams: int = preset(4)
-    negatives: int | None = preset(2048)
-    max_features: int = preset(500_000)
+    presets: tyro.conf.Suppress[Values] = presets(
+        dim=128, init_scale=1.0, ngrams=1, char_ngrams=4, negatives=2048, max_features=500_000
+    )
     checkpoint_every: int = 4000
 
 

@@ -18,15 +18,17 @@ from typing import TYPE_CHECKING, Any
 if not __package__:  # Run as a script.
     sys.path.insert(0, str(Path(__file__).parent.parent))
 
+import tyro
+
 from hypdist.cli.parsing import FromFile, parse
 from hypdist.cli.recipe import data_folder, write_table
 from hypdist.cli.reporting import one_line_errors, write_result
 from hypdist.cli.startup import joined, start
-from hypdist.config.defaults import preset
-from hypdist.config.settings import Config, Settings, values_of
+from hypdist.config.settings import Config, Settings, presets, values_of
 from hypdist.data import array_records, decoding
 from hypdist.data.rows import Locator, Reading
 from hypdist.errors import UsageError, require_extra
+from hypdist.parts import Values
 from hypdist.terminal import console
 from recipes import fonts
 
@@ -47,8 +49,7 @@ class Recipe(FromFile):
     """How many to train on."""
     share: Path = Path("/usr/share")
     """The folder that holds fonts and unicode."""
-    image_size: int | None = preset(40)
-    negatives: int | None = preset(2048)
+    presets: tyro.conf.Suppress[Values] = presets(image_size=40, negatives=2048, epochs=5)
     checkpoint_every: int = 4000
     log_every: int = 100
 
@@ -163,12 +164,7 @@ def main(recipe: Recipe) -> None:
         recipe.make_mesh()
         data, font = prepare(recipe)
         files: dict[str, Any] = {part: data / part / "*.array_record" for part in ("train", "valid")}
-        length: dict[str, Any] = (
-            {"epochs": preset(5)} if recipe.epochs is None and recipe.steps is None else {}
-        )
-        classifier = train(
-            Config(hierarchy=data / "hierarchy.tsv", **values_of(Settings, recipe) | length | files)
-        )
+        classifier = train(Config(hierarchy=data / "hierarchy.tsv", **values_of(Settings, recipe) | files))
         report(classifier, data)
         content, folder = picture(classifier, data, font), RunFolder(recipe.out)
 

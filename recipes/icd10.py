@@ -14,10 +14,14 @@ import dataclasses
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+import tyro
+
 from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import RecipeSettings, Row, Task, package_folder, run
 from hypdist.cli.reporting import one_line_errors
-from hypdist.config.defaults import is_default, preset
+from hypdist.config.open_settings import FALLBACKS
+from hypdist.config.settings import presets
+from hypdist.parts import Values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,16 +29,18 @@ class Recipe(RecipeSettings):
     """Train on ICD-10-CM, and evaluate on the held-out tenth.
 
     By default it takes 6 epochs, or 18 below dim 32, samples classes, and drops no features.
+    --negatives None scores all classes, as do the options that cannot go with sampling.
     """
 
-    dim: int = preset(128)
-    ngrams: int = preset(2)
-    char_ngrams: int = preset(0)
-    label_smoothing: float = preset(0.0)
-    feature_dropout: float = preset(0.0)
-    batch_size: int = preset(512)
-    negatives: int | None = preset(1024)
-    """How many classes to sample. None scores all, as do the options that cannot go with sampling."""
+    presets: tyro.conf.Suppress[Values] = presets(
+        dim=128,
+        ngrams=2,
+        char_ngrams=0,
+        label_smoothing=0.0,
+        feature_dropout=0.0,
+        batch_size=512,
+        negatives=1024,
+    )
 
 
 def task() -> Task:
@@ -63,10 +69,12 @@ def with_possible_sampling(recipe: Recipe) -> Recipe:
     """Its own default gives way to options that need every class's logit."""
     from hypdist.model.kinds import HEADS
 
-    moves_points = HEADS.spec(vars(recipe)).moves_points
-    if is_default(recipe.negatives) and (recipe.loss != "softmax" or recipe.label_smoothing or moves_points):
-        return dataclasses.replace(recipe, negatives=None)
-    return recipe
+    given = {name: value for name, value in vars(recipe).items() if value is not None}
+    moves_points = HEADS.spec(FALLBACKS | given).moves_points
+    if recipe.loss == "softmax" and not (recipe.label_smoothing or moves_points):
+        return recipe
+    others = {name: value for name, value in recipe.presets.items() if name != "negatives"}
+    return dataclasses.replace(recipe, presets=others)
 
 
 def main(recipe: Recipe) -> None:

@@ -12,11 +12,14 @@ import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
+import tyro
+
 from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import RecipeSettings, Row, Task, run
 from hypdist.cli.reporting import one_line_errors
-from hypdist.config.defaults import preset
+from hypdist.config.settings import presets
 from hypdist.errors import UsageError
+from hypdist.parts import Values
 
 DEBIAN_FOLDER = Path("/usr/share/wordnet")
 
@@ -27,11 +30,9 @@ class Recipe(RecipeSettings):
 
     wordnet: Path = DEBIAN_FOLDER
     """WordNet 3.0's dict folder."""
-    dim: int = preset(256)
-    negatives: int | None = preset(1024)
-    char_ngrams: int = preset(0)
-    opening_words: int = preset(8)
-    max_features: int = preset(120_000)
+    presets: tyro.conf.Suppress[Values] = presets(
+        dim=256, negatives=1024, char_ngrams=0, opening_words=8, max_features=120_000
+    )
 
 
 class Synset(NamedTuple):

@@ -16,12 +16,13 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.slow
-def test_an_encoder_a_head_and_a_loss_each_take_one_file_and_one_line(tmp_path):
+def test_a_kind_of_input_a_head_and_a_loss_each_take_one_file_and_one_line(tmp_path):
     shutil.copytree(ROOT / "hypdist", tmp_path / "hypdist")
     page, kinds = (ROOT / "docs/code.md").read_text(encoding="utf-8"), tmp_path / "hypdist/model/kinds.py"
     steps = re.findall(r"`(hypdist/\S+\.py)`:\n\n```py\n(.*?)```\n\nIn `(\w+)`: `(.*?)`", page, re.DOTALL)
     assert [table for _, _, table, _ in steps] == ["ENCODERS", "HEADS", "LOSSES"]
     for path, code, table, line in steps:
+        (tmp_path / path).parent.mkdir(exist_ok=True)
         (tmp_path / path).write_text(code, encoding="utf-8")
         before, after = re.split(rf"(?<=\n){table}: ", kinds.read_text())
         kinds.write_text(f"{before}{table}: {after.replace('{', '{' + line, 1)}")
@@ -31,8 +32,8 @@ def test_an_encoder_a_head_and_a_loss_each_take_one_file_and_one_line(tmp_path):
         return subprocess.run(program, input=text, cwd=tmp_path, capture_output=True, encoding="utf-8")
 
     write_rows(tmp_path / "rows.tsv")
-    train = "train rows.tsv --out run --encoder max --head sphere --loss flat-start --simulate 2 --dim 8"
-    train += " --steps 400 --char-ngrams 0 --ngrams 1"
+    train = "train rows.tsv --out run --encoder items --head sphere --loss flat-start --simulate 2 --dim 8"
+    train += " --steps 400"
     refused, trained = command(f"{train} --negatives 3"), command(train)
     assert "loss flat-start has no such setting" in refused.stderr
     assert trained.returncode == 0, trained.stderr

@@ -7,7 +7,6 @@ import safetensors.numpy
 
 from hypdist.cli.parsing import parse
 from hypdist.cli.recipe import Row, Task, configure, split
-from hypdist.config.defaults import preset
 from hypdist.config.jobs import job_of
 from hypdist.data import formats
 from hypdist.data.hierarchy import Hierarchy
@@ -55,7 +54,7 @@ def test_a_recipes_defaults_come_before_the_datas_and_after_a_resumed_runs(tmp_p
     began = pretend_saved(configure(recipe, "made-up", TASK, 6)).spec
     expected = {"batch_size": 512, "steps": 18, "feature_dropout": 0, "negatives": 1024, "char_ngrams": 0}
     assert began.settings().items() >= expected.items()
-    later = dataclasses.replace(recipe, negatives=preset(7), feature_dropout=preset(0.5))
+    later = dataclasses.replace(recipe, presets=recipe.presets | {"negatives": 7, "feature_dropout": 0.5})
     assert job_of(configure(later, "made-up", TASK, 1)).record.spec == began
     with pytest.raises(ValueError, match="negatives 1024, not 7"):
         job_of(configure(dataclasses.replace(recipe, negatives=7), "made-up", TASK, 6))

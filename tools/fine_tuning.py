@@ -25,8 +25,8 @@ import hypdist
 from hypdist.cli.recipe import configure
 from hypdist.config.jobs import job_of
 from hypdist.data.batches import Dataset
-from hypdist.data.tokens import Tokenizer, TokenRows
-from hypdist.encoders.pretrained import load_weights
+from hypdist.encoders.pretrained.models import load_weights
+from hypdist.encoders.pretrained.tokens import Tokenizer, TokenRows
 from hypdist.errors import UsageError
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.processes import Share, to_devices

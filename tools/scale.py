@@ -24,8 +24,8 @@ from hypdist.config.jobs import job_of
 from hypdist.config.resolution import planned
 from hypdist.config.settings import Architecture
 from hypdist.data.batches import Batch, batches
-from hypdist.data.features import Packed
-from hypdist.diagnosis.planning import FEATURES_A_ROW, abstract_run, cost
+from hypdist.diagnosis.planning import abstract_run, cost
+from hypdist.encoders.bag.batches import FEATURES_A_ROW, Packed
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
 from hypdist.runs.spec import RunSpec

@@ -35,7 +35,7 @@ class Trained(Placement):
 
     def load(self, *, head_only: bool = False) -> Ranker:
         from hypdist.data import class_texts
-        from hypdist.encoders.own import OwnCode
+        from hypdist.encoders.custom.code import OwnCode
         from hypdist.inference.loading import Checkpoint, open_head, open_run
 
         start(self, getattr(self, "cache", None))
@@ -64,7 +64,7 @@ class WithHierarchy(Trained):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Scoring(ReadingOptions, Trained):
+class Querying(ReadingOptions, Trained):
     file: File
     """A data file, a glob of them, or - for standard input."""
     cache: Path | None = None
@@ -85,7 +85,7 @@ class Scoring(ReadingOptions, Trained):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Answering(Scoring):
+class Answering(Querying):
     keep_blank: Flag = False
     """Answer blank lines too, as empty texts."""
     id_column: str | None = None

@@ -7,13 +7,13 @@ import json
 from pathlib import Path
 
 from hypdist.choices import FALSE_ACCEPTS
-from hypdist.cli.arguments import Flag, Scoring, WithHierarchy
+from hypdist.cli.arguments import Flag, Querying, WithHierarchy
 from hypdist.cli.reporting import write_result
 from hypdist.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluate(Scoring, WithHierarchy):
+class Evaluate(Querying, WithHierarchy):
     """Measure a run's precision, recall and more, ranking all classes."""
 
     json: Flag = False

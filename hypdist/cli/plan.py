@@ -10,7 +10,7 @@ from hypdist.choices import CardName, Json
 from hypdist.cli.arguments import Flag
 from hypdist.config.settings import Architecture, mesh_shape
 from hypdist.errors import UsageError, require_positive
-from hypdist.model.kinds import is_factory, is_model
+from hypdist.model.kinds import ENCODERS, encoder_settings, is_factory
 
 _COLUMNS = ("parameters", "optimizer_state", "temporaries", "total", "communicated")
 
@@ -32,7 +32,7 @@ class Plan(Architecture):
     devices: int | None = None
     """Compare all meshes of this many devices, instead."""
     device: CardName | None = None
-    """Compile for this 80 GB card, which need not be here. It takes JAX's CUDA plugin."""
+    """Compile for this card, which need not be here. It takes JAX's CUDA plugin."""
     memory: float | None = None
     """GiB on each device, to suggest a mesh that fits. Default: that of --device."""
     json: Flag = False
@@ -56,10 +56,7 @@ class Plan(Architecture):
         )
 
         from hypdist.config.resolution import planned
-        from hypdist.data.featurizers import network_of
-        from hypdist.data.pictures import Pictures
         from hypdist.diagnosis import planning
-        from hypdist.encoders.pretrained import describe
         from hypdist.sharding import cards
         from hypdist.sharding.mesh import devices_or_stand_ins, make_mesh
 
@@ -69,23 +66,12 @@ class Plan(Architecture):
             raise UsageError(
                 "plan cannot know the input of your own encoder; leave --encoder out for the head's part"
             )
-        model = describe(self.encoder) if is_model(self.encoder) else None
-        images = self.encoder == "resnet" or isinstance(model, Pictures)
-        spec = planned(
-            self,
-            platform,
-            "image" if images else "text" if model else "sparse",
-            network_of(model).get("width"),
-        )
-        encoder = spec.model.encoder
-        features = (
-            encoder.adjusted(model)
-            if model
-            else Pictures(encoder.image_size)
-            if encoder.image_size
-            else self.features
-        )
-        record = planning.abstract_run(spec, self.classes, features)
+        encoder = ENCODERS.spec(encoder_settings(self.encoder))
+        if given := encoder.given_featurizer():
+            spec = planned(self, platform, given.takes, given.output_width)
+        else:
+            spec = planned(self, platform, encoder.usual_rows)
+        record = planning.abstract_run(spec, self.classes, self.features)
         costs = [
             planning.cost(record, make_mesh(*shape, devices=devices), self.implementation, self.tokens)
             for shape in shapes

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from hypdist.cli.parsing import FromFile
 from hypdist.cli.reporting import write_result
 from hypdist.cli.startup import import_trainer, joined, start
-from hypdist.config.defaults import is_default, preset
 from hypdist.config.settings import Config, Settings, values_of
 from hypdist.errors import UsageError
 from hypdist.model.kinds import is_model
+from hypdist.parts import Values
 from hypdist.terminal import console
 
 if TYPE_CHECKING:
@@ -98,14 +98,13 @@ def data_folder(recipe: Settings, name: str) -> Path:
 
 def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
     """Writes the task's files into NAME-data beside the run folder. `epochs` is the default at a wide dim."""
-    from hypdist.config.schedule import epoch_factor
+    from hypdist.encoders.schedules import epoch_factor
 
-    settings = values_of(Settings, recipe)
-    if is_model(recipe.encoder):  # A recipe's own defaults are for the bag of words.
-        plain = {field.name: field.default for field in dataclasses.fields(Settings)}
-        settings |= {name: plain[name] for name, value in settings.items() if is_default(value)}
-    elif recipe.epochs is None and recipe.steps is None:
-        settings["epochs"] = preset(epochs * epoch_factor(recipe.dim))
+    presets: Values = {}
+    if not is_model(recipe.encoder):  # A recipe's own defaults are for the bag of words.
+        dim = recipe.dim or recipe.presets.get("dim")
+        presets = recipe.presets | {"epochs": epochs * (epoch_factor(int(dim)) if dim else 1)}
+    settings = values_of(Settings, recipe) | {"presets": presets}
     train, held_out = split(task.rows, recipe.tune)
     data = data_folder(recipe, name + "-tuning" * recipe.tune)
     return Config(

@@ -34,7 +34,7 @@ def read(path: Path, kind: type, overridden: Collection[str] = ()) -> dict[str, 
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     hints = typing.get_type_hints(kind)
-    names = [field.name for field in dataclasses.fields(kind) if field.name not in ("config", "left_open")]
+    names = [field.name for field in dataclasses.fields(kind) if field.name not in ("config", "presets")]
     values: dict[str, object] = {}
     for key, value in table.items():
         name = key.replace("-", "_")

@@ -12,25 +12,23 @@ import jax
 
 from hypdist import __version__
 from hypdist.config import files
-from hypdist.config.defaults import unmarked
-from hypdist.config.resolution import PLAIN, Context, earlier_encoder, open_settings, refuse_unused, resolve
+from hypdist.config.open_settings import FALLBACKS, NEUTRAL, given_values, open_settings
+from hypdist.config.resolution import Context, earlier_encoder, refuse_unused, resolve
 from hypdist.config.settings import Config, values_of
 from hypdist.data import formats
 from hypdist.data.cache import digest
-from hypdist.data.featurizers import network_of
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Label, Reading, ReadingOptions
+from hypdist.encoders.custom.code import OwnCode
 from hypdist.encoders.inputs import is_path, shared_cache
-from hypdist.encoders.own import OwnCode
-from hypdist.encoders.pretrained import describe
 from hypdist.errors import UsageError
 from hypdist.folders import address
-from hypdist.model.kinds import is_factory, is_model
+from hypdist.model.kinds import ENCODERS, encoder_settings, is_factory
 from hypdist.runs.folder import RunFolder
-from hypdist.runs.record import Bookkeeping, Origin, Record
+from hypdist.runs.record import Logging, Origin, Record
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding import peers
-from hypdist.training import preparation
+from hypdist.training import prepare
 from hypdist.training.backends import bfloat16_pays
 from hypdist.training.job import Hooks, Job
 
@@ -56,11 +54,9 @@ def job_of(
     )
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
     own, width = _encoder(config, own, saved, parent)
-    rows = preparation.read(
-        cache, config.train, reading, own, classes, files.located(config.out), bool(saved)
-    )
+    rows = prepare.read(cache, config.train, reading, own, classes, files.located(config.out), bool(saved))
     if config.class_texts:
-        rows = preparation.with_texts(cache, rows, Path(config.class_texts))
+        rows = prepare.with_texts(cache, rows, Path(config.class_texts))
     if peers.count() > 1:
         tree = hierarchy and digest(hierarchy.edges())[:12]
         peers.agree({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
@@ -84,10 +80,10 @@ def job_of(
     if saved:
         _require_same_run(folder, saved, spec, config.init_from)
     stopped = saved.stopped if saved and saved.spec == spec else None
-    preparation.require_room(len(rows.classes), spec)
-    featurizer = preparation.featurizer_for(cache, rows, spec.model, saved, parent)
+    prepare.require_room(len(rows.classes), spec)
+    featurizer = prepare.featurizer_for(cache, rows, spec.model, saved, parent)
 
-    settings = {name: unmarked(value) for name, value in values_of(Config, config).items()}
+    settings = given_values(Config, config)
     return Job(
         record=Record(spec, rows.classes, featurizer, hierarchy, origin, stopped=stopped),
         rows=rows,
@@ -97,7 +93,7 @@ def job_of(
         folder=folder,
         saved=saved,
         parent=None if saved else config.init_from,
-        books=Bookkeeping.of(settings | {"profiled": config.profiled_steps(), "cache": cache.folder}),
+        logging=Logging.of(settings | {"profiled": config.profiled_steps(), "cache": cache.folder}),
         cache=cache,
         implementation=config.implementation,
         repeat=None if own.kind or hooks.optimizer else _repeating(config, spec),
@@ -110,23 +106,24 @@ def _encoder(
     """The user's code, and the width of a pretrained encoder. Either is found before the rows are read."""
     if own.kind:
         refuse_unused(config, {"encoder": "your own encoder is passed to train"}, saved)
-    elif is_factory(config.encoder):
-        settings = {name: unmarked(getattr(config, name)) for name in ("dim", "max_features", "seed")}
-        earlier = (saved or parent).spec.settings() if saved or parent else {}  # type: ignore[union-attr]
-        settings |= {name: earlier[name] for name in settings.keys() & earlier.keys() & open_settings(config)}
-        return OwnCode.from_factory(config.encoder, **settings), None
-    elif run := earlier_encoder(config, saved, parent):
-        return own, network_of(run.featurizer)["width"]
-    elif is_model(config.encoder):
-        return own, network_of(describe(config.encoder))["width"]
-    return own, None
+        return own, None
+    if config.encoder and is_factory(config.encoder):
+        run, given = saved or parent, given_values(Config, config)
+        earlier = FALLBACKS | config.presets | (run.spec.settings() if run else {})
+        dim, max_features = (given[name] or earlier[name] for name in ("dim", "max_features"))
+        return OwnCode.from_factory(config.encoder, dim, max_features, given["seed"]), None
+    if run := earlier_encoder(config, saved, parent):
+        featurizer = run.featurizer
+    else:
+        featurizer = ENCODERS.spec(encoder_settings(config.encoder)).given_featurizer()
+    return own, featurizer.output_width if featurizer else None
 
 
 def _agree_on_settings(config: Config, own: OwnCode) -> None:
     """A host may keep its files where it likes, so those are compared later, by their content."""
     settings = values_of(Config, config)
     files = {name: "none" if settings[name] is None else "one" for name in _FILES}
-    apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "workers", "left_open")
+    apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "workers", "presets")
     out = address(config.out) or os.path.abspath(config.out)  # noqa: PTH100
     facts = {name: value for name, value in settings.items() if name not in apart} | files | {"out": out}
     peers.agree(facts | {"own encoder": own.kind, "hypdist": __version__, "jax": jax.__version__})
@@ -183,13 +180,13 @@ def _repeating(config: Config, spec: RunSpec) -> str | None:
         return None
     others = [*values_of(ReadingOptions, config), "checkpoint_every", "keep_checkpoints", "log_every"]
     values = {name: path and files.located(path) for name, path in paths.items()} | spec.settings()
-    values |= {name: unmarked(getattr(config, name)) for name in others}
+    options = given_values(Config, config)
+    values |= {name: options[name] for name in others}
     values["encoder"] = values.get("source", values["encoder"])
-    options = values_of(Config, config)
     return files.repeating(
         {
             name: value
             for name, value in values.items()
-            if name in options and (value is not None or PLAIN[name] is not None)
+            if name in options and (value is not None or NEUTRAL[name] is not None)
         }
     )

@@ -5,31 +5,32 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from hypdist.choices import Precision, RowKind
-from hypdist.config import schedule
-from hypdist.config.defaults import is_adaptive, is_default, unmarked
+from hypdist.config.open_settings import FALLBACKS, NEUTRAL, given_values, open_settings
 from hypdist.config.settings import Architecture, Config, Settings, values_of
 from hypdist.data.batches import batches_per_epoch
+from hypdist.encoders.schedules import NARROW, Situation
 from hypdist.errors import UsageError
 from hypdist.kernels.blocks import Shape
-from hypdist.model.kinds import PARTS, is_model
+from hypdist.model.kinds import PARTS, encoder_settings
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics, Value, Values
 from hypdist.runs.record import Record
 from hypdist.runs.spec import DataSpec, RunSpec, Schedule
 
-PLAIN: Values = {
-    field.name: unmarked(field.default)
-    for field in dataclasses.fields(Config)
-    if field.default is not dataclasses.MISSING
-}
-"""The value that each setting shows when it is not given."""
+_OF_THE_OPTIMIZER = (
+    "optimizer",
+    "learning_rate",
+    "encoder_rate",
+    "warmup",
+    "schedule",
+    "weight_decay",
+    "clip_norm",
+)
 
-_OPEN_IF_NONE = {"encoder_rate", "warmup", "max_tokens", "image_size"}
-"""With hypdist's deep encoders."""
+_FALLBACK_EPOCHS = 10
 
 
 class Context(NamedTuple):
@@ -50,14 +51,29 @@ class Context(NamedTuple):
     """Whether this CPU takes a step of rows × classes, at this dim, faster with bfloat16 products."""
 
 
-def open_settings(config: Settings) -> set[str]:
-    """Those that the user did not give. "steps" stands for the run's length, however that is said."""
-    names = {name for name, value in values_of(Settings, config).items() if is_default(value)}
-    length = all(value is None or is_default(value) for value in (config.epochs, config.steps))
-    # A default may stand for an earlier run's model.
-    if is_model(config.encoder) or is_default(config.encoder) or config.encoder == "resnet":
-        names |= {name for name in _OPEN_IF_NONE if getattr(config, name) is None}
-    return names - {"epochs", "steps"} | ({"steps"} if length else set())
+@dataclasses.dataclass
+class _Draft:
+    """Settings on their way to a spec. Those that are still open have their fallbacks."""
+
+    values: dict[str, Value]
+    open: set[str]
+
+    def settle(self, found: Mapping[str, Value]) -> None:
+        """Takes those of these values whose settings are still open."""
+        self.values |= {name: found[name] for name in self.open & found.keys()}
+        self.open -= found.keys()
+
+    def overrule(self, found: Mapping[str, Value]) -> None:
+        self.values |= found
+        self.open -= found.keys()
+
+    @property
+    def model(self) -> ModelSpec:
+        return ModelSpec.of(self.values)
+
+    @property
+    def step_rows(self) -> int:
+        return DataSpec.of(self.values).step_rows
 
 
 def resolve(config: Settings, context: Context) -> RunSpec:
@@ -67,86 +83,68 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     2. A recipe's preset.
     3. The value in the run that this one starts from, if its weights depend on it.
     4. What suits the data, the head and the device.
-    5. The value that `Config` shows.
+    5. Its fallback.
     """
-    data, saved = context.data, context.saved
-    given = values_of(Settings, config)
+    saved, parent, data = context.saved, context.parent, context.data
     earlier = saved.spec.settings() if saved else {}
+    still_open = open_settings(config)
     # A field of a spec that no option sets keeps the value that its run began with.
-    values = earlier | {name: unmarked(value) for name, value in given.items()}
-    values |= {"digest": context.digest, "texts_digest": context.texts_digest}
-    adaptable = {name for name, value in given.items() if is_adaptive(value)}
-    adaptable |= {name for name in open_settings(config) & _OPEN_IF_NONE if given[name] is None}
+    values = earlier | given_values(Settings, config)
+    values |= {name: FALLBACKS[name] for name in still_open & FALLBACKS.keys()}
+    draft = _Draft(values | {"digest": context.digest, "texts_digest": context.texts_digest}, still_open)
 
-    def settle(found: Mapping[str, Value]) -> None:
-        values.update({name: found[name] for name in adaptable & found.keys()})
-        adaptable.difference_update(found)
-
-    for name in open_settings(config) & earlier.keys() & set(saved.origin.chosen if saved else ()):
-        values[name] = earlier[name]
-        adaptable.discard(name)
-    values |= _encoder(config, context)
+    if saved:
+        draft.settle({name: earlier[name] for name in saved.origin.chosen if name in earlier})
+    draft.settle(config.presets)
+    draft.overrule(_encoder(config, context))
     if context.own_optimizer:
-        replaced = (
-            "optimizer",
-            "learning_rate",
-            "encoder_rate",
-            "warmup",
-            "schedule",
-            "weight_decay",
-            "clip_norm",
+        refuse_unused(
+            config, dict.fromkeys(_OF_THE_OPTIMIZER, "your own optimizer is passed to train"), saved
         )
-        refuse_unused(config, dict.fromkeys(replaced, "your own optimizer is passed to train"), saved)
-        adaptable -= {"encoder_rate", "warmup"}
-        values["optimizer"] = "own"
-    if context.parent:
-        model = context.parent.spec.model
-        settle({"head": model.names["head"]})
-        for part in model.parts.values():
-            settle({name: getattr(part, name) for name in part.inherited})
+        draft.open -= {"encoder_rate", "warmup"}
+        draft.overrule({"optimizer": "own"})
+    if parent:
+        draft.settle({"head": parent.spec.model.names["head"]})
+        for part in parent.spec.model.parts.values():
+            draft.settle({name: getattr(part, name) for name in part.inherited})
 
-    adapts, tuned = ModelSpec.of(values).encoder.adapts, values["encoder"] == "pretrained"
-    deep = tuned or values["encoder"] == "resnet"
-    settle({"dim": data.width or 128} if adapts else {})
-    draft = ModelSpec.of(values)
-    unused = _unused(draft, data)
-    if config.freeze_encoder:
-        unused |= dict.fromkeys(("encoder_rate", "remat"), "the encoder is frozen")
-    refuse_unused(config, unused, saved)
-    values |= {name: earlier.get(name, PLAIN[name]) for name in unused}
-    adaptable -= unused.keys()
-
-    if deep:
-        settle((schedule.fine_tuning if tuned else schedule.from_scratch)(data, draft, config.optimizer))
-    if values["encoder"] == "bag":
-        radius = schedule.radius(
-            data, draft.head, None if "logit_scale" in adaptable else draft.loss.logit_scale
-        )
-        if run := saved or context.parent:
-            values["radius"] = run.spec.settings().get("radius")
-        elif draft.head.dim > 3:  # With fewer, the length is too much of all there is to give up.
-            values["radius"] = radius
+    adapts = draft.model.encoder.adapts
     if adapts:
-        reach = radius if values["encoder"] == "bag" else 1
-        settle({"logit_scale": schedule.logit_scale(data, draft.head, reach)})
-        for part in draft.parts.values():
-            settle(part.defaults(data))
-        settle({"batch_size": schedule.batch_size(data.rows)})
-        settle({"learning_rate": schedule.learning_rate(data, draft.head, config.optimizer)})
-    if "precision" in adaptable:
-        settle({"precision": _precision(draft, DataSpec.of(values).step_rows, context)})
-    if values["steps"] is None:
-        batch, epochs = DataSpec.of(values).step_rows, unmarked(config.epochs)
-        if deep and epochs is None:
-            epochs = schedule.deep_epochs(data.rows, tuned)
-        values["steps"] = (
-            schedule.steps(data.rows, draft.head.dim, batch)
-            if adapts and epochs is None
-            else (epochs or 10) * batches_per_epoch(data.rows, batch)
-        )
-    if deep:
-        settle({"warmup": Schedule.of(values).steps // 20})
-    return RunSpec.of(values)
+        draft.settle({"dim": data.width or 128})
+    unused = _unused(draft.model, data)
+    refuse_unused(config, unused, saved)
+    draft.overrule({name: earlier.get(name, NEUTRAL[name]) for name in unused})
+    if adapts:
+        _adapt(draft, config, context)
+    if "precision" in draft.open:
+        draft.settle({"precision": _precision(draft.model, draft.step_rows, context)})
+    if draft.values["steps"] is None:
+        draft.overrule({"steps": _steps(draft, config, data.rows)})
+    draft.settle({"warmup": draft.model.encoder.default_warmup(Schedule.of(draft.values).steps)})
+    return RunSpec.of(draft.values)
+
+
+def _adapt(draft: _Draft, config: Settings, context: Context) -> None:
+    """Settles what follows from the data and the head."""
+    model = draft.model
+    logit_scale = None if "logit_scale" in draft.open else model.loss.logit_scale
+    suited = model.encoder.training_defaults(
+        Situation(context.data, model.head, config.optimizer, logit_scale)
+    )
+    # What no option sets belongs to the weights, and so is an earlier run's where there is one.
+    run = context.saved or context.parent
+    source = run.spec.settings() if run else suited
+    draft.overrule({name: source.get(name) for name in suited.keys() - NEUTRAL.keys()})
+    draft.settle(suited)
+    for part in model.parts.values():
+        draft.settle(part.defaults(context.data))
+
+
+def _steps(draft: _Draft, config: Settings, rows: int) -> int:
+    model, epochs = draft.model, config.epochs or config.presets.get("epochs")
+    if model.encoder.adapts and not epochs:
+        return model.encoder.default_steps(rows, model.head.dim, draft.step_rows)
+    return int(epochs or _FALLBACK_EPOCHS) * batches_per_epoch(rows, draft.step_rows)
 
 
 def _precision(model: ModelSpec, batch: int, context: Context) -> Precision:
@@ -154,7 +152,7 @@ def _precision(model: ModelSpec, batch: int, context: Context) -> Precision:
     fast, data = model.head.fast_precision, context.data
     if context.platform != "cpu":
         return fast
-    if fast != "bfloat16" or model.head.dim < schedule.NARROW or context.bfloat16_pays is None:
+    if fast != "bfloat16" or model.head.dim < NARROW or context.bfloat16_pays is None:
         return "highest"
     sampled = model.loss.sampled_classes
     logits = Shape(min(batch, data.rows), min(data.classes, sampled + batch) if sampled else data.classes)
@@ -166,20 +164,18 @@ def earlier_encoder(config: Settings, saved: Record | None, parent: Record | Non
     earlier = saved or parent
     if earlier is None or (source := earlier.spec.settings().get("source")) is None:
         return None
-    names = config.encoder, os.path.abspath(config.encoder)  # noqa: PTH100
-    return earlier if is_default(config.encoder) or source in names else None
+    if config.encoder is None or source in (config.encoder, os.path.abspath(config.encoder)):  # noqa: PTH100
+        return earlier
+    return None
 
 
 def _encoder(config: Settings, context: Context) -> Values:
     if context.own_encoder:
         return {"encoder": context.own_encoder}
     if earlier := earlier_encoder(config, context.saved, context.parent):
-        return {"encoder": "pretrained", "source": earlier.spec.settings()["source"]}
-    if is_model(config.encoder):
-        name = unmarked(config.encoder)
-        return {"encoder": "pretrained", "source": os.path.abspath(name) if Path(name).is_dir() else name}  # noqa: PTH100
-    images = context.data.kind == "image" and is_default(config.encoder)
-    return {"encoder": "resnet" if images else unmarked(config.encoder)}
+        settings = earlier.spec.settings()
+        return {name: settings[name] for name in ("encoder", "source")}
+    return encoder_settings(config.encoder, context.data.kind)
 
 
 def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
@@ -191,20 +187,22 @@ def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
         for kind, spec in kinds.items():
             for field in dataclasses.fields(spec):
                 owners.setdefault(field.name, []).append(kind)
-        for name in owners.keys() & PLAIN.keys() - taken:
+        for name in owners.keys() & NEUTRAL.keys() - taken:
             here = f"{kinds.option} {model.names[kinds.option]}"
             reasons[name] = f"{here} has no such setting, which is for {', '.join(owners[name])}"
         reasons |= model.parts[kinds.option].unused(data)
+    if model.encoder.freeze_encoder:
+        reasons |= dict.fromkeys(("encoder_rate", "remat"), "the encoder is frozen")
     return reasons
 
 
 def refuse_unused(config: Settings, reasons: Mapping[str, str], saved: Record | None) -> None:
-    """A value that asks for nothing is let through: the one that is shown, None, or 0."""
+    """An option without effect is an error, unless it is 0, neutral, or what the resumed run began with."""
     accepted = saved.origin.ignored | saved.spec.settings() if saved else {}
+    given = given_values(type(config), config)
     for name, reason in sorted(reasons.items()):
-        value = getattr(config, name)
-        if value and not is_default(value) and unmarked(value) not in (PLAIN[name], accepted.get(name)):
-            raise UsageError(f"{name} {value} has no effect: {reason}. Leave it out")
+        if given[name] and given[name] not in (NEUTRAL[name], accepted.get(name)):
+            raise UsageError(f"{name} {given[name]} has no effect: {reason}. Leave it out")
 
 
 def planned(

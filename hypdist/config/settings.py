@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
@@ -22,11 +21,11 @@ from hypdist.choices import (
     TableType,
 )
 from hypdist.config import files
-from hypdist.config.defaults import Marked, adaptive, is_adaptive
 from hypdist.data.rows import ReadingOptions
 from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
 from hypdist.folders import require_disk
 from hypdist.model.kinds import ENCODERS, HEADS, IMPLIED_ENCODERS, LOSSES
+from hypdist.parts import Value, Values
 
 Implementation = Literal["auto", "xla", "pallas"]
 Cluster = Literal["slurm", "ompi", "k8s", "auto"]
@@ -39,13 +38,18 @@ if TYPE_CHECKING:
 else:
     HeadName, LossName = Literal[*HEADS], Literal[*LOSSES]
 
-_ADAPTS = tyro.conf.arg(help_behavior_hint="(default: suited to the data and the head)")
-_ENCODER = tyro.conf.arg(
-    metavar="|".join(
-        [*(name for name in ENCODERS if name not in IMPLIED_ENCODERS), "MODEL", "MODULE:FACTORY"]
-    )
+
+def _default(words: str, **options: Any) -> object:
+    """For --help: what an open setting becomes."""
+    return tyro.conf.arg(help_behavior_hint=f"(default: {words})", **options)
+
+
+_NAMED_ENCODERS = [name for name in ENCODERS if name not in IMPLIED_ENCODERS]
+_ENCODER = _default(
+    "bag, or resnet for images", metavar="|".join([*_NAMED_ENCODERS, "MODEL", "MODULE:FACTORY"])
 )
-_BY_DEVICE = tyro.conf.arg(help_behavior_hint="(default: suited to the head and the device)")
+_ADAPTS = _default("suited to the data and the head")
+_BY_DEVICE = _default("suited to the head and the device")
 
 
 def mesh_shape(text: str) -> tuple[int, int]:
@@ -104,7 +108,7 @@ class Placement:
 class Architecture:
     """What decides the shapes in a step."""
 
-    encoder: Annotated[str, _ENCODER] = adaptive("bag")
+    encoder: Annotated[str | None, _ENCODER] = None
     """bag sums features' embeddings, and resnet is for images. Or a pretrained model, or your own code."""
     image_size: int | None = None
     """The side of the square that the encoder sees. Default: a pretrained model's, or suited to the data."""
@@ -120,11 +124,11 @@ class Architecture:
     """Take one step for this many batches, with the encoder's memory of one."""
     clip_norm: float | None = None
     """Scale the whole gradient down to this length. The step then holds a gradient of the head."""
-    head: HeadName = adaptive("hyperboloid-busemann")
+    head: Annotated[HeadName | None, _default("hyperboloid-busemann")] = None
     """The classifier head."""
-    dim: Annotated[int, _ADAPTS] = adaptive(64)
+    dim: Annotated[int | None, _ADAPTS] = None
     """The spatial dimension of the head's input."""
-    batch_size: Annotated[int, _ADAPTS] = adaptive(512)
+    batch_size: Annotated[int | None, _ADAPTS] = None
     """Examples a step, over all devices."""
     negatives: int | None = None
     """Score the batch's labels and this many sampled classes, and update only their rows. Default: all."""
@@ -132,7 +136,7 @@ class Architecture:
     """adagrad keeps one number a row, where adam keeps two a weight."""
     table_dtype: TableType = "float32"
     """bfloat16 halves the class rows and their moments, and rounds them stochastically."""
-    precision: Annotated[Precision, _BY_DEVICE] = adaptive("highest")  # type: ignore[assignment]
+    precision: Annotated[Precision | None, _BY_DEVICE] = None
     """Of the batch x classes products in training."""
     implementation: Implementation = "auto"
     """The loss's back end. auto times several on this device, and takes the fastest that is right."""
@@ -157,29 +161,27 @@ class Settings(Placement, Architecture):
     """A factor on the encoder's output."""
     max_norm: float | None = 8.0
     """The cap on the input's distance from the origin."""
-    logit_scale: Annotated[float, _ADAPTS] = adaptive(1.0)
+    logit_scale: Annotated[float | None, _ADAPTS] = None
     """A factor on the logits."""
-    init_scale: float = adaptive(1.0)
+    init_scale: Annotated[float | None, _default("1")] = None
     """A factor on the head's initial class rows."""
 
-    ngrams: Annotated[int, _ADAPTS] = adaptive(1)
+    ngrams: Annotated[int | None, _ADAPTS] = None
     """Features are runs of up to this many words."""
-    char_ngrams: Annotated[int, _ADAPTS] = adaptive(0)
+    char_ngrams: Annotated[int | None, _ADAPTS] = None
     """Runs of 2 up to this many characters of a word are features too; 0 for none."""
-    opening_words: int = adaptive(0)
+    opening_words: Annotated[int | None, _default("0")] = None
     """This many of a text's first words count a second time, as features of their own."""
-    max_features: Annotated[int, _ADAPTS] = adaptive(200_000)
+    max_features: Annotated[int | None, _ADAPTS] = None
     """Keep this many of the commonest features."""
-    feature_dropout: Annotated[float, _ADAPTS] = adaptive(0.1)
+    feature_dropout: Annotated[float | None, _ADAPTS] = None
     """The share of an example's features that each training step leaves out."""
     augment: Augmentation = "warp"
     """For images. warp shifts, scales, turns and shears a little. crop takes a part, and mirrors half."""
 
     loss: LossName = "softmax"
     """binary scores each class on its own, with a sigmoid."""
-    margin: Annotated[float, tyro.conf.arg(help_behavior_hint="(default: 0.3 with resnet, else 0)")] = (
-        adaptive(0.0)
-    )
+    margin: Annotated[float | None, _default("0.3 with resnet, else 0")] = None
     """A handicap on the logit of a row's own class, in training."""
     margin_kind: MarginKind = "angular"
     """angular is on the angle (ArcFace), and additive on the cosine (CosFace) or the distance."""
@@ -189,19 +191,19 @@ class Settings(Placement, Architecture):
     """Passes over the training rows. Default: suited to the data, unless steps is given."""
     steps: int | None = None
     """Steps to train for, instead of epochs."""
-    learning_rate: Annotated[float, _ADAPTS] = adaptive(0.02)
-    """The highest rate."""
+    learning_rate: Annotated[float | None, _ADAPTS] = None
+    """The peak learning rate."""
     encoder_rate: float | None = None
-    """The encoder's own. Default: suited to a pretrained one, or else the same."""
+    """The encoder's own peak learning rate. Default: suited to a pretrained one, or else the same."""
     warmup: int | None = None
-    """Steps over which the rates rise from zero. Default: suited to a pretrained encoder, or else none."""
+    """Steps over which the learning rates rise from zero. Default: a twentieth for a deep encoder."""
     schedule: Decay = "linear"
-    """How the rates then fall to zero, if they do."""
+    """How the learning rates then fall to zero, if they do."""
     patience: int | None = None
     """Stop after this many evaluations that do not beat the best, and end with that one's weights."""
     weight_decay: float = 0.0
     """Decoupled decay toward the origin, of all but biases and norms."""
-    label_smoothing: float = adaptive(0.0)
+    label_smoothing: Annotated[float | None, _default("0")] = None
     """The share of the target that is spread over all classes."""
     seed: int = 0
     """Sets the initial weights, the order of examples, the dropout and the sampled classes."""
@@ -219,31 +221,25 @@ class Settings(Placement, Architecture):
     cache: Path | None = None
     """Where prepared data and compiled programs are kept. Default: hypdist, in your user's cache folder."""
 
-    left_open: tyro.conf.Suppress[Sequence[str]] = ()
-    """The settings that were not given, and whose shown values may give way. It is filled in for you."""
+    presets: tyro.conf.Suppress[Values] = dataclasses.field(default_factory=dict, hash=False)
+    """Values for settings that are left open, which come before hypdist's own rules. Recipes have them."""
 
     def __post_init__(self) -> None:
         if isinstance(self.encoder, os.PathLike):
             object.__setattr__(self, "encoder", os.fspath(self.encoder))
-        fields = {field.name: field.default for field in dataclasses.fields(self)}
-        for name in () if isinstance(self.left_open, Marked) else self.left_open:
-            if name in fields and getattr(self, name) == fields[name]:
-                object.__setattr__(self, name, fields[name])
-        object.__setattr__(
-            self, "left_open", Marked(name for name in fields if is_adaptive(getattr(self, name)))
-        )
 
     def check(self) -> None:
         """Raises for a setting out of range."""
         for name, choices in _CHOICES.items():
-            require_choice(name, getattr(self, name), get_args(choices))
+            if getattr(self, name) is not None or name not in ("head", "precision"):
+                require_choice(name, getattr(self, name), get_args(choices))
         require_positive(**{name: getattr(self, name) for name in _POSITIVE.split()})
-        require_fraction(feature_dropout=self.feature_dropout, label_smoothing=self.label_smoothing)
+        require_fraction(feature_dropout=self.feature_dropout or 0, label_smoothing=self.label_smoothing or 0)
         if not 0 <= self.weight_decay < float("inf"):
             raise UsageError(f"weight_decay must be 0 or more, not {self.weight_decay}")
         if not 0 <= self.seed < 2**32:
             raise UsageError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
-        if self.char_ngrams not in (0, *range(2, 11)):
+        if self.char_ngrams not in (None, 0, *range(2, 11)):
             raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
         for name in ("opening_words", "warmup", "workers"):
             if (getattr(self, name) or 0) < 0:
@@ -280,7 +276,15 @@ _POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale in
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(ReadingOptions, Settings):
-    """A whole training run."""
+    """A whole training run. It has a field for each option of `hypdist train`.
+
+    A field that is None is open: `train` gives it a value that suits the data, and stores that in the run.
+
+    Example:
+        >>> config = hypdist.Config(train="rows.tsv", out="runs/first", head="fgg")
+        >>> config.head, config.dim
+        ('fgg', None)
+    """
 
     train: Path
     """The training file, a glob of them, or a folder of images. In Python, also a Grain data set."""
@@ -303,8 +307,10 @@ class Config(ReadingOptions, Settings):
         super().check()
         require_choice("format", self.format, (None, *get_args(Format)))
 
-    def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or (self.epochs or 10) * steps_per_epoch
+
+def presets(**values: Value) -> Any:
+    """A recipe's default for `Settings.presets`."""
+    return dataclasses.field(default_factory=values.copy, hash=False)
 
 
 def values_of(kind: type, source: object) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hypdist.data import array_records
+from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Locator
 from hypdist.errors import UsageError, require_extra
 
@@ -70,6 +71,18 @@ def shorter_side(source: Source, content: bytes | None = None) -> int:
     """It raises for a file that is missing, too large, or no image."""
     with warnings.catch_warnings(action="ignore"), opened(source, content) as image:
         return min(image.size)
+
+
+def locator_at(packed: Ragged, row: int) -> Locator:
+    """From the content of a corpus of images."""
+    start, stop = packed.starts[row : row + 2]
+    return Locator.unpacked(packed.values[start:stop].tobytes())
+
+
+def usual_side(packed: Ragged) -> float:
+    """The median of the shorter sides of some of a corpus's images."""
+    some = range(0, len(packed), 1 + len(packed) // 64)
+    return float(np.median([shorter_side(locator_at(packed, row)) for row in some]))
 
 
 def decoded(source: Source, least: int | None = None) -> Image:

@@ -15,11 +15,8 @@ from jax.typing import DTypeLike
 
 from hypdist.data.batches import Batch
 from hypdist.data.classes import Classes
-from hypdist.data.columns import Columns
-from hypdist.data.features import Encoded, EncoderInput, Packed, power_of_two
-from hypdist.data.featurizers import Featurizer, network_of
-from hypdist.data.pictures import Pictures, Pixels
-from hypdist.data.tokens import Tokenizer, Tokens, rows_for
+from hypdist.data.features import Encoded, EncoderInput
+from hypdist.encoders.featurizer import BatchOutline
 from hypdist.kernels.autotuning.choices import Autotuner, Choice
 from hypdist.kernels.selection import Implementation
 from hypdist.model.blueprint import Blueprint
@@ -31,7 +28,7 @@ from hypdist.sharding.traffic import collective_bytes
 from hypdist.training.state import training_blueprint
 from hypdist.training.step import compiled_step
 
-FEATURES_A_ROW = TOKENS_A_TEXT = 32
+TOKENS_A_TEXT = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +47,8 @@ class Cost:
         return self.parameters + self.optimizer_state + self.temporaries
 
 
-def abstract_run(spec: RunSpec, classes: int, features: int | Featurizer) -> Record:
-    featurizer = Columns(range(features), [], None, None) if isinstance(features, int) else features
-    return Record(spec, Classes(range(classes)), featurizer)
+def abstract_run(spec: RunSpec, classes: int, features: int) -> Record:
+    return Record(spec, Classes(range(classes)), spec.model.encoder.planned_featurizer(features))
 
 
 def compile_step(
@@ -65,18 +61,11 @@ def compile_step(
         sharding = NamedSharding(mesh, P(mesh.axis_names))
         return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
-    entries = (rows * FEATURES_A_ROW,)
-    features: EncoderInput = Packed(split(entries), split(entries, jnp.float32), split((rows,)))
-    tokenizer = record.featurizer if isinstance(record.featurizer, Tokenizer) else None
+    assert record.featurizer is not None
+    features: EncoderInput = record.featurizer.outlined(BatchOutline(rows, tokens, mesh.size, split))
     if record.spec.model.encoder.freeze_encoder:
-        width = network_of(record.featurizer).get("width", record.spec.model.head.dim)
+        width = record.featurizer.output_width or record.spec.model.head.dim
         features = Encoded(split((rows, width), jnp.float32))
-    elif isinstance(pictures := record.featurizer, Pictures):
-        features = Pixels(split((rows, pictures.size, pictures.size, 3), jnp.uint8), split((rows,), bool))
-    elif tokenizer:  # Lengths vary by half of their mean, and the longest is four times that.
-        mean, length = min(tokens, tokenizer.limit), power_of_two(min(4 * tokens, tokenizer.limit))
-        packed = split((round_up(rows_for(rows, mean, mean / 2, length), mesh.size), length))
-        features = Tokens(packed, packed, packed, split((rows,)))
     batch = Batch(features, split((rows, 1)))
     device = mesh.devices.flat[0]
     autotuner = Autotuner(

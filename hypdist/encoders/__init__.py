@@ -1,1 +1,1 @@
-"""One file for each kind of encoder, with its spec."""
+"""From rows to the head's input. Each kind of encoder is one package, behind the interface of `spec.py`."""

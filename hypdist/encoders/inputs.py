@@ -12,21 +12,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from hypdist.choices import RowKind
 from hypdist.data import corpus, elements, files, formats, values
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import Cache, file_stamps
 from hypdist.data.classes import Classes
-from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus, Names
 from hypdist.data.elements import GrainDataset
 from hypdist.data.features import Arrays, Features
-from hypdist.data.featurizers import Featurizer
-from hypdist.data.pictures import PictureRows, Pictures
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label, Reading, Row
-from hypdist.data.tokens import Tokenizer
-from hypdist.data.vocabulary import Vocabulary
-from hypdist.encoders.own import Featurize, OwnSpec
+from hypdist.encoders.custom.code import Featurize
+from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.spec import EncoderSpec
 from hypdist.errors import UsageError
 from hypdist.sharding import peers
@@ -71,7 +68,7 @@ class Inputs:
     @property
     def raw(self) -> bool:
         """Whether examples go to the user's encoder as they are."""
-        return isinstance(self.encoder, OwnSpec) and self.featurizer is None and self.featurize is None
+        return bool(self.encoder.arguments) and self.featurizer is None and self.featurize is None
 
     def dataset(
         self,
@@ -85,12 +82,21 @@ class Inputs:
         return Dataset(features, labels, names, self.classes.ids(names), None, fingerprint, excluded)
 
     def _reading(self, reading: Reading) -> Reading:
-        images = isinstance(self.featurizer, Pictures)
-        return dataclasses.replace(reading, feature_columns=self._columns or (), images=images)
+        return dataclasses.replace(
+            reading, feature_columns=self._columns or (), images=self._takes == "image"
+        )
 
     @property
     def _columns(self) -> list[str] | None:
-        return self.featurizer.names if isinstance(self.featurizer, Columns) else None
+        return self.featurizer.column_names if self.featurizer else None
+
+    @property
+    def _takes(self) -> RowKind | None:
+        return self.featurizer.takes if self.featurizer else None
+
+    @property
+    def takes_texts(self) -> bool:
+        return self._takes == "text" or self.featurize is not None
 
     def _names(self, rows: Corpus) -> Sequence[Label]:
         """The labels of these rows, as the classes spell them."""
@@ -135,7 +141,7 @@ class Inputs:
         return self.dataset(self.features(rows), rows.labels, self._names(rows), fingerprint, texts)
 
     def features(self, rows: Corpus) -> Features:
-        if rows.kind == "image" and not isinstance(self.featurizer, Pictures):
+        if rows.kind == "image" and self._takes != "image":
             raise UsageError(f"{rows.source} holds images, which this run's encoder does not take")
         if self.featurize is not None and rows.kind == "text":
             return self._featurized(rows.texts())
@@ -152,15 +158,13 @@ class Inputs:
     def of_values(self, given: Any, labels: Sequence[list[Label]]) -> Iterator[Dataset]:
         peers.agree({"the count of examples": len(labels)})
         given = values.examples(given, self._columns)
-        if self.featurize is not None or self.raw or isinstance(self.featurizer, Pictures):
+        features = self.encoder.features_of_values(given, self.featurizer)
+        if features is None and (self.featurize is not None or self.raw):
+            features = self._featurized(given)
+        if features is not None:
             names = Names()
             ids = Ragged.of(list(map(names, labels)), "int32")
             peers.agree({"the labels' digest": elements.labels_digest(ids, names.labels)[:12]})
-            features: Features = (
-                PictureRows(self.featurizer, list(given), bare=isinstance(self.encoder, OwnSpec))
-                if isinstance(self.featurizer, Pictures)
-                else self._featurized(given)
-            )
             yield self.dataset(features, ids, names.labels, "", given)
             return
         for group in corpus.in_groups(elements.as_rows(zip(given, labels, strict=True))):
@@ -168,7 +172,7 @@ class Inputs:
 
     def of_file(self, path: Path, reading: Reading, labelled: bool) -> Iterator[Dataset]:
         """One process streams the file. Several share one prepared copy, and each reads its part of that."""
-        text, reading = isinstance(self.featurizer, Vocabulary | Tokenizer), self._reading(reading)
+        text, reading = self._takes == "text", self._reading(reading)
         if peers.count() > 1:
             if path == files.STDIN:
                 raise UsageError("several processes cannot share standard input; name a file")

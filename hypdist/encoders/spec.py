@@ -1,24 +1,30 @@
-"""What the trainer needs to know of a kind of encoder."""
+"""All that the rest of hypdist knows of a kind of encoder. Nothing else asks which kind it has."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
-from hypdist.choices import Activations, Augmentation
-from hypdist.data import featurizers
+from hypdist.choices import Activations, Augmentation, Json, RowKind
 from hypdist.data.cache import Cache
-from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import EncoderInput, Features
-from hypdist.data.featurizers import Featurizer
-from hypdist.data.vocabulary import Vocabulary
-from hypdist.encoders import running
+from hypdist.encoders import running, schedules
+from hypdist.encoders.featurizer import Featurizer
+from hypdist.encoders.schedules import Situation
+from hypdist.encoders.updates import EncoderUpdate
 from hypdist.errors import UsageError
 from hypdist.parts import Part, Statistics, Values
+
+Matrix = Any
+"""SciPy's or NumPy's."""
 
 
 class Site(NamedTuple):
@@ -31,8 +37,26 @@ class Site(NamedTuple):
     """Whether a step touches only a few of the head's rows, so that a dense update would dominate it."""
 
 
+class Fitted(NamedTuple):
+    """An encoder's first outputs, at which the head's classes are pointed."""
+
+    embed: Callable[[np.ndarray], np.ndarray]
+    """Maps the numbers of training rows to their outputs, of any length."""
+    radius: float
+    """The length that the outputs have in training."""
+
+
+class Trained(NamedTuple):
+    """An encoder, with the featurizer that its weights belong to."""
+
+    encoder: Any
+    featurizer: Any
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderSpec(Part):
+    """A new kind must have `fit`, `restore_featurizer`, `features` and `build`. The rest has defaults."""
+
     freeze_encoder: bool = False
     activations: Activations = "float32"
     remat: bool = False
@@ -40,20 +64,57 @@ class EncoderSpec(Part):
     augment: Augmentation = "warp"
 
     adapts: ClassVar[bool] = True
-    """Whether a run's open settings follow the data. Otherwise they keep the values that `Config` shows."""
+    """Whether a run's open settings follow the data. Otherwise they take their fallbacks."""
     arguments: ClassVar[tuple[str, ...]] = ()
     """What the user must pass to `train` and `load`, as a run folder holds no code."""
-    shallow: ClassVar[bool] = False
-    """Whether a step can afford to encode so many class texts that none is long out of date."""
+    cheap: ClassVar[bool] = False
+    """Whether a row costs so little that padding rows, and many class texts a step, do not matter."""
+    usual_rows: ClassVar[RowKind] = "sparse"
+    """What `hypdist plan` assumes that it is given."""
+    fits_to: ClassVar[str | None] = None
+    """What `fit_weights` takes: the rows' "features", or the body's "outputs". With None it is not called."""
+
+    # Defaults, for the settings that the user left open.
 
     def unused(self, data: Statistics) -> dict[str, str]:
         if data.kind != "image":
             return dict.fromkeys(("image_size", "augment"), "the rows are not images")
         return {"augment": "a frozen encoder sees each image once"} if self.freeze_encoder else {}
 
+    def training_defaults(self, situation: Situation) -> Values:
+        """The logit scale, the batch size, the learning rates and the like."""
+        data, head = situation.data, situation.head
+        return {
+            "logit_scale": schedules.logit_scale(data, head, radius=1),
+            "batch_size": schedules.batch_size(data.rows),
+            "learning_rate": schedules.learning_rate(situation),
+        }
+
+    def default_steps(self, rows: int, dim: int, batch: int) -> int:
+        return schedules.steps(rows, dim, batch)
+
+    def default_warmup(self, steps: int) -> int | None:
+        return None
+
+    # From rows to features.
+
+    def given_featurizer(self) -> Featurizer | None:
+        """The one that comes with the encoder, if it is known before any row is read."""
+        return None
+
     def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
         """What it learns of the training rows before any step. The run folder keeps it."""
         return None
+
+    def restore_featurizer(self, stored: dict[str, Json]) -> Featurizer:
+        """Undoes `Featurizer.stored`."""
+        raise NotImplementedError
+
+    def planned_featurizer(self, features: int) -> Featurizer:
+        """One for `hypdist plan`, which has no rows and at most a count of `features`."""
+        raise UsageError(
+            "plan cannot know the input of this encoder; leave --encoder out for the head's part"
+        )
 
     def reordered(self, site: Site) -> Featurizer | None:
         """The featurizer that `fit` just gave, with its features in the order that suits the module."""
@@ -71,12 +132,18 @@ class EncoderSpec(Part):
         """The module's input for these rows."""
         raise UsageError(f"{corpus.source} holds {corpus.kind} rows, which this run's encoder does not take")
 
+    def features_of_values(self, values: Sequence[Any], featurizer: Featurizer | None) -> Features | None:
+        """As `Featurizer.of_values`."""
+        return None if featurizer is None else featurizer.of_values(values)
+
+    # The network.
+
     def build(self, site: Site, rngs: nnx.Rngs) -> nnx.Module:
         """A module from a batch of features to (batch, dim). A parameter is sharded as it is annotated."""
         raise NotImplementedError
 
     def body(self, encoder: nnx.Module) -> nnx.Module:
-        """The part that is frozen, or has the encoder's own rate. `finish` runs the rest."""
+        """The part that is frozen, or has the encoder's own learning rate. `finish` runs the rest."""
         return encoder
 
     def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
@@ -86,40 +153,39 @@ class EncoderSpec(Part):
     def finish(self, encoder: nnx.Module, encoded: Array) -> Array:
         return encoded
 
+    # Training.
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class FeaturesSpec(EncoderSpec):
-    """For an encoder of hypdist's features: a `Bag` of ids and weights, or else dense vectors."""
+    def load_weights(self, encoder: nnx.Module, featurizer: Featurizer | None) -> None:
+        """Gives a new run's encoder the weights that it comes with, if any."""
 
-    ngrams: int = 1
-    char_ngrams: int = 0
-    opening_words: int = 0
-    max_features: int = 200_000
+    def fit_weights(self, encoder: nnx.Module, features: Features, members: Matrix, fresh: bool) -> Fitted:
+        """Fits a `fresh` encoder's first weights to the training rows. `members` is classes × rows."""
+        raise NotImplementedError
 
-    inherited = ("ngrams", "char_ngrams", "opening_words")
+    def take_over(self, earlier: Trained, new: Trained) -> str | None:
+        """Copies the weights of the run that this one starts from. It may say what it kept."""
+        kept = nnx.state(earlier.encoder, nnx.Not(nnx.RngState))
+        nnx.update(new.encoder, jax.tree.map(jnp.copy, nnx.to_pure_dict(kept)))
+        return None
 
-    def defaults(self, data: Statistics) -> Values:
-        return {
-            "ngrams": 2,
-            "char_ngrams": 4 if data.row_size < 200 else 0,
-            "max_features": 1_000_000 if data.rows >= 200_000 else 200_000,
-        }
+    def update(self, encoder: nnx.Module, in_place: bool) -> type[EncoderUpdate]:
+        """How a step updates it. `in_place` is `RunSpec.updates_in_place`."""
+        return EncoderUpdate
 
-    def unused(self, data: Statistics) -> dict[str, str]:
-        reasons = super().unused(data)
-        reasons |= {} if data.kind == "text" else dict.fromkeys(self.inherited, "the rows are not texts")
-        if data.kind in ("dense", "image", None):
-            reasons["max_features"] = "all of a dense row's features are kept"
-        return reasons
+    # Predicting.
 
-    def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
-        if corpus.kind == "image":
-            raise UsageError(f"{corpus.source} holds images; give --encoder resnet, or a pretrained model")
-        return featurizers.fit(
-            cache, corpus, self.ngrams, self.char_ngrams, self.max_features, self.opening_words
-        )
+    def infer(self, body: nnx.Module, features: EncoderInput) -> Array:
+        """`encode`, where no gradient is needed."""
+        return self.encode(body, features)
 
-    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
-        if corpus.kind == "image" or not isinstance(featurizer, Vocabulary | Columns):
-            return super().features(cache, corpus, featurizer)
-        return featurizers.features_of(cache, corpus, featurizer, packed=False)
+    def on_host(self, encoder: nnx.Module) -> Callable[[Features], Features]:
+        """Does on the host whatever part of its work would make a program's shape depend on the rows."""
+        return lambda features: features
+
+    def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
+        """Its output for `Featurizer.portable_inputs`, in operations that convert to other runtimes."""
+        raise UsageError("this run's encoder cannot be converted; export without --to")
+
+    def has_shortcut(self, featurizer: Featurizer | None) -> bool:
+        """Whether NumPy alone can run it, so that an export can answer without starting JAX."""
+        return False

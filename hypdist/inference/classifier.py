@@ -16,7 +16,7 @@ from hypdist.data import class_texts, values
 from hypdist.data.batches import Dataset
 from hypdist.data.exclusions import Pairs
 from hypdist.data.rows import Label
-from hypdist.encoders.own import Featurize, OwnCode
+from hypdist.encoders.custom.code import Featurize, OwnCode
 from hypdist.errors import UsageError, require_fraction, require_positive
 from hypdist.inference.embedding import embedded
 from hypdist.inference.loading import Checkpoint, open_run

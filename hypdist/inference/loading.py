@@ -13,12 +13,12 @@ from jax.sharding import Mesh
 from hypdist.choices import Runtime
 from hypdist.data.cache import Cache, digest
 from hypdist.data.corpus import stored_names
-from hypdist.encoders.own import OwnCode
-from hypdist.encoders.spec import FeaturesSpec
+from hypdist.encoders.custom.code import OwnCode
 from hypdist.errors import UsageError
 from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.kinds import is_factory
+from hypdist.parts import MAX_FEATURES
 from hypdist.runs import exports
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
@@ -43,7 +43,7 @@ def open_run(
         cause = "give it as module:factory" if needed else f"{folder.path} holds its encoder; leave it out"
         raise UsageError(f"encoder {factory} cannot be used: {cause}")
     if factory:
-        features = getattr(record.spec.model.encoder, "max_features", FeaturesSpec.max_features)
+        features = getattr(record.spec.model.encoder, "max_features", MAX_FEATURES)
         own = OwnCode.from_factory(factory, record.spec.model.head.dim, features, record.spec.data.seed)
     if any(getattr(own, name) is None for name in needed) or (own.encoder is not None and not needed):
         given = " and ".join(f"{name}=" for name in needed) or "no encoder"

@@ -5,16 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from hypdist.data.features import EncoderInput
-from hypdist.encoders.bag import BagEncoder
+from hypdist.data.features import EncoderInput, Features
 from hypdist.heads.prepared import PreparedHead, all_planes
 from hypdist.kernels.tile import Planes
 from hypdist.losses.ranking import ranked
@@ -68,11 +67,8 @@ class Snapshot:
         return _planes(self.structure, self.arrays) if small else None
 
     @functools.cached_property
-    def embeddings(self) -> np.ndarray | None:
-        """A bag's, if the host has them all. It then sums them, and no program depends on a text's length."""
-        if not isinstance(bag := self._model.encoder, BagEncoder) or jax.process_count() > 1:
-            return None
-        return np.asarray(bag.embedding[...])
+    def on_host(self) -> Callable[[Features], Features]:
+        return self._model.spec.encoder.on_host(self._model.encoder)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -16,12 +16,9 @@ from jax.sharding import Mesh
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import digest
 from hypdist.data.class_texts import Texts
-from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import Bags, EncoderInput, Summed
-from hypdist.data.pictures import Pictures
+from hypdist.data.features import EncoderInput
 from hypdist.data.rows import Label, Row
-from hypdist.encoders.bag import BagEncoder
 from hypdist.encoders.inputs import Inputs
 from hypdist.errors import UsageError
 from hypdist.inference.metrics import RANKS, Metrics
@@ -96,7 +93,7 @@ class Ranker:
             raise UsageError(
                 f"the model has {len(known):,} of these classes already, such as {labels[known[0]]}"
             )
-        if self.inputs.raw or isinstance(self.record.featurizer, Columns | Pictures):
+        if not self.inputs.takes_texts:
             raise UsageError("this model does not take texts, and so cannot place a class by its text")
         record = dataclasses.replace(self.record, classes=old.with_texts(texts), scores=None)
         features = self.inputs.features(Corpus.of([Row([], text) for text in texts.values()], "the classes"))
@@ -130,18 +127,18 @@ class Ranker:
     ) -> Iterator[tuple[np.ndarray, EncoderInput, Array | None]]:
         """Each batch's rows, their features and the classes that they leave out. There are three sizes."""
         share, count, store = self._share, len(dataset), dataset.features
-        if isinstance(self.model.encoder, BagEncoder):
+        if self.model.spec.encoder.cheap:
             most = max(self.record.spec.data.batch_size, 256)
             size = 1 if count == 1 else 16 if count <= 64 else most
-        else:  # Where a row is dear, few may be padding.
+        else:  # Where a row is costly, few may be padding.
             most = self.record.spec.data.batch_size
             size = 1 if count == 1 else min(8, most) if count <= 4 * most else most
         size = round_up(size, share.devices)
         batches = [
             dataset.rows(np.arange(start, min(start + size, count))) for start in range(0, count, size)
         ]
-        if on_host and isinstance(store, Bags) and (embeddings := self.snapshot.embeddings) is not None:
-            store = Summed(store, embeddings)
+        if on_host:
+            store = self.snapshot.on_host(store)
         store = store.for_batches(batches) if batches else store
         for rows in batches:
             excluded = dataset.left_out(rows, size, least=4)

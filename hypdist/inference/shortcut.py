@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from hypdist.data.rows import Label, Reading
-from hypdist.data.terms import Analyzer
+from hypdist.encoders.bag.terms import Analyzer
 
 _LINKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": np.asarray,

@@ -5,13 +5,16 @@ A spec's module is imported on first use, so that `--help` can list the names wi
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from hypdist.choices import RowKind
 from hypdist.errors import require_choice
-from hypdist.parts import Part
+from hypdist.parts import Part, Values
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -55,11 +58,11 @@ class Kinds(Mapping[str, type[Spec]]):
 ENCODERS: Kinds[EncoderSpec] = Kinds(
     "encoder",
     {
-        "bag": "hypdist.encoders.bag:BagSpec",
-        "resnet": "hypdist.encoders.resnet:ResNetSpec",
-        "pretrained": "hypdist.encoders.pretrained:PretrainedSpec",
-        "own": "hypdist.encoders.own:OwnSpec",
-        "own-featurized": "hypdist.encoders.own:OwnFeaturizedSpec",
+        "bag": "hypdist.encoders.bag.spec:BagSpec",
+        "resnet": "hypdist.encoders.images.spec:ResNetSpec",
+        "pretrained": "hypdist.encoders.pretrained.spec:PretrainedSpec",
+        "own": "hypdist.encoders.custom.spec:OwnSpec",
+        "own-featurized": "hypdist.encoders.custom.spec:OwnFeaturizedSpec",
     },
 )
 
@@ -67,14 +70,26 @@ IMPLIED_ENCODERS = ("pretrained", "own", "own-featurized")
 """These follow from a model's name or from the user's code, and no option names them."""
 
 
-def is_factory(encoder: str) -> bool:
+def is_factory(encoder: str | None) -> bool:
     """Whether it names the user's code, as module:factory."""
-    return bool(re.fullmatch(r"\w[\w.]*:\w[\w.]*", encoder))
+    return bool(encoder and re.fullmatch(r"\w[\w.]*:\w[\w.]*", encoder))
 
 
-def is_model(encoder: str) -> bool:
+def is_model(encoder: str | None) -> bool:
     """Whether it names a pretrained model."""
-    return not is_factory(encoder) and (encoder not in ENCODERS or encoder in IMPLIED_ENCODERS)
+    if encoder is None or is_factory(encoder):
+        return False
+    return encoder not in ENCODERS or encoder in IMPLIED_ENCODERS
+
+
+def encoder_settings(encoder: str | None, rows: RowKind | None = None) -> Values:
+    """Those that choose the spec, for a value of --encoder that is no factory."""
+    if encoder is None:
+        return {"encoder": "resnet" if rows == "image" else "bag"}
+    if is_model(encoder):
+        source = os.path.abspath(encoder) if Path(encoder).is_dir() else encoder  # noqa: PTH100
+        return {"encoder": "pretrained", "source": source}
+    return {"encoder": encoder}
 
 
 HEADS: Kinds[HeadSpec] = Kinds(

@@ -9,10 +9,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from hypdist.data.features import Encoded, EncoderInput, Packed
-from hypdist.data.featurizers import Featurizer
-from hypdist.encoders.bag import sharded_bag
-from hypdist.encoders.sums import sums
+from hypdist.data.features import Encoded, EncoderInput
+from hypdist.encoders.featurizer import Featurizer
 from hypdist.errors import UsageError
 from hypdist.heads import lift
 from hypdist.heads.euclidean import EuclideanHead
@@ -59,9 +57,9 @@ class Model(nnx.Module):
 
     def inferred(self, features: EncoderInput) -> Array:
         """`encoded`, by a quicker way where there is one that gives no gradient."""
-        if (bag := sharded_bag(self.encoder)) and isinstance(features, Packed):
-            return bag.sized(sums(bag, bag.weighted(features), len(features.lengths)))
-        return self.encoded(features)
+        if isinstance(features, Encoded):
+            return self.encoded(features)
+        return self.spec.encoder.infer(self.body, features)
 
     def embedded(self, features: EncoderInput) -> Array:
         """`activations` as they are outside training, whatever mode this model is in."""

@@ -25,7 +25,7 @@ from hypdist.parts import Part, Statistics
 
 
 @dataclasses.dataclass(frozen=True)
-class Scoring:
+class LossInputs:
     """What a loss is given in a step."""
 
     inputs: tuple[Head, Array, Array, ArrayLike]
@@ -47,7 +47,7 @@ class LossSpec(Part):
         """How many classes a step draws to score beside its labels. With 0 it scores all."""
         return 0
 
-    def call(self, given: Scoring) -> Call:
+    def call(self, given: LossInputs) -> Call:
         """The streamed loss of a batch, not yet run: the step may update the head while it runs."""
         raise NotImplementedError
 
@@ -89,7 +89,7 @@ class SoftmaxSpec(LossSpec):
             return dict.fromkeys(("margin", "margin_kind"), "a margin needs one label a row")
         return {} if self.margin or data.kind == "image" else {"margin_kind": "there is no --margin"}
 
-    def call(self, given: Scoring) -> Call:
+    def call(self, given: LossInputs) -> Call:
         return softmax_call(
             *given.inputs,
             exclude=given.exclude,
@@ -117,7 +117,7 @@ class BinarySpec(LossSpec):
         """So that every class starts unlikely."""
         return -math.log(head.num_classes)
 
-    def call(self, given: Scoring) -> Call:
+    def call(self, given: LossInputs) -> Call:
         return binary_call(
             *given.inputs,
             exclude=given.exclude,

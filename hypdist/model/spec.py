@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from hypdist.data.featurizers import Featurizer
+from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.spec import EncoderSpec, Site
 from hypdist.errors import UsageError
 from hypdist.heads.spec import HeadSpec

@@ -13,7 +13,6 @@ import numpy as np
 
 from hypdist import __version__
 from hypdist.choices import Json
-from hypdist.data import featurizers
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import restored_names, stored_names
 from hypdist.data.hierarchy import Hierarchy
@@ -151,7 +150,7 @@ class RunFolder:
             self._read_json("texts.json") if named else None,
         )
         featurizer, hierarchy = (
-            features and featurizers.restored(features),
+            features and spec.model.encoder.restore_featurizer(features),
             edges and Hierarchy.of(edges).direct(),
         )
         return Record(
@@ -180,7 +179,7 @@ class RunFolder:
         files: dict[str, Json] = {
             "config": header,
             "labels": stored_names(classes.labels),
-            "features": record.featurizer and featurizers.stored(record.featurizer),
+            "features": record.featurizer and record.featurizer.stored(),
             "counts": None
             if classes.counts is None
             else {"rows": classes.rows, "classes": classes.counts.tolist()},

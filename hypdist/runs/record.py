@@ -11,11 +11,11 @@ from flax import nnx
 from hypdist.choices import Json
 from hypdist.data.cache import Cache
 from hypdist.data.classes import Classes
-from hypdist.data.featurizers import Featurizer
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
+from hypdist.encoders.custom.code import Featurize
+from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.inputs import Inputs
-from hypdist.encoders.own import Featurize
 from hypdist.model.module import Model
 from hypdist.parts import Part, Values
 from hypdist.runs.spec import RunSpec
@@ -52,10 +52,6 @@ class Record:
     def last_step(self) -> int:
         return self.stopped or self.spec.schedule.steps
 
-    @property
-    def num_features(self) -> int:
-        return len(getattr(self.featurizer, "terms", ()))
-
     def inputs(self, featurize: Featurize | None, cache: Cache) -> Inputs:
         encoder, exclude = self.spec.model.encoder, self.spec.data.exclude_own_class
         return Inputs(encoder, self.classes, self.featurizer, featurize, cache, exclude)
@@ -65,7 +61,7 @@ class Record:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Bookkeeping(Part):
+class Logging(Part):
     """What a run writes, and when. Its result does not depend on these."""
 
     checkpoint_every: int

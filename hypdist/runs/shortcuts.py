@@ -13,7 +13,6 @@ import safetensors.numpy
 from flax import nnx
 from jax import Array
 
-from hypdist.data.vocabulary import Vocabulary
 from hypdist.heads.prepared import all_planes
 from hypdist.model.module import Model
 from hypdist.model.objectives import BinarySpec
@@ -30,8 +29,8 @@ def write(folder: Path, record: Record, model: Model) -> None:
     """It writes nothing for any other model."""
     head, loss, radius = model.head, model.spec.loss, getattr(model.encoder, "radius", None)
     plain = not (record.spec.data.exclude_own_class or getattr(head.link, "clamping_factor", None))
-    texts = record.spec.model.names["encoder"] == "bag" and isinstance(record.featurizer, Vocabulary)
-    if not (plain and texts and radius and head.num_classes * head.dim <= _MOST_NUMBERS):
+    small = head.num_classes * head.dim <= _MOST_NUMBERS
+    if not (plain and small and radius and model.spec.encoder.has_shortcut(record.featurizer)):
         return
 
     @nnx.jit

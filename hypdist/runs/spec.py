@@ -68,6 +68,16 @@ class RunSpec:
         """Whether a table's rows can be updated before the whole gradient is known."""
         return self.optimizer.optimizer != "own" and not self.optimizer.clip_norm
 
+    @property
+    def rows_follow_texts(self) -> bool:
+        """Whether steps encode the classes' texts, or that happens only at the end.
+
+        Under the full softmax, a deep encoder's stale encodings would undo what the rows have learned.
+        """
+        encoder = self.model.encoder
+        affordable = bool(self.model.loss.sampled_classes) or encoder.cheap or encoder.freeze_encoder
+        return self.data.texts_digest is not None and affordable
+
     def sections(self) -> dict[str, Values]:
         """As it is stored."""
         names = self.model.names

@@ -41,7 +41,7 @@ def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike]
     device = blueprint.mesh.devices.flat[0]
     here = {"device": device.device_kind, "jax": jax.__version__}
     earlier = job.saved.backend if job.saved else None
-    autotuner = Autotuner(job.books.cache)
+    autotuner = Autotuner(job.logging.cache)
     if job.implementation == "auto" and earlier and here.items() <= earlier.items():
         autotuner.choice = Choice.from_json(earlier, "so it did before")
     step = compiled_step(blueprint, job.record.spec, job.implementation)

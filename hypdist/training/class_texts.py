@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import TextPartsTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,14 +35,14 @@ TEXTS_WORTH = 5
 """In training rows of its class."""
 
 
-class Named(NamedTuple):
+class TextParts(TextPartsTuple):
     """Some classes with texts, and the part of their rows that those gave. −1 is no class."""
 
     ids: Array
     parts: Array
 
     @classmethod
-    def of(cls, chosen: Chosen, texts: Embedding) -> Named:
+    def of(cls, chosen: Chosen, texts: Embedding) -> TextParts:
         ids = lax.with_sharding_constraint(jnp.where(chosen.has_text, chosen.ids, -1), P())
         return cls(ids, texts(ids))
 
@@ -95,7 +95,7 @@ class Refresher:
     def _step(self) -> jax.stages.Wrapped:
         def refresh(state: nnx.State, chosen: Chosen, pull: Array, lean: Array) -> nnx.State:
             parts = nnx.merge(self.blueprint.graph, state)
-            model, named = parts["model"], Named.of(chosen, parts["texts"])
+            model, named = parts["model"], TextParts.of(chosen, parts["texts"])
             text, pull, lean = model.embedded(chosen.features), pull[:, None], lean[:, None]
             rows = model.spec.head.vectors(model.head, model.head.classes_first(named.ids), model.c())
             new = text * self.follow

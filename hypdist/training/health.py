@@ -16,11 +16,12 @@ def collapse(record: Record, step: int) -> str:
     rate = schedule.encoder_rate or schedule.learning_rate
     return (
         f"by step {step} the encoder gives every row nearly the same output; unless the rows are all alike, "
-        f"its rate of {rate:g} is too high. Start a new run with a lower --encoder-rate, or a longer --warmup"
+        f"its learning rate of {rate:g} is too high. "
+        "Start a new run with a lower --encoder-rate, or a longer --warmup"
     )
 
 
-def verdict(record: Record, lines: list[dict[str, float]], valid: Dataset | None) -> str | None:
+def finding(record: Record, lines: list[dict[str, float]], valid: Dataset | None) -> str | None:
     """On a finished run's log. None if it beats a guess that ignores the input."""
     counts, losses = record.classes.counts, [line["loss"] for line in lines if "loss" in line]
     scores = [line["valid/p@1"] for line in lines if "valid/p@1" in line]
@@ -38,9 +39,9 @@ def verdict(record: Record, lines: list[dict[str, float]], valid: Dataset | None
         guess = np.sum(valid.class_ids[valid.labels.values] == counts.argmax()) / len(valid.labelled())
         if scores[-1] > guess or guess == 1:
             return None
-        finding = f"its P@1 is {scores[-1]:.1%}, and always naming that class gets {guess:.1%}"
+        found = f"its P@1 is {scores[-1]:.1%}, and always naming that class gets {guess:.1%}"
     elif softmax and losses[-1] >= 0.99 * entropy:
-        finding = f"its loss is {losses[-1]:.3g}, and the classes' frequencies alone give {entropy:.3g}"
+        found = f"its loss is {losses[-1]:.3g}, and the classes' frequencies alone give {entropy:.3g}"
     else:
         return None
     cause = (
@@ -50,4 +51,4 @@ def verdict(record: Record, lines: list[dict[str, float]], valid: Dataset | None
         if losses[-1] > 1.1 * min(losses)
         else "The loss has hardly fallen, so check the columns, and try more --epochs or another rate"
     )
-    return f"the run is no better than guessing the commonest class: {finding}. {cause}"
+    return f"the run is no better than guessing the commonest class: {found}. {cause}"

@@ -14,13 +14,13 @@ from hypdist.data.batches import Dataset, Source
 from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.elements import GrainDataset
+from hypdist.encoders.custom.code import OwnCode
 from hypdist.encoders.inputs import Inputs
-from hypdist.encoders.own import OwnCode
 from hypdist.errors import UsageError
 from hypdist.kernels.selection import Implementation
 from hypdist.runs.folder import RunFolder
-from hypdist.runs.record import Bookkeeping, Record
-from hypdist.training.preparation import TrainingRows, name_of
+from hypdist.runs.record import Logging, Record
+from hypdist.training.prepare import TrainingRows, name_of
 
 Callback = Callable[[dict[str, Json]], object]
 
@@ -30,6 +30,15 @@ class Hooks(NamedTuple):
 
     optimizer: optax.GradientTransformation | None = None
     callbacks: Sequence[Callback] = ()
+
+
+class Sources(NamedTuple):
+    """The rows of a run, with their features."""
+
+    data: Source
+    valid: Dataset | None
+    texts: Dataset | None
+    """With a row for each class."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +53,7 @@ class Job:
     """The run in that folder, which resumes."""
     parent: Path | None
     """The run that a new one starts from."""
-    books: Bookkeeping
+    logging: Logging
     cache: Cache
     """Shared with the processes that prepare along with this one."""
     implementation: Implementation
@@ -54,11 +63,14 @@ class Job:
     @property
     def inputs(self) -> Inputs:
         """For one process on its own."""
-        return self.record.inputs(self.own.featurize, Cache(self.books.cache))
+        return self.record.inputs(self.own.featurize, Cache(self.logging.cache))
 
     @property
     def _preparing(self) -> Inputs:
         return dataclasses.replace(self.inputs, cache=self.cache)
+
+    def sources(self) -> Sources:
+        return Sources(self.training_data(), self.validation_data(), self.class_texts())
 
     def training_data(self) -> Source:
         """This makes the features, which takes time."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 
 import jax
@@ -11,147 +10,167 @@ import numpy as np
 from flax import nnx
 
 from hypdist.data.batches import Batch
-from hypdist.errors import DivergedError, UsageError
+from hypdist.errors import UsageError
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs.checkpoints import Saver
 from hypdist.runs.logs import Logs
 from hypdist.runs.places import staged
 from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.sharding.processes import Share, to_devices
-from hypdist.terminal import console, warn
+from hypdist.terminal import warn
 from hypdist.training import health, signals
 from hypdist.training.class_texts import Refresher
 from hypdist.training.job import Job
+from hypdist.training.messages import say
 from hypdist.training.step import Report
 from hypdist.training.validation import Scores, Validation
+from hypdist.training.window import Window
+
+Advance = Callable[..., tuple[nnx.State, Report]]
+"""As `compiled_step` gives it."""
 
 
-def run(
-    job: Job,
-    blueprint: Blueprint,
-    advance: Callable[..., tuple[nnx.State, Report]],
-    state: nnx.State,
-    steps: range,
-    stream: Iterator[Batch],
-    validation: Validation | None,
-    earlier: dict[int, Scores],
-    refresher: Refresher | None,
-) -> nnx.State | None:
-    """Takes these steps, counted from 0, after logging the `earlier` scores. None if patience runs out."""
-    folder, books, patience, collapsed = job.folder, job.books, job.record.spec.schedule.patience, False
-    sampled = job.record.spec.model.loss.sampled_classes
-    dear_rows = job.rows.statistics.kind in ("image", None)
-    start, total, mesh = steps.start, steps.stop, blueprint.mesh
-    saver, window = Saver(folder, blueprint, books.keep_checkpoints), Window()
-    previous, profiled, devices = None, books.profiled, len(Share.on(mesh).parts)
-    with contextlib.ExitStack() as stack:
-        caught = stack.enter_context(signals.deferred())
-        logs = stack.enter_context(Logs(folder, start, total, job.hooks.callbacks)) if is_leader() else None
-        profiler = stack.enter_context(contextlib.ExitStack())
-        stack.callback(saver.wait)
+class Loop(contextlib.ExitStack):
+    """A run that is at `step` with `state`. Inside its `with` block, signals wait for a checkpoint."""
 
-        def validate(step: int, state: nnx.State) -> None:
-            if validation:
-                scores = validation(blueprint.model(state))
-                if logs:
-                    logs.validation(step, scores, validation.rows)
+    def __init__(
+        self,
+        job: Job,
+        blueprint: Blueprint,
+        advance: Advance,
+        state: nnx.State,
+        step: int,
+        validation: Validation | None,
+        refresher: Refresher | None,
+    ) -> None:
+        super().__init__()
+        self.state, self.step = state, step
+        self._job, self._blueprint, self._advance = job, blueprint, advance
+        self._validation, self._refresher = validation, refresher
+        self._first_step, self._last_step = step + 1, job.record.spec.schedule.steps
+        self._saver = Saver(job.folder, blueprint, job.logging.keep_checkpoints)
+        self._window = Window()
+        self._local_devices = len(Share.on(blueprint.mesh).parts)
+        self._previous: Report | None = None
+        self._has_collapsed = False
 
-        for step, scores in earlier.items():
-            if logs and validation and step <= start:
-                logs.validation(step, scores, validation.rows)
-
-        def arriving() -> Iterator[Batch]:
-            """An image that turns out to be damaged costs no training, where one process can save alone."""
-            try:
-                yield from window.timed(stream)
-            except UsageError as error:
-                saver.wait()
-                if jax.process_count() == 1 and step > folder.latest_step():
-                    saver.save(step, state)
-                    saver.wait()
-                raise UsageError(
-                    f"{error}; {folder.what_is_kept()}. Mend that, and repeat the command"
-                ) from None
-
-        window.restart()
-        step = start
-        for step, batch in enumerate(arriving(), start + 1):
-            if step in profiled and step == max(profiled.start, start + 1):
-                traces = folder.events if folder.local else profiler.enter_context(staged(folder.events))
-                profiler.enter_context(jax.profiler.trace(str(traces)))
-            flags = np.full(devices, max(caught, default=0), np.int32)
-            state, report = advance(state, *to_devices(mesh, (batch, flags)))
-            # Waiting for the step before keeps the devices one step ahead; more would only queue.
-            stop, previous = 0 if previous is None else int(previous.signal), report
-            if jax.process_count() == 1:
-                stop = max(caught, default=0)
-            window.reports.append(report)
-            if step + 1 == profiled.stop:
-                jax.block_until_ready(report)
-                profiler.close()
-            due = stop or step % books.checkpoint_every == 0 or step == total
-            if not due and step % books.log_every:
+    def run(self, batches: Iterator[Batch], earlier: dict[int, Scores]) -> bool:
+        """Takes a step for each batch, after logging the `earlier` scores. False if it stops early."""
+        self._open(earlier)
+        for batch in self._arriving(batches):
+            with self._profiled():
+                signal = self._take_step(batch)
+            is_last = self.step == self._last_step
+            saves = bool(signal) or is_last or self.step % self._job.logging.checkpoint_every == 0
+            if not saves and self.step % self._job.logging.log_every:
                 continue
-            metrics = window.metrics(step)
-            if logs:
-                logs.training(step, metrics)
-                if dear_rows and metrics["data_wait"] > 0.3 and step >= start + 100:
-                    warn("the devices often wait for their batches; more --workers would make them sooner")
-                if not collapsed and (collapsed := window.spread() < health.COLLAPSED):
-                    warn(health.collapse(job.record, step))
-            if refresher and step == total:
-                state = refresher.finish(state)
-            elif refresher and sampled and step % books.checkpoint_every == 0:
-                # A sampled step encodes all that it scores, so training is the same.
-                state = refresher(state)
-            if step == total:  # A finished run is never opened again, so its last scores come first.
-                validate(step, state)
-            if due:
-                if logs:
-                    logs.publish()
-                saver.save(step, state)
-            if stop and step < total:
-                saver.wait()
-                if logs:
-                    console().print(f"saved step {step} and stopped; repeat the command to go on")
-                raise signals.ending(stop)
-            if due and step < total:
-                validate(step, state)
-                if patience and validation and on_leader(logs.since_best if logs else int) >= patience:
-                    return None
-            window.restart()
-    return state
+            self._log()
+            if is_last:
+                self._finish()
+            elif saves:
+                self._checkpoint()
+                if signal:
+                    raise self._interrupted(signal)
+                self._validate()
+                if self._should_stop_early():
+                    return False
+            self._window.restart()
+        return True
 
+    def _open(self, earlier: dict[int, Scores]) -> None:
+        job = self._job
+        self._caught = self.enter_context(signals.deferred())
+        self._logs: Logs | None = None
+        if is_leader():
+            self._logs = self.enter_context(Logs(job.folder, self.step, self._last_step, job.hooks.callbacks))
+        self._profiler = self.enter_context(contextlib.ExitStack())
+        self.callback(self._saver.wait)
+        for step, scores in earlier.items():
+            if step <= self.step:
+                self._log_scores(step, scores)
+        self._window.restart()
 
-class Window:
-    """The steps since the last line of the log."""
+    def _arriving(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """An image that turns out to be damaged costs no training, where one process can save alone."""
+        folder = self._job.folder
+        try:
+            yield from self._window.timed(batches)
+        except UsageError as error:
+            self._saver.wait()
+            if jax.process_count() == 1 and self.step > folder.latest_step():
+                self._saver.save(self.step, self.state)
+                self._saver.wait()
+            advice = "Fix the file, then run the same command to resume"
+            raise UsageError(f"{error}; {folder.what_is_kept()}. {advice}") from None
 
-    def __init__(self) -> None:
-        self.restart()
+    @contextlib.contextmanager
+    def _profiled(self) -> Iterator[None]:
+        """Around a step. A trace spans all of the steps that --profile names."""
+        folder, profiled, step = self._job.folder, self._job.logging.profiled, self.step + 1
+        if step in profiled and step == max(profiled.start, self._first_step):
+            traces = folder.events if folder.local else self._profiler.enter_context(staged(folder.events))
+            self._profiler.enter_context(jax.profiler.trace(str(traces)))
+        yield
+        if step + 1 == profiled.stop:
+            jax.block_until_ready(self.state)
+            self._profiler.close()
 
-    def restart(self) -> None:
-        self.reports: list[Report] = []
-        self._since, self._waited = time.perf_counter(), 0.0
+    def _take_step(self, batch: Batch) -> int:
+        """Gives the number of a signal that all processes now know of, or 0."""
+        caught = np.full(self._local_devices, max(self._caught, default=0), np.int32)
+        self.state, report = self._advance(self.state, *to_devices(self._blueprint.mesh, (batch, caught)))
+        self.step += 1
+        self._window.reports.append(report)
+        # Waiting for the step before keeps the devices one step ahead; more would only queue.
+        signal = 0 if self._previous is None else int(self._previous.signal)
+        self._previous = report
+        return max(self._caught, default=0) if jax.process_count() == 1 else signal
 
-    def timed(self, stream: Iterator[Batch]) -> Iterator[Batch]:
-        asked = time.perf_counter()
-        for item in stream:
-            self._waited += time.perf_counter() - asked
-            yield item
-            asked = time.perf_counter()
+    def _log(self) -> None:
+        metrics = self._window.metrics(self.step)
+        if self._logs is None:
+            return
+        self._logs.training(self.step, metrics)
+        has_warmed_up = self.step >= self._first_step + 99
+        if self._job.rows.are_slow_to_read and has_warmed_up and metrics["data_wait"] > 0.3:
+            warn("the devices often wait for their batches; more --workers would make them sooner")
+        if not self._has_collapsed and self._window.spread() < health.COLLAPSED:
+            self._has_collapsed = True
+            warn(health.collapse(self._job.record, self.step))
 
-    def spread(self) -> float:
-        return max(float(report.spread) for report in self.reports)
+    def _checkpoint(self) -> None:
+        # A sampled step encodes the text of every class that it scores, so this changes no later step.
+        is_regular = self.step % self._job.logging.checkpoint_every == 0
+        if self._refresher and is_regular and self._job.record.spec.model.loss.sampled_classes:
+            self.state = self._refresher(self.state)
+        self._save()
 
-    def metrics(self, step: int) -> dict[str, float]:
-        columns = np.array(jax.device_get(self.reports), np.float64).T
-        steps = dict(zip(Report._fields, columns, strict=True))
-        if not (finite := np.isfinite(steps["loss"])).all():
-            raise DivergedError(f"the loss is not finite at step {step + 1 - len(finite) + finite.argmin()}")
-        seconds, examples = time.perf_counter() - self._since, steps["examples"].sum()
-        return {name: steps[name].sum() / examples for name in ("loss", "radius", "capped")} | {
-            "gradient_norm": steps["gradient_norm"].mean(),
-            "c": steps["c"][-1],
-            "examples_per_second": examples / seconds,
-            "data_wait": self._waited / seconds,
-        }
+    def _finish(self) -> None:
+        if self._refresher:
+            self.state = self._refresher.finish(self.state)
+        self._validate()  # A finished run is never opened again, so its last scores come before the save.
+        self._save()
+
+    def _save(self) -> None:
+        if self._logs is not None:
+            self._logs.publish()
+        self._saver.save(self.step, self.state)
+
+    def _interrupted(self, signal: int) -> BaseException:
+        self._saver.wait()
+        say(f"saved step {self.step} and stopped; repeat the command to go on")
+        return signals.ending(signal)
+
+    def _validate(self) -> None:
+        if self._validation:
+            self._log_scores(self.step, self._validation(self._blueprint.model(self.state)))
+
+    def _log_scores(self, step: int, scores: Scores) -> None:
+        if self._logs is not None and self._validation:
+            self._logs.validation(step, scores, self._validation.rows)
+
+    def _should_stop_early(self) -> bool:
+        patience = self._job.record.spec.schedule.patience
+        if not (patience and self._validation):
+            return False
+        return on_leader(lambda: self._logs is not None and self._logs.since_best() >= patience)

@@ -12,11 +12,9 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from hypdist.data import featurizers
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import Append, Cache, Piece, digest
 from hypdist.data.features import EncoderInput, Outputs
-from hypdist.data.tokens import Tokenizer
 from hypdist.model.blueprint import Blueprint, arrays_of
 from hypdist.sharding import peers
 from hypdist.sharding.layout import round_up
@@ -43,10 +41,11 @@ def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) 
                 append(output=np.asarray(_encode(graph, weights, to_devices(mesh, features)))[: len(rows)])
                 report(start + len(rows), f"encoding: {start + len(rows):,} of {count:,} rows")
 
-    stamp, tokenizer = None, job.record.featurizer
-    if isinstance(tokenizer, Tokenizer) and peers.count() == 1:
+    stamp, featurizer = None, job.record.featurizer
+    # An image's file can change while the corpus that names it stays the same.
+    if featurizer and featurizer.output_width and featurizer.takes == "text" and peers.count() == 1:
         sums = blueprint.inspect(arrays_of(nnx.state(model.body)))[1]
-        stamp = [sums, digest(featurizers.stored(tokenizer)), model.spec.encoder.activations]
+        stamp = [sums, digest(featurizer.stored()), model.spec.encoder.activations]
     arrays, _ = Cache(job.cache.folder).get(["outputs", dataset.fingerprint], stamp, build)
     return dataclasses.replace(dataset, features=Outputs(arrays["output"], np.argsort(order)))
 

@@ -1,140 +1,138 @@
-"""One process's work on a job, top to bottom: compile, claim the folder, restore, and run the loop."""
+"""One process's work on a job, top to bottom: prepare, initialise, trace the step, and loop."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.data.batches import Source, batch_of, batches
-from hypdist.data.pictures import Pictures
-from hypdist.data.tokens import Tokenizer
-from hypdist.encoders.bag import sharded_bag
+from hypdist.data.batches import Dataset, batch_of, batches
 from hypdist.errors import DivergedError, UsageError
 from hypdist.inference.ranker import Ranker
-from hypdist.model.blueprint import Blueprint, frozen_layers
+from hypdist.model.blueprint import Blueprint
 from hypdist.runs import checkpoints
 from hypdist.runs.lock import locked, require_shared
 from hypdist.sharding.peers import from_each, is_leader, on_leader
 from hypdist.sharding.processes import Share, to_devices
 from hypdist.terminal import warn
-from hypdist.training import health, loop
+from hypdist.training import health
 from hypdist.training.backends import traced_step
-from hypdist.training.beginning import begin, say
+from hypdist.training.initialise import initialise
 from hypdist.training.job import Job
+from hypdist.training.loop import Loop
+from hypdist.training.messages import say, summary
 from hypdist.training.programs import Ahead
 from hypdist.training.state import training_blueprint
 from hypdist.training.validation import Validation, revisit
 
 
 def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
-    folder, spec, total = job.folder, job.record.spec, job.record.spec.schedule.steps
+    spec = job.record.spec
     with contextlib.ExitStack() as stack:
         ahead = stack.enter_context(Ahead())
         with jax.set_mesh(mesh):
             blueprint = training_blueprint(job.record, mesh, job.own.encoder, job.hooks.optimizer)
             for traced in () if job.saved else blueprint.trace_initial():
                 ahead.compile(traced)
-        data, others = job.training_data(), (job.validation_data(), job.class_texts())
+        sources = job.sources()
 
         stack.enter_context(jax.set_mesh(mesh))
-        first_state, data, valid, refresher = begin(job, blueprint, data, *others, ahead.wait)
+        first_state, data, valid, refresher = initialise(job, blueprint, sources, ahead.wait)
+        del sources
         validation = None if valid is None else Validation(job, mesh, valid)
         batch_size = min(spec.data.step_rows, len(data))
         example = batch_of(data, batch_size, share, 0, spec.data.seed), np.zeros(len(share.parts), np.int32)
         # Tracing raises any error of shape before anything is written.
-        advance, step, backend, reason = traced_step(job, blueprint, to_devices(mesh, example))
-        record = dataclasses.replace(job.record, backend=backend)
+        step = traced_step(job, blueprint, to_devices(mesh, example))
+        job = dataclasses.replace(job, record=dataclasses.replace(job.record, backend=step.backend))
         ahead.wait()
 
-        def claim() -> str:
-            token = stack.enter_context(locked(folder))
-            if not job.saved and folder.latest_step():
-                raise UsageError(f"another run has just written {folder.path}; repeat the command")
-            return token
-
-        def ranker(state: nnx.State) -> Ranker:
-            return Ranker(blueprint.model(state), record, job.inputs, mesh)
-
-        def scored(done: Ranker) -> Ranker:
-            scores = on_leader(lambda: folder.validation(record.last_step))
-            return dataclasses.replace(done, record=dataclasses.replace(record, scores=scores))
-
-        if record.last_step in on_leader(folder.steps):
-            with contextlib.suppress(checkpoints.DamagedError):
-                finished = ranker(checkpoints.restore(folder, record.last_step, blueprint))
-                say(f"{folder.path} has finished its {record.last_step} steps")
-                revisit(job, finished, validation, claim)
-                return scored(finished)
-        require_shared(folder, on_leader(claim))
+        claim = functools.partial(_claim, job, stack)
+        if finished := _finished(job, blueprint):
+            say(f"{job.folder.path} has finished its {job.record.last_step} steps")
+            revisit(job, finished, validation, claim)
+            return _with_scores(job, finished)
+        require_shared(job.folder, on_leader(claim))
         from_each(None)
-        ahead.compile(step)
+
+        ahead.compile(step.traced)
         earlier = validation.missing() if validation else {}  # Before the state takes its memory.
         if valid is not None:
-            ahead.compile(ranker(blueprint.shapes).trace_evaluation(valid))
+            ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_evaluation(valid))
         if not job.saved:  # Restoring compiles it at once.
             ahead.compile(blueprint.trace_inspection())
-        start, restored = checkpoints.restore_newest(folder, blueprint)
-        first = restored or first_state()
-        on_leader(lambda: folder.write(record, job.repeat))
-        say(f"{f'resuming at step {start}' if start else 'training'}: {_summary(job, data, blueprint)}")
-        if reason:
-            say(reason)
-        stream = batches(data, batch_size, share, range(start, total), spec.data.seed, job.books.workers)
+        start, restored = checkpoints.restore_newest(job.folder, blueprint)
+        loop = Loop(job, blueprint, step.advance, restored or first_state(), start, validation, refresher)
+        on_leader(lambda: job.folder.write(job.record, job.repeat))
+        say(f"{f'resuming at step {start}' if start else 'training'}: {summary(job, data, blueprint)}")
+        if step.reason:
+            say(step.reason)
+        steps = range(start, spec.schedule.steps)
+        stream = batches(data, batch_size, share, steps, spec.data.seed, job.logging.workers)
         stack.callback(stream.close)
         ahead.wait()
+
         try:
-            state = loop.run(
-                job, blueprint, advance, first, range(start, total), stream, validation, earlier, refresher
-            )
+            with loop:
+                completed = loop.run(stream, earlier)
         except DivergedError as error:
+            advice = "Repeat the command with a lower --learning-rate"
             raise DivergedError(
-                f"{error}, so training stopped; {folder.what_is_kept()}. "
-                "Repeat the command with a lower --learning-rate"
+                f"{error}, so training stopped; {job.folder.what_is_kept()}. {advice}"
             ) from None
-        if state is None:
-            record = dataclasses.replace(record, stopped=on_leader(folder.best_step))
-            on_leader(lambda: folder.write(record, job.repeat))
-            on_leader(lambda: checkpoints.remove_after(folder, record.last_step))
-            state = checkpoints.restore(folder, record.last_step, blueprint)
-            say(f"{spec.schedule.patience} evaluations did not beat step {record.stopped}, so it ends there")
-        if is_leader():
-            lines = [line for line in folder.comparable() if line["step"] <= record.last_step]
-            if finding := health.verdict(record, lines, valid):
-                warn(finding)
-        say(f"finished {record.last_step} steps; the run is in {folder.path}")
-        return scored(ranker(state))
+        state = loop.state
+        if not completed:
+            del loop, state  # The best checkpoint needs their memory.
+            job, state = _back_to_the_best(job, blueprint)
+        _say_how_it_went(job, valid)
+        return _with_scores(job, _ranker(job, blueprint, state))
 
 
-def _summary(job: Job, data: Source, blueprint: Blueprint) -> str:
-    record, model = job.record, job.record.spec.model
-    unlabelled = len(job.rows.content) - len(data) or getattr(data, "unlabelled", 0)
-    classes = record.classes
-    frozen = 0 if job.own.encoder is None else frozen_layers(job.own.encoder)
-    parts = [
-        f"{len(data):,} examples" + (f" ({unlabelled:,} rows without labels left out)" * bool(unlabelled)),
-        f"{len(classes):,} classes"
-        + f" ({np.sum(~classes.has_text):,} without a text, {len(classes.untrained):,} with only a text)"
-        * bool(classes.texts),
-        "each row's own class left out" * record.spec.data.exclude_own_class,
-        f"{record.num_features:,} features" * bool(record.num_features),
-        f"{tokenizer.network['pooling']} pooling of up to {tokenizer.limit} tokens"
-        if isinstance(tokenizer := record.featurizer, Tokenizer)
-        else "",
-        f"images of {pictures.size} × {pictures.size}"
-        if isinstance(pictures := record.featurizer, Pictures)
-        else "",
-        f"margin {getattr(model.loss, 'margin', 0):g}" * bool(getattr(model.loss, "margin", 0)),
-        "frozen encoder" * model.encoder.freeze_encoder,
-        "row-sparse embedding" * (sharded_bag(blueprint.model(blueprint.shapes).encoder) is not None),
-        f"{frozen} of the encoder's layers left in evaluation mode" * bool(frozen),
-        f"{model.names['head']} head, dim {model.head.dim}, batch {record.spec.data.batch_size}",
-        f"mesh {'x'.join(map(str, blueprint.mesh.axis_sizes))}",
-    ]
-    hint = "\nevery step scores all classes; --negatives 8192 would score a sample, far faster"
-    slow = len(record.classes) > 100_000 and not model.loss.sampled_classes
-    return ", ".join(filter(None, parts)) + hint * slow
+def _claim(job: Job, stack: contextlib.ExitStack) -> str:
+    """Keeps other runs out of the folder until `stack` closes. Gives the lock's token."""
+    token = stack.enter_context(locked(job.folder))
+    if not job.saved and job.folder.latest_step():
+        raise UsageError(f"another run has just written {job.folder.path}; repeat the command")
+    return token
+
+
+def _ranker(job: Job, blueprint: Blueprint, state: nnx.State) -> Ranker:
+    return Ranker(blueprint.model(state), job.record, job.inputs, blueprint.mesh)
+
+
+def _with_scores(job: Job, ranker: Ranker) -> Ranker:
+    scores = on_leader(lambda: job.folder.validation(job.record.last_step))
+    return dataclasses.replace(ranker, record=dataclasses.replace(job.record, scores=scores))
+
+
+def _finished(job: Job, blueprint: Blueprint) -> Ranker | None:
+    """The run in the folder, if it has a sound checkpoint of its last step."""
+    if job.record.last_step in on_leader(job.folder.steps):
+        with contextlib.suppress(checkpoints.DamagedError):
+            return _ranker(job, blueprint, checkpoints.restore(job.folder, job.record.last_step, blueprint))
+    return None
+
+
+def _back_to_the_best(job: Job, blueprint: Blueprint) -> tuple[Job, nnx.State]:
+    """Ends a run that has stopped early at its best checkpoint."""
+    folder, best = job.folder, on_leader(job.folder.best_step)
+    job = dataclasses.replace(job, record=dataclasses.replace(job.record, stopped=best))
+    on_leader(lambda: folder.write(job.record, job.repeat))
+    on_leader(lambda: checkpoints.remove_after(folder, best))
+    state = checkpoints.restore(folder, best, blueprint)
+    say(f"{job.record.spec.schedule.patience} evaluations did not beat step {best}, so it ends there")
+    return job, state
+
+
+def _say_how_it_went(job: Job, valid: Dataset | None) -> None:
+    record = job.record
+    if is_leader():
+        lines = [line for line in job.folder.comparable() if line["step"] <= record.last_step]
+        if finding := health.finding(record, lines, valid):
+            warn(finding)
+    say(f"finished {record.last_step} steps; the run is in {job.folder.path}")

@@ -10,34 +10,30 @@ import optax
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
-from jax.typing import ArrayLike
 
 from hypdist.data.batches import Batch, Chosen
-from hypdist.encoders import sums
-from hypdist.encoders.bag import sharded_bag
+from hypdist.encoders.updates import EncoderUpdate
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
 from hypdist.losses.sampling import Sample, sample_classes
-from hypdist.losses.streamed import streamed_losses
-from hypdist.losses.updating import Updated, update_while_scoring
 from hypdist.model.blueprint import Blueprint, is_trained
-from hypdist.model.module import Model
-from hypdist.model.objectives import LossSpec, Scoring
+from hypdist.model.module import Lifted, Model
+from hypdist.model.objectives import LossInputs, LossSpec
 from hypdist.optim import touched_rows
-from hypdist.optim.in_place import InPlace
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding.table import ShardedTable
-from hypdist.training import class_texts
+from hypdist.training.class_texts import TextParts
+from hypdist.training.updates import Scored, head_update
 
 _SAMPLING = 2**32 - 1
 """Folded into the seed, to keep the sampled classes apart from the weights' and the dropout's streams."""
 
 
 class Report(NamedTuple):
-    """Of a batch's real rows."""
+    """One step's metrics. The first four are summed over the rows that are not padding."""
 
     examples: Array
-    loss: Array  # summed, like the next two
+    loss: Array
     radius: Array
     capped: Array
     gradient_norm: Array
@@ -45,31 +41,33 @@ class Report(NamedTuple):
     spread: Array
     """The share of the encoder's output that differs between rows."""
     signal: Array
+    """The number of a signal that any process has caught, or 0."""
 
 
-class _Rows(NamedTuple):
+class _ScoredRows(NamedTuple):
     """What the loss scores: the batch's rows, and then the further parts of those with very many labels."""
 
     real: Array
     """Which of the batch's own rows are not padding."""
     owners: Array | None
+    """The batch's row that each is a part of, if any row has several."""
     labels: Array
     excluded: Array | None
     shares: Array
-    """Of its row's loss, for each part."""
+    """Each part's share of its row's loss."""
     weights: Array
-    """Of the batch's mean loss."""
+    """Each part's weight in the batch's mean loss."""
 
     @classmethod
-    def of(cls, batch: Batch, loss: LossSpec) -> _Rows:
-        labels, excluded, more = _whole((batch.labels, batch.excluded, batch.overflow))
+    def of(cls, batch: Batch, loss: LossSpec) -> _ScoredRows:
+        labels, excluded, overflow = _replicated((batch.labels, batch.excluded, batch.overflow))
         real = labels[:, 0] >= 0
         weights = real / jnp.maximum(real.sum(), 1)
-        if more is None:
+        if overflow is None:
             return cls(real, None, labels, excluded, real, weights)
         owners, labels, shares = loss.in_parts(
-            jnp.concatenate([jnp.arange(len(real)), more.owners]),
-            jnp.concatenate([labels, more.labels]),
+            jnp.concatenate([jnp.arange(len(real)), overflow.owners]),
+            jnp.concatenate([labels, overflow.labels]),
             len(real),
         )
         excluded = None if excluded is None else excluded[owners]
@@ -79,12 +77,18 @@ class _Rows(NamedTuple):
         return x if self.owners is None else x[self.owners]
 
 
-class _Found(NamedTuple):
-    losses: Array
+class _Forward(NamedTuple):
+    """What the forward pass finds besides the loss."""
+
+    scored: Scored
+    lifted: Lifted
     spread: Array
-    figures: list[Array]
-    updated: Updated | None = None
-    moved: tuple[Head, Array] | None = None
+    moved: tuple[Head, Array] | None
+    """From `TextParts.moved`."""
+
+
+def encoder_update(blueprint: Blueprint, run: RunSpec) -> type[EncoderUpdate]:
+    return run.model.encoder.update(blueprint.model(blueprint.shapes).encoder, run.updates_in_place)
 
 
 def compiled_step(
@@ -95,93 +99,82 @@ def compiled_step(
     `signals` has each device's number of a signal that its process caught, or 0. Passing through the step,
     it reaches all processes at the same point without a collective of its own.
     """
+    update_encoder, update_head = encoder_update(blueprint, run), head_update(run)
 
     def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
         parts = nnx.merge(blueprint.graph, state)
-        model, optimizer, spec, chosen = (
-            parts["model"],
-            parts["optimizer"],
-            parts["model"].spec,
-            batch.classes,
-        )
-        rows = _Rows.of(batch, spec.loss)
-        inputs = [batch.features] if chosen is None else [batch.features, chosen.features]
-        bag = None if spec.encoder.freeze_encoder else sharded_bag(model.encoder)
-        touched: dict[ShardedTable, ArrayLike] = {}
-        if bag and not run.updates_in_place:
-            touched[bag], bag = _whole(jnp.concatenate([features.ids for features in inputs])), None
-        if sample := _sample(run, model.head.num_classes, rows.labels, chosen, optimizer.step[...]):
-            touched[model.head] = sample.ids
-        # The tables that are updated in place, and so need no gradient from `nnx.grad`.
-        fused = spec.fused and run.updates_in_place and chosen is None
-        head = InPlace(model, optimizer, model.head) if fused else None
-        embedding, entries = bag and InPlace(model, optimizer, bag), bag and bag.weighted(*inputs)
-        h = sums.sums(bag, entries, sum(len(one.lengths) for one in inputs)) if bag and entries else None
-        named = class_texts.Named.of(chosen, parts["texts"]) if chosen else None
+        model, optimizer = parts["model"], parts["optimizer"]
+        rows = _ScoredRows.of(batch, run.model.loss)
+        sample = _sample(run, model.head.num_classes, rows.labels, batch.classes, optimizer.step[...])
+        # The texts of some classes may go through the encoder too, after the batch's rows.
+        inputs = [batch.features] if batch.classes is None else [batch.features, batch.classes.features]
+        texts = None if batch.classes is None else TextParts.of(batch.classes, parts["texts"])
+        encoder = update_encoder(model.encoder, model, optimizer, inputs)
+        head = update_head(model, optimizer, sample)
 
-        def mean_loss(model: Model, h: Array | None) -> tuple[Array, _Found]:
-            if bag and h is not None:
-                h = bag.sized(h)
-            else:
-                h = jnp.concatenate([model.activations(one, run.data.accumulate) for one in inputs])
-            h, moved = h[: len(rows.real)], named.moved(model, h[len(rows.real) :]) if named else None
-            x, *figures = model.lifted(h)
-            given = moved[0] if moved else model.head, rows.of_parts(x), rows.labels, model.c()
-            call = spec.loss.call(Scoring(given, sample, implementation, rows.excluded))
-            if head:
-                loss, updated = update_while_scoring(call, rows.weights, head.tables, head.update)
-                return loss, _Found(updated.losses, _spread(h, rows.real), figures, updated)
-            losses = streamed_losses(*call)
-            loss = jnp.sum(jnp.where(rows.weights != 0, rows.weights * losses, 0))
-            return loss, _Found(losses, _spread(h, rows.real), figures, moved=moved)
+        def mean_loss(model: Model, computed: Array | None) -> tuple[Array, _Forward]:
+            outputs = encoder.output(
+                lambda features: model.activations(features, run.data.accumulate), computed
+            )
+            of_rows, of_texts = outputs[: len(rows.real)], outputs[len(rows.real) :]
+            moved = None if texts is None else texts.moved(model, of_texts)
+            lifted = model.lifted(of_rows)
+            given = model.head if moved is None else moved[0], rows.of_parts(lifted.x), rows.labels, model.c()
+            call = run.model.loss.call(LossInputs(given, sample, implementation, rows.excluded))
+            loss, scored = head.score(call, rows.weights)
+            return loss, _Forward(scored, lifted, _spread(of_rows, rows.real), moved)
 
         # A user's optimizer may keep any state, and so gets whole tables.
-        with touched_rows(model, optimizer, {} if run.optimizer.optimizer == "own" else touched):
+        touched = {} if run.optimizer.optimizer == "own" else encoder.touched | head.touched
+        with touched_rows(model, optimizer, touched):
             gradient = nnx.grad(mean_loss, argnums=(nnx.DiffState(0, is_trained), 1), has_aux=True)
-            (grads, d_h), found = gradient(model, h)
-            if named:
-                named.keep(model, parts["texts"], *found.moved)
+            (grads, d_computed), forward = gradient(model, encoder.computed)
+            if texts is not None:
+                texts.keep(model, parts["texts"], *forward.moved)
             optimizer.update(model, grads)
-        square = jnp.zeros(())
-        if head:
-            head.commit(found.updated.tables)
-            square += found.updated.squared_gradient
-            grads = _without(grads, "head", model.head)
-        if bag and embedding and entries:
-            square += sums.update(bag, embedding, entries, d_h)
-            grads = _without(grads, "encoder", bag)
-        loss = jnp.sum(jnp.where(rows.weights != 0, rows.shares * found.losses, 0))
-        totals = [
-            rows.real.sum(),
-            loss,
-            *(jnp.sum(jnp.where(rows.real, value, 0)) for value in found.figures),
-        ]
-        length = jnp.sqrt(square + optax.tree.norm(grads, squared=True))
-        return nnx.state(parts), Report._make([*totals, length, model.c(), found.spread, signals.max()])
+        square = head.finish(forward.scored) + encoder.finish(d_computed)
+        square += _squared_length(grads, without={"head": head.in_place, "encoder": encoder.in_place})
+        return nnx.state(parts), _report(rows, forward, jnp.sqrt(square), model, signals)
 
     return jax.jit(step, donate_argnums=0, out_shardings=(blueprint.shardings, P()))
 
 
-def _whole(tree: Any) -> Any:
+def _replicated(tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, P())
 
 
 def _sample(run: RunSpec, classes: int, labels: Array, chosen: Chosen | None, step: Array) -> Sample | None:
     if not run.model.loss.sampled_classes:
         return None
-    if chosen:
-        return Sample(*(_whole(values)[:classes] for values in chosen[:2]))
+    if chosen:  # The host drew them, as it has their texts.
+        return Sample(_replicated(chosen.ids)[:classes], _replicated(chosen.log_weights)[:classes])
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.data.seed), _SAMPLING), step)
     return sample_classes(key, labels, classes, run.model.loss.sampled_classes)
 
 
-def _spread(h: Array, real: Array) -> Array:
-    h, rows = jax.lax.stop_gradient(h).astype(jnp.float32), real[:, None]
-    variance, square = jnp.var(h, axis=0, where=rows).sum(), jnp.mean(h * h, axis=0, where=rows).sum()
+def _spread(outputs: Array, real: Array) -> Array:
+    outputs = jax.lax.stop_gradient(outputs).astype(jnp.float32)
+    variance = jnp.var(outputs, axis=0, where=real[:, None]).sum()
+    square = jnp.mean(outputs * outputs, axis=0, where=real[:, None]).sum()
     return jnp.where(real.sum() > 1, variance / jnp.maximum(square, 1e-30), 1)
 
 
-def _without(grads: nnx.State, name: str, table: ShardedTable) -> nnx.State:
-    """Leaves out a table's gradient of zeros, which XLA would write out in order to measure it."""
-    paths = {(name, parameter) for parameter in table.class_dims}
-    return nnx.filter_state(grads, lambda path, _: path not in paths)
+def _squared_length(grads: nnx.State, without: dict[str, ShardedTable | None]) -> Array:
+    """The tables that were updated in place have gradients of zeros, which XLA would write out to measure."""
+    paths = {(name, parameter) for name, table in without.items() if table for parameter in table.class_dims}
+    return optax.tree.norm(nnx.filter_state(grads, lambda path, _: path not in paths), squared=True)
+
+
+def _report(
+    rows: _ScoredRows, forward: _Forward, gradient_norm: Array, model: Model, signals: Array
+) -> Report:
+    return Report(
+        examples=rows.real.sum(),
+        loss=jnp.sum(jnp.where(rows.weights != 0, rows.shares * forward.scored.losses, 0)),
+        radius=jnp.sum(jnp.where(rows.real, forward.lifted.radius, 0)),
+        capped=jnp.sum(rows.real & forward.lifted.capped),
+        gradient_norm=gradient_norm,
+        c=jnp.asarray(model.c()),
+        spread=forward.spread,
+        signal=signals.max(),
+    )

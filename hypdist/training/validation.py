@@ -44,7 +44,7 @@ class Validation:
         folder, found = self.job.folder, {}
 
         def lacks(step: int) -> bool:  # One that a signal caused is never scored.
-            due = step % self.job.books.checkpoint_every == 0 or folder.validation(step)
+            due = step % self.job.logging.checkpoint_every == 0 or folder.validation(step)
             return bool(due) and not folder.validation(step, self.rows)
 
         for step in on_leader(lambda: list(filter(lacks, folder.steps()))):

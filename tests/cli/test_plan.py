@@ -24,13 +24,13 @@ def plan(capsys, options):
 def test_the_bytes_are_those_of_a_real_run(tmp_path, capsys, monkeypatch, options):
     held = {}
 
-    def measure(job, blueprint, advance, state, *_):
+    def measure(self, *_):
         for owner in ("model", "optimizer"):
-            arrays = [leaf for leaf in jax.tree.leaves(state[owner]) if leaf.ndim]
+            arrays = [leaf for leaf in jax.tree.leaves(self.state[owner]) if leaf.ndim]
             held[owner] = sum(array.addressable_shards[0].data.nbytes for array in arrays)
-        return state
+        return True
 
-    monkeypatch.setattr(loop, "run", measure)
+    monkeypatch.setattr(loop.Loop, "run", measure)
     hypdist.train(config(tmp_path, mesh="2x4", **options))
     given = " ".join(f"--{name} {value}" for name, value in options.items())
     answer = json.loads(

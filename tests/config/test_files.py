@@ -41,7 +41,7 @@ def test_a_file_says_what_flags_say_and_flags_override_it():
         False,
         1,
     )
-    assert "batch_size" in over.left_open and "dim" not in parsed(text).left_open
+    assert over.batch_size is None and parsed(text).dim == 64
     assert hypdist.Config.from_file("run.toml", seed=3).seed == 3
     assert parsed("dim = 16", "--out run", icd10.Recipe).dim == 16
 
@@ -66,7 +66,7 @@ def test_a_path_starts_from_the_files_folder():
         ('dim = "3"', "dim must be a whole number, not '3'"),
         ("dim = 3.5", "dim must be a whole number"),
         ("dim = true", "dim must be a whole number"),
-        ('dim = "None"', "dim must be a whole number"),
+        ('seed = "None"', "seed must be a whole number"),
         ('learn_curvature = "false"', "must be true or false"),
         ("valid = 3", "must be a path in quotes"),
         ('head = "flat"', "head must be one of 'poincare'"),

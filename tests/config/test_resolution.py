@@ -6,10 +6,10 @@ import pytest
 from flax import nnx
 
 import hypdist
-from hypdist.config import schedule
 from hypdist.config.jobs import job_of
-from hypdist.config.resolution import PLAIN
-from hypdist.encoders.own import OwnCode
+from hypdist.config.open_settings import NEUTRAL
+from hypdist.encoders import schedules
+from hypdist.encoders.custom.code import OwnCode
 from hypdist.model.kinds import HEADS, PARTS, build_head
 from hypdist.runs.spec import RunSpec, joined
 from tests.cases import ALL, each
@@ -53,8 +53,8 @@ def test_a_config_that_went_through_json_trains_the_same(plain, given):
 
 
 def test_configs_that_train_differently_are_not_equal(plain):
-    assert plain.dim == 64 and dataclasses.replace(plain, dim=64) != plain
-    assert "dim" in dataclasses.replace(plain, seed=1).left_open
+    assert plain.dim is None and dataclasses.replace(plain, dim=64) != plain
+    assert hash(plain) == hash(dataclasses.replace(plain))
 
 
 def test_a_spec_holds_plain_values_and_goes_through_json(plain):
@@ -65,8 +65,8 @@ def test_a_spec_holds_plain_values_and_goes_through_json(plain):
 
 def test_a_spec_and_the_config_show_the_same_defaults():
     fields = [field for kinds in PARTS for spec in kinds.values() for field in dataclasses.fields(spec)]
-    assert {field.name: field.default for field in fields if field.name in PLAIN}.items() <= PLAIN.items()
-    assert {field.name for field in fields} - PLAIN.keys() == {"padded", "radius", "source"}
+    assert {field.name: field.default for field in fields if field.name in NEUTRAL}.items() <= NEUTRAL.items()
+    assert {field.name for field in fields} - NEUTRAL.keys() == {"padded", "radius", "source"}
 
 
 def test_an_open_setting_keeps_its_value_and_a_given_one_must_be_repeated(plain):
@@ -105,7 +105,7 @@ def test_an_option_without_effect_is_refused_with_the_reason(plain, tmp_path, fi
         hypdist.train(dataclasses.replace(plain, train=tmp_path / file, **options))
     assert not plain.out.exists()
     rest = {"train": tmp_path / file} | {other: options[other] for other in others}
-    assert spec_of(plain, **rest, **{name: PLAIN[name]}) == spec_of(plain, **rest)
+    assert spec_of(plain, **rest, **{name: NEUTRAL[name]}) == spec_of(plain, **rest)
 
 
 def test_so_is_one_that_a_users_encoder_would_not_see(plain):
@@ -128,14 +128,14 @@ def test_init_scale_shrinks_the_class_rows(name):
 @pytest.mark.parametrize("dim", [8, 128])
 def test_the_steps_grow_smoothly_with_the_rows(dim):
     counts = [int(rows) for rows in 10 * 1.1 ** np.arange(170)]
-    steps = np.array([schedule.steps(rows, dim, schedule.batch_size(rows)) for rows in counts])
+    steps = np.array([schedules.steps(rows, dim, schedules.batch_size(rows)) for rows in counts])
     growth = steps[1:] / steps[:-1]
     assert growth.min() >= 1 and growth.max() < 1.12 and steps[-1] > 1000 * steps[0]
 
 
 def test_a_batch_size_of_ones_own_keeps_the_epochs():
-    batch = schedule.batch_size(51_200)
-    steps, more = (schedule.steps(51_200, 128, size) for size in (batch, batch // 4))
+    batch = schedules.batch_size(51_200)
+    steps, more = (schedules.steps(51_200, 128, size) for size in (batch, batch // 4))
     assert more == pytest.approx(4 * steps, abs=2)
 
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from hypdist.data.batches import Dataset, batches
-from hypdist.data.features import Arrays, Bags
+from hypdist.data.features import Arrays
 from hypdist.data.ragged import Ragged
+from hypdist.encoders.bag.batches import Bags
 from hypdist.sharding.processes import Share
 
 ROWS = np.arange(10)

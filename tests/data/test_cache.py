@@ -6,9 +6,10 @@ import time
 import numpy as np
 import pytest
 
-from hypdist.data import corpus, featurizers, formats
+from hypdist.data import corpus, formats
 from hypdist.data.cache import Cache
 from hypdist.data.rows import Reading
+from hypdist.encoders.bag import featurizers
 
 
 @pytest.fixture

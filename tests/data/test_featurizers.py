@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from hypdist.data.cache import Cache
-from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
 from hypdist.data.rows import Row, Sparse
-from hypdist.data.vocabulary import Vocabulary
+from hypdist.encoders.bag.columns import Columns
+from hypdist.encoders.bag.vocabulary import Vocabulary
 
 
 def corpus(*contents):

@@ -15,8 +15,8 @@ from PIL import Image
 from hypdist.data import array_records, corpus, decoding, formats
 from hypdist.data.batches import Dataset, batch_of, batches
 from hypdist.data.cache import Cache
-from hypdist.data.pictures import PictureRows, Pictures
 from hypdist.data.rows import Reading
+from hypdist.encoders.images.pictures import PictureRows, Pictures
 from hypdist.sharding.processes import Share
 from tests.pictures import CLASSES, pixels, write_folder
 

@@ -9,10 +9,11 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hypdist.data import corpus, featurizers, terms
+from hypdist.data import corpus
 from hypdist.data.cache import Cache
 from hypdist.data.rows import Row
-from hypdist.data.terms import Analyzer
+from hypdist.encoders.bag import featurizers, terms
+from hypdist.encoders.bag.terms import Analyzer
 
 MARKS = "".join(c for c in map(chr, range(0x300, 0x10000)) if unicodedata.category(c)[0] == "M")
 

@@ -6,8 +6,8 @@ from flax import nnx
 from jax.sharding import AxisType
 
 from hypdist.config.jobs import job_of
-from hypdist.data.features import Packed
-from hypdist.encoders.bag import BagEncoder
+from hypdist.encoders.bag.batches import Packed
+from hypdist.encoders.bag.network import BagEncoder
 from hypdist.sharding.processes import to_devices
 from tests.cases import on_mesh
 from tests.small_run import config
@@ -33,7 +33,7 @@ def test_the_shards_of_a_table_get_like_shares_of_the_same_features(tmp_path):
         job_of(config(tmp_path, train=texts, ngrams=2, char_ngrams=4, negatives=negatives))
         for negatives in (None, 8)
     )
-    ids, size = sharded.training_data().features.ids, sharded.record.num_features
+    ids, size = sharded.training_data().features.ids, len(sharded.record.featurizer.terms)
     shares = np.bincount(4 * ids // size) / len(ids)
     np.testing.assert_allclose(shares, 0.25, atol=0.05)
 

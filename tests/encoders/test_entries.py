@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from hypdist.encoders.entries import cumulative_sum, distinct, owners_of
+from hypdist.encoders.bag.entries import cumulative_sum, distinct, owners_of
 from tests.cases import on_mesh
 
 

@@ -11,10 +11,9 @@ from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Row
-from hypdist.data.tokens import TokenRows
-from hypdist.encoders import hub
-from hypdist.encoders.pretrained import describe, load_weights
-from hypdist.encoders.transformer import Shape, Transformer
+from hypdist.encoders.pretrained.models import describe, hub, load_weights
+from hypdist.encoders.pretrained.tokens import TokenRows
+from hypdist.encoders.pretrained.transformer import Shape, Transformer
 from hypdist.sharding.processes import Share
 from tests.tiny_model import write_model
 

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import hypdist
-from hypdist.encoders import sums as bags
+from hypdist.encoders.bag import sums as bags
 from hypdist.optim.in_place import InPlace
 from tests.cases import assert_close, on_mesh
 

@@ -4,8 +4,9 @@ from flax import nnx
 from PIL import Image
 
 import hypdist
-from hypdist.data.pictures import PictureRows
-from hypdist.encoders.pretrained import PretrainedEncoder, describe, load_weights
+from hypdist.encoders.images.pictures import PictureRows
+from hypdist.encoders.pretrained.models import describe, load_weights
+from hypdist.encoders.pretrained.network import PretrainedEncoder
 from hypdist.sharding.processes import Share
 from tests.pictures import CLASSES, pixels, write_folder
 from tests.small_run import logged

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import hypdist
 from examples import serve_onnx
 from hypdist.cli import main
-from hypdist.data.terms import Analyzer
+from hypdist.encoders.bag.terms import Analyzer
 from hypdist.inference.portable import onnx
 from tests.cases import ALL
 from tests.data.test_terms import AWKWARD

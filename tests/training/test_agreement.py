@@ -91,7 +91,8 @@ def test_a_failure_ends_a_process_that_is_busy(tmp_path):
 
 SHARING = """
 from hypdist.config.jobs import job_of
-from hypdist.data import corpus, terms
+from hypdist.data import corpus
+from hypdist.encoders.bag import terms
 from hypdist.data.cache import digest
 from hypdist.data.formats import sparse
 corpus.CHUNK_ROWS, done = 7, []

@@ -14,7 +14,7 @@ from flax import nnx
 import hypdist
 from hypdist.cli import main
 from hypdist.config.jobs import job_of
-from hypdist.encoders.own import OwnCode
+from hypdist.encoders.custom.code import OwnCode
 from hypdist.inference.ranker import Ranker
 from hypdist.model.kinds import HEADS
 from hypdist.runs.folder import RunFolder
@@ -176,10 +176,13 @@ def test_eight_devices_each_hold_under_a_fifth_of_the_encoder(tmp_path, large):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", HEADS)
-def test_every_head_starts_at_its_rows(tuned, tmp_path, monkeypatch, head):
-    monkeypatch.setattr("hypdist.config.schedule._contrast", lambda _: 8)
+def test_every_head_starts_at_its_rows(tuned, tmp_path, head):
     settings = dataclasses.replace(
         tuned[0], out=tmp_path, head=head, steps=1, dim=12, freeze_encoder=True, encoder_rate=None
+    )
+    # At a logit scale that sets a class 8 above the others. The default's is less, for so few classes.
+    settings = dataclasses.replace(
+        settings, logit_scale=8 / HEADS.spec({"head": head, "dim": 12}).contrast(1)
     )
     # The label has over half the probability; at random, a tenth.
     assert losses(settings)[0][1] < math.log(2)
@@ -235,10 +238,11 @@ def test_the_schedules():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("negatives", [None, 10])
-def test_a_clip_scales_the_whole_gradient_as_ones_own_optimizer_does(tmp_path, monkeypatch, negatives):
-    monkeypatch.setattr("hypdist.training.state._SCALARS_FACTOR", 1)  # One's own has one rate for all.
+def test_a_clip_scales_the_whole_gradient_as_ones_own_optimizer_does(tmp_path, negatives):
+    """With the cosine head, whose parameters share one learning rate, as with one's own optimizer."""
     clipped = config(
         tmp_path,
+        head="cosine",
         negatives=negatives,
         optimizer="sgd",
         learning_rate=1.0,
@@ -247,7 +251,7 @@ def test_a_clip_scales_the_whole_gradient_as_ones_own_optimizer_does(tmp_path, m
         mesh="1x2",
     )
     lines, rule = [], optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(1.0))
-    ours = config(tmp_path, negatives=negatives, out=tmp_path / "own")
+    ours = config(tmp_path, head="cosine", negatives=negatives, out=tmp_path / "own")
     np.testing.assert_allclose(
         losses(ours, optimizer=rule, callbacks=[lines.append]), losses(clipped), rtol=1e-5
     )

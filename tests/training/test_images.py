@@ -13,7 +13,6 @@ from flax import nnx
 
 import hypdist
 from hypdist.cli import main
-from hypdist.config.defaults import preset
 from hypdist.config.jobs import job_of
 from hypdist.runs.folder import RunFolder
 from tests.cases import assert_close
@@ -134,7 +133,7 @@ def test_images_have_defaults_of_their_own_which_give_way_to_a_recipes(tmp_path)
     plain = hypdist.Config(train=write_folder(tmp_path / "images", 4), out=tmp_path / "run")
     found = job_of(plain).record.spec.settings()
     assert [found[name] for name in ("encoder", "image_size", "margin")] == ["resnet", 16, 0.3]
-    assert job_of(dataclasses.replace(plain, image_size=preset(24))).record.featurizer.size == 24
+    assert job_of(dataclasses.replace(plain, presets={"image_size": 24})).record.featurizer.size == 24
 
 
 @pytest.mark.parametrize(

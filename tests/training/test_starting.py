@@ -3,7 +3,7 @@ import pytest
 import scipy.sparse
 
 import hypdist
-from hypdist.training.starting import _principal_axes
+from hypdist.encoders.bag.first_weights import principal_axes
 from tests.small_run import LABELS, config
 
 
@@ -11,7 +11,7 @@ from tests.small_run import LABELS, config
 def test_the_axes_span_the_centroids_and_nothing_else(kind):
     rng = np.random.default_rng(0)
     centroids = np.float32(rng.normal(size=(3, 20)) * [[1], [100], [0.01]])
-    axes = _principal_axes(kind(centroids), np.float32(rng.normal(size=(20, 8))))
+    axes = principal_axes(kind(centroids), np.float32(rng.normal(size=(20, 8))))
     np.testing.assert_allclose(axes @ axes.T, np.linalg.pinv(centroids) @ centroids, atol=2e-3)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +11,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from hypdist.data.featurizers import Featurizer
-from hypdist.data.pictures import Pictures, Pixels
-from hypdist.data.tokens import Tokenizer
-from hypdist.encoders.bag import BagEncoder
+from hypdist.encoders.featurizer import PortableInput
 from hypdist.errors import UsageError
 from hypdist.heads.prepared import all_planes
 from hypdist.inference.ranker import Ranker
 from hypdist.kernels.tile import Formula, Planes
-from hypdist.manifolds.vectors import norm
 from hypdist.model.blueprint import arrays_of
-from hypdist.model.module import Model
 from hypdist.sharding.gathering import on_host
 from hypdist.sharding.peers import is_leader
 from hypdist.sharding.table import unpadded
@@ -30,28 +24,9 @@ from hypdist.sharding.table import unpadded
 OUTPUTS = ("probabilities", "classes")
 
 
-class Input(NamedTuple):
-    dtype: str
-    shape: tuple[int | str, ...]
-    """A name stands for any size."""
-
-
-def inputs_for(featurizer: Featurizer | None, excludes: bool) -> dict[str, Input]:
-    ids = Input("int32", ("batch", "width"))
-    if isinstance(featurizer, Pictures):
-        inputs = {"pixels": Input("uint8", ("batch", featurizer.size, featurizer.size, 3))}
-    elif isinstance(featurizer, Tokenizer):
-        inputs = {"ids": ids, "mask": ids}
-    elif featurizer and featurizer.centred:
-        inputs = {"features": Input("float32", ("batch", len(featurizer.terms)))}
-    else:
-        inputs = {"ids": ids, "values": ids._replace(dtype="float32")}
-    return inputs | ({"excluded": Input("int32", ("batch", "exclusions"))} if excludes else {})
-
-
 @dataclasses.dataclass(frozen=True)
 class Function:
-    inputs: dict[str, Input]
+    inputs: dict[str, PortableInput]
     weights: dict[str, np.ndarray]
     """The head's are its planes. They are an argument, as a program's own constants may not pass 2 GB."""
     k: int
@@ -63,7 +38,7 @@ class Function:
     @classmethod
     def of(cls, ranker: Ranker, k: int) -> Function:
         model, record = ranker.model, ranker.record
-        if record.spec.model.encoder.arguments:
+        if record.spec.model.encoder.arguments or record.featurizer is None:
             raise UsageError("only hypdist's own encoders are converted; export without --to")
         model.eval()
         with jax.set_mesh(ranker.mesh):
@@ -79,7 +54,9 @@ class Function:
         weights |= {
             f"planes.{name}": on_host(one, is_leader())[:count] for name, one in planes._asdict().items()
         }
-        inputs = inputs_for(record.featurizer, record.spec.data.exclude_own_class)
+        inputs = record.featurizer.portable_inputs()
+        if record.spec.data.exclude_own_class:
+            inputs = inputs | {"excluded": PortableInput("int32", ("batch", "exclusions"))}
         return cls(inputs, weights, min(k, count), graph, state, [*named])
 
     def __call__(self, weights: Mapping[str, Array], *arrays: Array) -> tuple[Array, Array]:
@@ -87,7 +64,8 @@ class Function:
         model = nnx.merge(self.graph, jax.tree.unflatten(tree, map(weights.get, self.names, leaves)))
         given = dict(zip(self.inputs, arrays, strict=True))
         with jax.default_matmul_precision("highest"):
-            x, c = model.head.checked_input(model.lifted(_activations(model, given)).x, model.c())
+            output = model.spec.encoder.portable_output(model.encoder, given)
+            x, c = model.head.checked_input(model.lifted(output).x, model.c())
         planes = Planes(*(weights[f"planes.{name}"] for name in Planes._fields))
         formula = Formula(model.head.link)
         logits = formula.logits(formula.queries(model.head.points(x, c), x[:, 0]), planes)[0]
@@ -96,16 +74,3 @@ class Function:
             logits = jnp.where(jnp.any(given["excluded"][:, :, None] == classes, axis=1), -1e30, logits)
         best, ids = jax.lax.top_k(logits, self.k)
         return model.spec.loss.probabilities(model.head, best, logits), ids
-
-
-def _activations(model: Model, given: Mapping[str, Array]) -> Array:
-    encoder = model.encoder
-    if "pixels" in given:
-        return encoder(Pixels(given["pixels"], np.ones(1, bool)))
-    if "mask" in given:
-        return model.spec.encoder.finish(encoder, model.body.padded(given["ids"], given["mask"] != 0))  # type: ignore[attr-defined]
-    if "features" in given:
-        return encoder(given["features"])
-    assert isinstance(encoder, BagEncoder)
-    rows = jnp.take(encoder.embedding[...], given["ids"], axis=0)
-    return encoder.sized(jnp.sum((given["values"] / norm(given["values"]))[..., None] * rows, axis=1))

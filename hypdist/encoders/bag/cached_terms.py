@@ -11,7 +11,7 @@ from hypdist.cores import on_all_cores
 from hypdist.data.cache import Append, Cache, Piece
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
-from hypdist.data.terms import Analyzer, Found, strings_of
+from hypdist.encoders.bag.terms import Analyzer, Found, strings_of
 
 _PARTS = ("offsets", "text", "ids", "starts")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 
 import jax
@@ -10,15 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from hypdist.data.cache import Cache
-from hypdist.data.corpus import Corpus
-from hypdist.data.features import Features
-from hypdist.data.featurizers import Featurizer
-from hypdist.data.pictures import Pictures, Pixels, suited_size
-from hypdist.encoders.spec import EncoderSpec, Site
-from hypdist.errors import UsageError
+from hypdist.encoders.images.pictures import Pixels
 from hypdist.manifolds.vectors import norm
-from hypdist.parts import Statistics, Values
 from hypdist.sharding import weights
 
 
@@ -91,25 +83,3 @@ class ResNet(nnx.Module):
             x = stage(x, real)
         h = self.norm(weights.whole(self.projection)(x.reshape(x.shape[0], -1)), real)
         return h / norm(h)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ResNetSpec(EncoderSpec):
-    inherited = ("image_size",)
-
-    def defaults(self, data: Statistics) -> Values:
-        return {"image_size": suited_size(data.row_size)}
-
-    def fit(self, cache: Cache, corpus: Corpus) -> Pictures:
-        if corpus.kind != "image":
-            raise UsageError(f"{corpus.source} holds {corpus.kind} rows, and the encoder resnet takes images")
-        assert self.image_size is not None
-        return Pictures(self.image_size)
-
-    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
-        assert isinstance(featurizer, Pictures)
-        return featurizer.features(corpus)
-
-    def build(self, site: Site, rngs: nnx.Rngs) -> ResNet:
-        assert isinstance(site.featurizer, Pictures)
-        return ResNet(site.featurizer.size, site.dim, rngs)

@@ -12,12 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from hypdist.choices import RowKind
 from hypdist.cores import on_all_cores
 from hypdist.data.cache import Cache
-from hypdist.data.cached_terms import terms_of
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
-from hypdist.data.terms import CHARACTERS, UNSPACED, Analyzer, Found, numbered
+from hypdist.encoders.bag import batches
+from hypdist.encoders.bag.cached_terms import terms_of
+from hypdist.encoders.bag.terms import CHARACTERS, UNSPACED, Analyzer, Found, numbered
+from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError
 
 _CHARACTER_WEIGHT = 0.5
@@ -58,7 +61,7 @@ class _Counts(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Vocabulary:
+class Vocabulary(Featurizer):
     """The known terms of lower-cased text, and the weight of each: its inverse document frequency."""
 
     ngrams: int
@@ -69,7 +72,18 @@ class Vocabulary:
     opening_words: int = 0
     symbols: bool = False
 
-    centred = False
+    @property
+    def takes(self) -> RowKind:
+        return "text"
+
+    def summary(self) -> str:
+        return f"{len(self.terms):,} features"
+
+    def outlined(self, batch: BatchOutline) -> batches.Packed:
+        return batches.Packed.outlined(batch)
+
+    def portable_inputs(self) -> dict[str, PortableInput]:
+        return batches.PORTABLE
 
     @classmethod
     def fit(

@@ -8,10 +8,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from hypdist.choices import RowKind
 from hypdist.cores import on_all_cores
 from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
+from hypdist.encoders.bag import batches
+from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError
 from hypdist.parts import SMALL
 from hypdist.terminal import warn
@@ -21,7 +24,7 @@ _FARTHEST = 1e6
 
 
 @dataclasses.dataclass(frozen=True)
-class Columns:
+class Columns(Featurizer):
     """The known features, by their id in the file or their position in a vector.
 
     Where most rows have most features, each is standardised and rows are dense. Otherwise each is divided
@@ -42,8 +45,23 @@ class Columns:
     """Of the columns, if they had any."""
 
     @property
-    def centred(self) -> bool:
-        return self.mean is not None
+    def takes(self) -> RowKind:
+        return "sparse" if self.mean is None else "dense"
+
+    @property
+    def column_names(self) -> list[str] | None:
+        return self.names
+
+    def summary(self) -> str:
+        return f"{len(self.terms):,} features"
+
+    def outlined(self, batch: BatchOutline) -> batches.Packed:
+        return batches.Packed.outlined(batch)
+
+    def portable_inputs(self) -> dict[str, PortableInput]:
+        if self.takes == "sparse":
+            return batches.PORTABLE
+        return {"features": PortableInput("float32", ("batch", len(self.terms)))}
 
     @classmethod
     def fit(cls, corpus: Corpus, max_features: int) -> Columns:
@@ -124,7 +142,7 @@ class Columns:
         ids = np.minimum(np.searchsorted(terms, given), len(terms) - 1)
         known = (terms[ids] == given) & (chunk.content.values != 0)
         ids, owners, values = ids[known], owners[known], chunk.content.values[known]
-        if self.centred:
+        if self.takes == "dense":
             matrix = np.bincount(owners * len(terms) + ids, values, len(chunk) * len(terms))
             matrix = (matrix.reshape(len(chunk), -1) - mean) * scale
             matrix = matrix.clip(-_FARTHEST, _FARTHEST).astype(np.float32)

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jax import Array
 
-from hypdist.choices import Augmentation, Json
+from hypdist.choices import Augmentation, Json, RowKind
 from hypdist.cores import on_all_cores, usable_cores
 from hypdist.data import decoding
 from hypdist.data.corpus import Corpus
+from hypdist.data.features import Features
 from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Locator
+from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError
 from hypdist.sharding.processes import Share
 
@@ -29,11 +30,15 @@ _BILINEAR, _AFFINE, _MIRROR = 2, 0, 0
 class Pixels(NamedTuple):
     values: np.ndarray | Array  # (batch, size, size, 3) uint8
     real: np.ndarray | Array
-    """Which rows do not just fill the batch. How many do depends on the mesh."""
+    """Which rows are not padding. How many are depends on the mesh."""
+
+    @classmethod
+    def unpadded(cls, values: Array) -> Pixels:
+        return cls(values, np.ones(1, bool))
 
 
 @dataclasses.dataclass(frozen=True)
-class Pictures:
+class Pictures(Featurizer):
     """An image's shorter side, or with `squash` each, is scaled, and the square in the middle is kept."""
 
     size: int
@@ -44,7 +49,31 @@ class Pictures:
     network: dict[str, Json] | None = None
     """The fields of a pretrained model's `VisionShape`."""
 
-    centred = False
+    @property
+    def takes(self) -> RowKind:
+        return "image"
+
+    @property
+    def output_width(self) -> int | None:
+        return self.network["width"] if self.network else None
+
+    def summary(self) -> str:
+        return f"images of {self.size} × {self.size}"
+
+    def of_values(self, values: Sequence[decoding.Source]) -> PictureRows:
+        return PictureRows(self, list(values))
+
+    def for_training(self, features: Features, augment: Augmentation, seed: int) -> Features:
+        assert isinstance(features, PictureRows)
+        return dataclasses.replace(features, training=(augment, seed))
+
+    def outlined(self, batch: BatchOutline) -> Pixels:
+        return Pixels(
+            batch.array((batch.rows, self.size, self.size, 3), np.uint8), batch.array((batch.rows,), bool)
+        )
+
+    def portable_inputs(self) -> dict[str, PortableInput]:
+        return {"pixels": PortableInput("uint8", ("batch", self.size, self.size, 3))}
 
     def sized(self, size: int | None) -> Pictures:
         if size and self.network and size % self.network["patch"]:
@@ -88,13 +117,6 @@ class Pictures:
         return image.transform(image.size, _AFFINE, matrix, _BILINEAR, fillcolor=image.getpixel((0, 0)))  # type: ignore[arg-type]
 
 
-def usual_side(corpus: Corpus) -> float:
-    """The median of some of its images' shorter sides."""
-    rows = PictureRows(Pictures(1), corpus.content)
-    some = range(0, len(corpus), 1 + len(corpus) // 64)
-    return float(np.median([decoding.shorter_side(rows.source(row)) for row in some]))
-
-
 def suited_size(side: float) -> int:
     """For a network that is trained from scratch."""
     return int(np.clip(8 * round(side / 8), 16, 112))
@@ -111,10 +133,9 @@ class PictureRows:
     """Whether a batch is the array alone, for the user's encoder."""
 
     def source(self, row: int) -> decoding.Source:
-        if not isinstance(self.sources, Ragged):
-            return self.sources[row]
-        start, stop = self.sources.starts[row : row + 2]
-        return Locator.unpacked(self.sources.values[start:stop].tobytes())
+        return (
+            decoding.locator_at(self.sources, row) if isinstance(self.sources, Ragged) else self.sources[row]
+        )
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> PictureRows:
         return self

@@ -1,8 +1,7 @@
-"""The default encoder: a weighted sum of feature embeddings."""
+"""The bag's module."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 
 import jax
@@ -11,25 +10,14 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from hypdist.data import featurizers
-from hypdist.data.cache import Cache
-from hypdist.data.columns import Columns
-from hypdist.data.corpus import Corpus
-from hypdist.data.features import Bag, EncoderInput, Features, Packed, Totals
-from hypdist.data.featurizers import Featurizer
-from hypdist.data.vocabulary import Vocabulary
-from hypdist.encoders.entries import owners_of
-from hypdist.encoders.spec import FeaturesSpec, Site
-from hypdist.encoders.sums import Entries
+from hypdist.encoders.bag.batches import Bag, Packed, Totals
+from hypdist.encoders.bag.entries import owners_of
+from hypdist.encoders.bag.sums import Entries
 from hypdist.manifolds.vectors import MIN_NORM, norm
-from hypdist.parts import Statistics, Values
 from hypdist.sharding.table import Embedding
 
-_DENSE_ENTRIES = 2**21
-"""A larger table is sharded, and only a batch's rows of it are updated."""
-
 OUTPUT_SIZE = 0.13
-"""Of each number of a sum at the start. Against it, the rate sets how fast the embeddings turn."""
+"""Of each number of a sum at the start. Against it, the learning rate sets how fast the embeddings turn."""
 
 
 class BagEncoder(Embedding):
@@ -85,6 +73,11 @@ class BagEncoder(Embedding):
     def __call__(self, features: Packed | Bag | Totals | Array) -> Array:  # type: ignore[override]
         return self.sized(self._sum(features))
 
+    def padded(self, ids: Array, weights: Array) -> Array:
+        """The output for a `Bag` outside training, in operations that convert to other runtimes."""
+        rows = jnp.take(self.embedding[...], ids, axis=0)
+        return self.sized(jnp.sum((weights / norm(weights))[..., None] * rows, axis=1))
+
     def _sum(self, features: Packed | Bag | Totals | Array) -> Array:
         if isinstance(features, Totals):
             return jnp.asarray(features.sums)
@@ -96,54 +89,3 @@ class BagEncoder(Embedding):
             weights, rows = self.dropout(features.weights), self.lookup("embedding", features.ids)
             return jnp.einsum("bw,bwd->bd", weights / norm(weights), rows, precision="highest")
         return jnp.matmul(self.dropout(features), self.embedding[...], precision="highest")
-
-
-def sharded_bag(encoder: nnx.Module) -> BagEncoder | None:
-    """The encoder, if it is one whose rows go through `hypdist.encoders.sums`."""
-    return encoder if isinstance(encoder, BagEncoder) and encoder.class_axis else None
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class BagSpec(FeaturesSpec):
-    feature_dropout: float = 0.1
-    padded: bool = False
-    """Whether a batch's bags are padded to one width, which gives other dropout masks and dense updates."""
-    radius: float | None = None
-    """The length of its output, unless that is free. No option sets it."""
-
-    shallow = True
-
-    def defaults(self, data: Statistics) -> Values:
-        dropout = 0.0 if data.kind == "dense" else 0.3 if data.small else 0.2
-        return super().defaults(data) | {"feature_dropout": dropout}
-
-    def unused(self, data: Statistics) -> dict[str, str]:
-        return super().unused(data) | dict.fromkeys(("activations", "remat"), "a bag has no layers")
-
-    def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
-        return body(features)
-
-    def reordered(self, site: Site) -> Featurizer | None:
-        # Each device holds a range of a sharded table's rows, and a step waits for the busiest device.
-        if isinstance(site.featurizer, Vocabulary) and self._is_sharded(site):
-            return site.featurizer.shuffled()
-        return site.featurizer
-
-    def refits(self, earlier: Featurizer) -> bool:
-        return not earlier.centred  # The weights of dense features suit one standardisation.
-
-    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
-        assert isinstance(featurizer, Vocabulary | Columns)
-        return featurizers.features_of(cache, corpus, featurizer, packed=not self.padded)
-
-    def build(self, site: Site, rngs: nnx.Rngs) -> BagEncoder:
-        assert isinstance(site.featurizer, Vocabulary | Columns)
-        count, sharded = len(site.featurizer.terms), self._is_sharded(site)
-        return BagEncoder(
-            count, site.dim, self.feature_dropout, sharded, self.radius, site.featurizer.centred, rngs=rngs
-        )
-
-    def _is_sharded(self, site: Site) -> bool:
-        assert isinstance(site.featurizer, Vocabulary | Columns)
-        packed = not (self.padded or site.featurizer.centred)
-        return packed and (len(site.featurizer.terms) * site.dim > _DENSE_ENTRIES or site.sampled)

@@ -16,7 +16,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from hypdist.data.tokens import Tokens
+from hypdist.encoders.pretrained.tokens import Tokens
 from hypdist.sharding.weights import by_rows, whole
 
 Pooling = Literal["mean", "cls", "max"]

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from hypdist.choices import Json
-from hypdist.data.tokens import Tokenizer
-from hypdist.encoders.hub import Tensors, Weights, read_json
-from hypdist.encoders.transformer import Pooling, Shape
+from hypdist.encoders.pretrained.hub import Tensors, Weights, read_json
+from hypdist.encoders.pretrained.tokens import Tokenizer
+from hypdist.encoders.pretrained.transformer import Pooling, Shape
 from hypdist.errors import UsageError
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from hypdist.choices import Json
+from hypdist.choices import Json, RowKind
 from hypdist.data.cache import Append, Cache, Piece, digest
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import power_of_two
 from hypdist.data.ragged import Offsets, Ragged
+from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError, require_extra
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import Share
@@ -32,7 +33,7 @@ class Tokens(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokenizer:
+class Tokenizer(Featurizer):
     """All of a pretrained model but its weights."""
 
     definition: str
@@ -43,7 +44,25 @@ class Tokenizer:
     network: dict[str, Json]
     """The fields of the transformer's `Shape`."""
 
-    centred = False
+    @property
+    def takes(self) -> RowKind:
+        return "text"
+
+    @property
+    def output_width(self) -> int:
+        return self.network["width"]
+
+    def summary(self) -> str:
+        return f"{self.network['pooling']} pooling of up to {self.limit} tokens"
+
+    def outlined(self, batch: BatchOutline) -> Tokens:
+        """Lengths are taken to vary by half of their mean, and the longest to be four times that."""
+        mean, length = min(batch.row_length, self.limit), power_of_two(min(4 * batch.row_length, self.limit))
+        packed = batch.array((round_up(rows_for(batch.rows, mean, mean / 2, length), batch.devices), length))
+        return Tokens(packed, packed, packed, batch.array((batch.rows,)))
+
+    def portable_inputs(self) -> dict[str, PortableInput]:
+        return dict.fromkeys(("ids", "mask"), PortableInput("int32", ("batch", "width")))
 
     def limited(self, limit: int | None) -> Tokenizer:
         if limit is not None and not 2 < limit <= self.network["positions"]:

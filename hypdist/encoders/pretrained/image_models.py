@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from hypdist.choices import Json
-from hypdist.data.pictures import Pictures
-from hypdist.encoders.hub import Tensors, Weights, read_json
-from hypdist.encoders.vision import VisionShape
+from hypdist.encoders.images.pictures import Pictures
+from hypdist.encoders.pretrained.hub import Tensors, Weights, read_json
+from hypdist.encoders.pretrained.vision import VisionShape
 
 FAMILIES = ("vit", "dinov2")
 

@@ -1,8 +1,7 @@
-"""An encoder that the user passes to `train`, or names as module:factory."""
+"""The user's code, which a run folder never holds."""
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import pkgutil
 import sys
@@ -12,12 +11,7 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from hypdist.data.cache import Cache
-from hypdist.data.corpus import Corpus
-from hypdist.data.features import Arrays, EncoderInput, Features
-from hypdist.data.featurizers import Featurizer
-from hypdist.data.pictures import Pictures, suited_size, usual_side
-from hypdist.encoders.spec import EncoderSpec, FeaturesSpec
+from hypdist.data.features import EncoderInput
 from hypdist.errors import UsageError
 
 Featurize = Callable[[Sequence[str]], EncoderInput]
@@ -56,31 +50,3 @@ class OwnCode(NamedTuple):
         if not (0 < len(parts) < 3 and isinstance(parts[0], nnx.Module) and callable(parts[-1])):
             raise UsageError(f"{name} must return an nnx module, or (module, featurize), not {made!r:.80}")
         return cls(*parts)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OwnSpec(FeaturesSpec):
-    """It gets hypdist's features of texts and sparse rows, an image's pixels, and anything else as it is."""
-
-    adapts = False
-    arguments = ("encoder",)
-
-    def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
-        if corpus.kind == "image":
-            return Pictures(self.image_size or suited_size(usual_side(corpus)))
-        return None if corpus.kind == "dense" else super().fit(cache, corpus)
-
-    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
-        if isinstance(featurizer, Pictures):
-            return dataclasses.replace(featurizer.features(corpus), bare=True)
-        if featurizer is None and corpus.kind == "dense":
-            return Arrays(corpus.content.values.reshape(len(corpus), -1))
-        return super().features(cache, corpus, featurizer)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OwnFeaturizedSpec(EncoderSpec):
-    """It gets what the user's `featurize` makes of texts."""
-
-    adapts = False
-    arguments = ("encoder", "featurize")

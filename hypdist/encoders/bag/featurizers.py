@@ -1,4 +1,4 @@
-"""Fitting, storing and applying featurizers. A `Tokenizer` comes with its model, and is only stored."""
+"""Fitting and applying the bag's two featurizers, through the cache."""
 
 from __future__ import annotations
 
@@ -9,31 +9,16 @@ import numpy as np
 
 from hypdist.choices import Json
 from hypdist.data.cache import Append, Cache, Piece
-from hypdist.data.columns import Columns
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import Arrays, Bags, Features
-from hypdist.data.pictures import Pictures
+from hypdist.data.features import Arrays, Features
 from hypdist.data.ragged import Offsets, Ragged
-from hypdist.data.tokens import Tokenizer
-from hypdist.data.vocabulary import Vocabulary
-
-Featurizer = Vocabulary | Columns | Tokenizer | Pictures
-
-
-def network_of(featurizer: Featurizer | None) -> dict[str, Json]:
-    """A pretrained model's shape, and nothing for any other."""
-    return getattr(featurizer, "network", None) or {}
+from hypdist.encoders.bag.batches import Bags
+from hypdist.encoders.bag.columns import Columns
+from hypdist.encoders.bag.vocabulary import Vocabulary
+from hypdist.encoders.featurizer import Featurizer
 
 
-def stored(featurizer: Featurizer) -> dict[str, Json]:
-    return {name: getattr(featurizer, name) for name in featurizer.__dataclass_fields__}
-
-
-def restored(fields: dict[str, Json]) -> Featurizer:
-    if "squash" in fields:
-        return Pictures(**fields)
-    if "definition" in fields:
-        return Tokenizer(**fields)
+def restored(fields: dict[str, Json]) -> Vocabulary | Columns:
     return Vocabulary(**fields) if "idf" in fields else Columns(**fields)
 
 
@@ -48,7 +33,7 @@ def fit(
         else:
             found = Columns.fit(corpus, max_features)
         if cache.has_turn(0):
-            yield Piece(0, {}, stored(found))
+            yield Piece(0, {}, found.stored())
 
     key = ["featurizer", corpus.key, ngrams, char_ngrams, max_features, opening_words]
     stamp = [corpus.digest, corpus.declared, corpus.beside and corpus.beside.digest]
@@ -73,13 +58,15 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Vocabulary | Columns, 
     if corpus.key is None:
         weights, ids = featurizer.encode(corpus)
     else:
-        fields = stored(featurizer)
+        fields = featurizer.stored()
         # Without the terms, so that new rows replace the features of the old ones.
         key = ["features", corpus.key, {k: v for k, v in fields.items() if not isinstance(v, list)}]
         arrays, _ = cache.get(key, [corpus.digest, corpus.declared, _digest(fields)], build, pieces())
         weights, ids = Ragged(arrays["weights"], arrays["starts"]), arrays["ids"]
     return (
-        Arrays(weights.values.reshape(len(corpus), -1)) if featurizer.centred else Bags(weights, ids, packed)
+        Arrays(weights.values.reshape(len(corpus), -1))
+        if featurizer.takes == "dense"
+        else Bags(weights, ids, packed)
     )
 
 

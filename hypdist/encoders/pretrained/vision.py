@@ -10,8 +10,8 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from hypdist.data.pictures import Pixels
-from hypdist.encoders.transformer import Layer, Stack, in_parts, layer_norm, through
+from hypdist.encoders.images.pictures import Pixels
+from hypdist.encoders.pretrained.transformer import Layer, Stack, in_parts, layer_norm, through
 from hypdist.sharding.weights import by_rows, whole
 
 

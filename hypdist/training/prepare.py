@@ -16,13 +16,13 @@ from hypdist.data.batches import Dataset, Source
 from hypdist.data.cache import Cache, digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
+from hypdist.data.decoding import usual_side
 from hypdist.data.elements import GrainDataset
-from hypdist.data.featurizers import Featurizer
 from hypdist.data.labels import number_of
-from hypdist.data.pictures import usual_side
 from hypdist.data.rows import Label, Reading
+from hypdist.encoders.custom.code import OwnCode
+from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.inputs import is_path, read_corpus
-from hypdist.encoders.own import OwnCode
 from hypdist.errors import UsageError
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics
@@ -48,11 +48,18 @@ class TrainingRows(NamedTuple):
         return None if self.texts is None else digest([self.texts.digest, self.classes.labels])
 
     @property
+    def are_slow_to_read(self) -> bool:
+        """Whether each batch is decoded, or made by the user's code, as training goes on."""
+        return not isinstance(self.content, Corpus) or self.content.kind == "image"
+
+    @property
     def statistics(self) -> Statistics:
         if not isinstance(corpus := self.content, Corpus):
             return Statistics(None, len(self.content))
         rows = self.classes.rows
-        size = usual_side(corpus) if corpus.kind == "image" else len(corpus.content.values) / len(corpus)
+        size = (
+            usual_side(corpus.content) if corpus.kind == "image" else len(corpus.content.values) / len(corpus)
+        )
         return Statistics(corpus.kind, rows, size, labels_per_row=len(corpus.labels.values) / max(rows, 1))
 
 

@@ -1,0 +1,59 @@
+"""The settings that a user may leave open, as None, and what they are where no rule gives a value."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from hypdist.config.settings import Config, Settings, values_of
+from hypdist.parts import MAX_FEATURES, Values
+
+FALLBACKS: Values = {
+    "encoder": "bag",
+    "head": "hyperboloid-busemann",
+    "dim": 64,
+    "batch_size": 512,
+    "precision": "highest",
+    "logit_scale": 1.0,
+    "init_scale": 1.0,
+    "ngrams": 1,
+    "char_ngrams": 0,
+    "opening_words": 0,
+    "max_features": MAX_FEATURES,
+    "feature_dropout": 0.1,
+    "margin": 0.0,
+    "learning_rate": 0.02,
+    "label_smoothing": 0.0,
+    "encoder_rate": None,
+    "warmup": None,
+    "max_tokens": None,
+    "image_size": None,
+}
+
+NEUTRAL: Values = {
+    field.name: field.default
+    for field in dataclasses.fields(Config)
+    if field.default is not dataclasses.MISSING
+} | FALLBACKS
+"""For each option, the value that may be given even where the option has no effect."""
+
+
+def given_values(kind: type, config: object) -> dict[str, Any]:
+    """`values_of`, with NumPy's scalars as Python's own, which go through JSON."""
+
+    def plain(value: Any) -> object:
+        if getattr(value, "shape", None) != ():
+            return value
+        item = value.item()
+        return float(str(value)) if isinstance(item, float) else item  # float32's 0.1 stays 0.1.
+
+    return {name: plain(value) for name, value in values_of(kind, config).items()}
+
+
+def open_settings(config: Settings) -> set[str]:
+    """Those that the user did not give. "steps" stands for the run's length, however that is said."""
+    names = {name for name in (*FALLBACKS, *config.presets) if getattr(config, name) is None}
+    names -= {"epochs", "steps"}
+    if config.epochs is None and config.steps is None:
+        names.add("steps")
+    return names

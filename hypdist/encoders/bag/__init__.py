@@ -1,0 +1,1 @@
+"""The default encoder: a weighted sum of the embeddings of a row's terms or numeric features."""

@@ -1,0 +1,110 @@
+"""Sparse features: a batch of them as an encoder takes it, and the stores that it is read from."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from hypdist.data.features import power_of_two
+from hypdist.data.ragged import Ragged
+from hypdist.encoders.featurizer import BatchOutline, PortableInput
+from hypdist.sharding.layout import round_up
+from hypdist.sharding.processes import Share
+
+PORTABLE = {
+    "ids": PortableInput("int32", ("batch", "width")),
+    "values": PortableInput("float32", ("batch", "width")),
+}
+"""A `Bag`, as an exported program takes it."""
+
+FEATURES_A_ROW = 32
+"""What `hypdist plan` assumes."""
+
+
+class Bag(NamedTuple):
+    """A row for each example. Its weights have length 1, or are all 0; padding has weight 0."""
+
+    ids: np.ndarray | Array  # (batch, width) int32
+    weights: np.ndarray | Array  # (batch, width) float32
+
+
+class Packed(NamedTuple):
+    """The same, end to end, so that one long example does not widen the whole batch. Padding has id −1."""
+
+    ids: np.ndarray | Array  # (entries,) int32
+    weights: np.ndarray | Array  # (entries,) float32
+    lengths: np.ndarray | Array  # (batch,) int32
+
+    @classmethod
+    def outlined(cls, batch: BatchOutline) -> Packed:
+        entries = (batch.rows * FEATURES_A_ROW,)
+        return cls(batch.array(entries), batch.array(entries, np.float32), batch.array((batch.rows,)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Bags:
+    """Sparse rows. Sizes are rounded up, so that few shapes are ever compiled."""
+
+    weights: Ragged
+    ids: np.ndarray
+    packed: bool = True
+    least: int = 0
+    """The fewest entries that a packed batch has room for."""
+
+    @functools.cached_property
+    def _length(self) -> tuple[float, float]:
+        lengths = self.weights.lengths(np.arange(0, len(self.weights), 1 + len(self.weights) // 2**16))
+        return float(lengths.mean()), float(lengths.std())
+
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Bags:
+        # In a file's own order the long rows come together, and batches vary far more than shuffled ones.
+        totals = [int(self.weights.lengths(rows).sum()) for rows in batches]
+        return dataclasses.replace(self, least=power_of_two(min(max(totals), 4 * sum(totals) // len(totals))))
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Bag | Packed:
+        lengths = self.weights.lengths(rows)
+        if not self.packed:
+            width, rows = power_of_two(max(int(lengths.max()), 32)), share.of(np.resize(rows, size))
+            ids = Ragged(self.ids, self.weights.starts).padded(rows, width, 0)
+            return Bag(ids, self.weights.padded(rows, width, 0))
+        # The rows that fill the batch are empty. Repeats of a few long ones would call for another shape.
+        (mean, deviation), lengths = self._length, np.pad(lengths, (0, size - len(rows)))
+        size = self.least or math.ceil(mean * size + 4 * deviation * size**0.5)
+        size = round_up(max(size, 256), power_of_two(size) // 16 or 1)
+        size = size if lengths.sum() <= size else power_of_two(int(lengths.sum()))
+        entries = self.weights.entries(rows)[1]
+        entries = share.of(
+            np.pad(entries, (0, round_up(size, share.devices) - len(entries)), constant_values=-1)
+        )
+        real = entries[entries >= 0]  # The padding is last.
+        ids, weights = np.full(len(entries), -1, np.int32), np.zeros(len(entries), np.float32)
+        ids[: len(real)], weights[: len(real)] = self.ids[real], self.weights.values[real]
+        return Packed(ids, weights, share.of(lengths).astype(np.int32))
+
+
+class Totals(NamedTuple):
+    """Each row's weighted sum of embeddings, in place of its bag."""
+
+    sums: np.ndarray | Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Summed:
+    """Bags that the host sums, so that no program depends on a text's length. It needs the whole table."""
+
+    bags: Bags
+    embeddings: np.ndarray
+
+    def for_batches(self, batches: Sequence[np.ndarray]) -> Summed:
+        return self
+
+    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Totals:
+        sums = np.zeros((size, self.embeddings.shape[1]), np.float32)
+        sums[: len(rows)] = self.bags.weights.sums(self.bags.ids, self.embeddings, rows)
+        return Totals(sums)

@@ -1,0 +1,70 @@
+"""A new run's embeddings, which span the principal axes of the classes' centroids.
+
+They set the classes apart from the first step, which random ones do not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse
+
+from hypdist.data.features import Arrays
+from hypdist.encoders.bag.batches import Bags
+from hypdist.encoders.bag.network import OUTPUT_SIZE, BagEncoder
+from hypdist.encoders.spec import Matrix
+from hypdist.sharding.gathering import on_host
+
+_MOST_ENTRIES = 2**25
+"""Of the rows that the centroids are made from."""
+
+_NOISE = 0.3
+"""The share of its random draw that an embedding keeps."""
+
+
+def fit(
+    encoder: BagEncoder, features: Bags | Arrays, members: Matrix, fresh: bool
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Sets a `fresh` encoder's embeddings. Gives the function from rows' numbers to their sums."""
+    table = encoder.get_weights()["embedding"]
+    offset = on_host(encoder.offset[...]) if hasattr(encoder, "offset") else 0
+
+    def matrix(rows: np.ndarray) -> Matrix:
+        """Rows × features."""
+        if isinstance(features, Arrays):
+            return features.tree[rows]
+        _, entries = features.weights.entries(rows)
+        starts = np.append(0, np.cumsum(features.weights.lengths(rows))).astype(np.int32)
+        parts = features.weights.values[entries], features.ids[entries], starts
+        return scipy.sparse.csr_array(parts, shape=(len(rows), len(table)))
+
+    if fresh:
+        count = members.shape[1]
+        entries = features.tree.size if isinstance(features, Arrays) else len(features.ids)
+        rows = np.arange(0, count, 1 + entries * members.nnz // count // _MOST_ENTRIES)
+        sampled = members[:, rows]
+        centroids = sampled[np.diff(sampled.indptr) > 0] @ matrix(rows)
+        axes = principal_axes(centroids, table)
+        size = np.sqrt(np.mean((matrix(rows[:: 1 + len(rows) // 2048]) @ axes) ** 2))
+        axes *= OUTPUT_SIZE / size if size > 1e-9 else 0
+        table = axes + _NOISE * table
+        encoder.set_weights({"embedding": table})
+    return lambda rows: matrix(rows) @ table + offset
+
+
+def principal_axes(centroids: Matrix, axes: np.ndarray) -> np.ndarray:
+    """Nearly, by two rounds of subspace iteration from random `axes`. Each class counts the same."""
+    squares = np.ravel((centroids * centroids).sum(axis=1))[:, None]
+    weights = 1 / np.sqrt(np.maximum(squares, 1e-24, dtype=np.float32))
+    for _ in range(2):
+        axes = centroids.T @ (weights * _orthonormal(weights * (centroids @ axes)))
+        axes = _orthonormal(axes)
+    return axes
+
+
+def _orthonormal(columns: np.ndarray) -> np.ndarray:
+    """The nearest such columns. Unlike eigenvectors they vary smoothly, so every host finds the same."""
+    values, vectors = np.linalg.eigh((columns.T @ columns).astype(np.float64))
+    factors = values / (np.abs(values) + 1e-5 * values[-1] + 1e-30) ** 1.5  # What is not there stays out.
+    return columns @ ((vectors * factors) @ vectors.T).astype(np.float32)

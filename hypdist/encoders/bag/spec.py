@@ -1,0 +1,188 @@
+"""The bag's settings and defaults, and those of any encoder that takes its features."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from hypdist.choices import Json
+from hypdist.data.cache import Cache
+from hypdist.data.classes import Classes
+from hypdist.data.corpus import Corpus
+from hypdist.data.features import Arrays, EncoderInput, Features
+from hypdist.encoders import schedules
+from hypdist.encoders.bag import featurizers, first_weights, sums, updates
+from hypdist.encoders.bag.batches import Bags, Packed, Summed
+from hypdist.encoders.bag.columns import Columns
+from hypdist.encoders.bag.network import BagEncoder
+from hypdist.encoders.bag.vocabulary import Vocabulary
+from hypdist.encoders.featurizer import Featurizer
+from hypdist.encoders.schedules import Situation
+from hypdist.encoders.spec import EncoderSpec, Fitted, Matrix, Site, Trained
+from hypdist.encoders.updates import EncoderUpdate
+from hypdist.errors import UsageError
+from hypdist.parts import MAX_FEATURES, Statistics, Values
+from hypdist.sharding.copying import copy_rows
+
+_MOST_REPLICATED = 2**21
+"""Numbers in a table. A larger one is sharded, and only a batch's rows of it are updated."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FeaturesSpec(EncoderSpec):
+    """For an encoder of the bag's features: a `Bag` of ids and weights, or else dense vectors."""
+
+    ngrams: int = 1
+    char_ngrams: int = 0
+    opening_words: int = 0
+    max_features: int = MAX_FEATURES
+
+    inherited = ("ngrams", "char_ngrams", "opening_words")
+
+    def defaults(self, data: Statistics) -> Values:
+        return {
+            "ngrams": 2,
+            "char_ngrams": 4 if data.row_size < 200 else 0,
+            "max_features": 1_000_000 if data.rows >= 200_000 else MAX_FEATURES,
+        }
+
+    def unused(self, data: Statistics) -> dict[str, str]:
+        reasons = super().unused(data)
+        if data.kind != "text":
+            reasons |= dict.fromkeys(self.inherited, "the rows are not texts")
+        if data.kind in ("dense", "image", None):
+            reasons["max_features"] = "all of a dense row's features are kept"
+        return reasons
+
+    def fit(self, cache: Cache, corpus: Corpus) -> Featurizer | None:
+        if corpus.kind == "image":
+            raise UsageError(f"{corpus.source} holds images; give --encoder resnet, or a pretrained model")
+        return featurizers.fit(
+            cache, corpus, self.ngrams, self.char_ngrams, self.max_features, self.opening_words
+        )
+
+    def restore_featurizer(self, stored: dict[str, Json]) -> Featurizer:
+        return featurizers.restored(stored)
+
+    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
+        if corpus.kind == "image" or not isinstance(featurizer, Vocabulary | Columns):
+            return super().features(cache, corpus, featurizer)
+        return featurizers.features_of(cache, corpus, featurizer, packed=False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BagSpec(FeaturesSpec):
+    feature_dropout: float = 0.1
+    padded: bool = False
+    """Whether a batch's bags are padded to one width, which gives other dropout masks and dense updates."""
+    radius: float | None = None
+    """The length of its output, unless that is free. No option sets it."""
+
+    cheap = True
+    fits_to = "features"
+
+    def defaults(self, data: Statistics) -> Values:
+        dropout = 0.0 if data.kind == "dense" else 0.3 if data.small else 0.2
+        return super().defaults(data) | {"feature_dropout": dropout}
+
+    def unused(self, data: Statistics) -> dict[str, str]:
+        return super().unused(data) | dict.fromkeys(("activations", "remat"), "a bag has no layers")
+
+    def training_defaults(self, situation: Situation) -> Values:
+        radius = _suited_radius(situation)
+        return super().training_defaults(situation) | {
+            "logit_scale": schedules.logit_scale(situation.data, situation.head, radius),
+            # With fewer dimensions, the length is too much of all there is to give up.
+            "radius": radius if situation.head.dim > 3 else None,
+        }
+
+    def planned_featurizer(self, features: int) -> Featurizer:
+        return Columns(range(features), [], None, None)
+
+    def reordered(self, site: Site) -> Featurizer | None:
+        # Each device holds a range of a sharded table's rows, and a step waits for the busiest device.
+        if isinstance(site.featurizer, Vocabulary) and self._is_sharded(site):
+            return site.featurizer.shuffled()
+        return site.featurizer
+
+    def refits(self, earlier: Featurizer) -> bool:
+        return earlier.takes != "dense"  # The weights of dense features suit one standardisation.
+
+    def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
+        assert isinstance(featurizer, Vocabulary | Columns)
+        return featurizers.features_of(cache, corpus, featurizer, packed=not self.padded)
+
+    def build(self, site: Site, rngs: nnx.Rngs) -> BagEncoder:
+        assert isinstance(site.featurizer, Vocabulary | Columns)
+        count, dense = len(site.featurizer.terms), site.featurizer.takes == "dense"
+        return BagEncoder(
+            count, site.dim, self.feature_dropout, self._is_sharded(site), self.radius, dense, rngs=rngs
+        )
+
+    def _is_sharded(self, site: Site) -> bool:
+        assert isinstance(site.featurizer, Vocabulary | Columns)
+        if self.padded or site.featurizer.takes == "dense":
+            return False
+        return site.sampled or len(site.featurizer.terms) * site.dim > _MOST_REPLICATED
+
+    def encode(self, body: nnx.Module, features: EncoderInput, parts: int = 1) -> Array:
+        return body(features)
+
+    def fit_weights(self, encoder: nnx.Module, features: Features, members: Matrix, fresh: bool) -> Fitted:
+        assert isinstance(encoder, BagEncoder) and isinstance(features, Bags | Arrays)
+        return Fitted(first_weights.fit(encoder, features, members, fresh), self.radius or 1.0)
+
+    def take_over(self, earlier: Trained, new: Trained) -> str:
+        if hasattr(new.encoder, "offset"):
+            new.encoder.offset.set_value(earlier.encoder.offset[...].copy())
+        sources = Classes(earlier.featurizer.terms).ids(new.featurizer.terms)
+        return f"features: {copy_rows(earlier.encoder, new.encoder, sources)}"
+
+    def update(self, encoder: nnx.Module, in_place: bool) -> type[EncoderUpdate]:
+        assert isinstance(encoder, BagEncoder)
+        if self.freeze_encoder or not encoder.class_axis:
+            return EncoderUpdate
+        return updates.RowsInPlace if in_place else updates.TouchedRows
+
+    def infer(self, body: nnx.Module, features: EncoderInput) -> Array:
+        assert isinstance(body, BagEncoder)
+        if body.class_axis and isinstance(features, Packed):
+            return body.sized(sums.sums(body, body.weighted(features), len(features.lengths)))
+        return body(features)
+
+    def on_host(self, encoder: nnx.Module) -> Callable[[Features], Features]:
+        assert isinstance(encoder, BagEncoder)
+        if jax.process_count() > 1:  # No host has all the embeddings.
+            return super().on_host(encoder)
+        embeddings = np.asarray(encoder.embedding[...])
+        return lambda features: Summed(features, embeddings) if isinstance(features, Bags) else features
+
+    def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
+        assert isinstance(encoder, BagEncoder)
+        return (
+            encoder(given["features"])
+            if "features" in given
+            else encoder.padded(given["ids"], given["values"])
+        )
+
+    def has_shortcut(self, featurizer: Featurizer | None) -> bool:
+        return isinstance(featurizer, Vocabulary) and bool(self.radius)
+
+
+def _suited_radius(situation: Situation) -> float:
+    """Crowded classes need the room further out. A logit scale that is given needs its own contrast."""
+    data, head = situation.data, situation.head
+    if situation.logit_scale is None or head.contrast(1) == head.contrast(2):
+        crowding = math.log(max(data.classes, 20)) / head.dim
+        return schedules.rounded(min(3, 2 * crowding**0.5) * head.unit_length)
+    radii = np.geomspace(0.05, 6, 100) * head.unit_length
+    contrasts = [head.contrast(radius) for radius in radii]
+    return schedules.rounded(
+        np.interp(schedules.contrast(data) / situation.logit_scale, contrasts, radii).item()
+    )

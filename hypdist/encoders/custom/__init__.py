@@ -1,0 +1,1 @@
+"""An encoder that the user passes to `train`, or names as module:factory."""

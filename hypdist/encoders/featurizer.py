@@ -1,0 +1,75 @@
+"""What turns rows into an encoder's input: a vocabulary, a tokenizer, or the cropping of images."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hypdist.choices import Augmentation, Json, RowKind
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from hypdist.data.features import EncoderInput, Features
+
+
+class PortableInput(NamedTuple):
+    """An input of an ONNX or StableHLO program."""
+
+    dtype: str
+    shape: tuple[int | str, ...]
+    """A name stands for any size."""
+
+
+class BatchOutline(NamedTuple):
+    """A batch that exists only as shapes, for `hypdist plan`."""
+
+    rows: int
+    row_length: int
+    """The mean count of a text's tokens."""
+    devices: int
+    array: Callable[..., Array]
+    """Maps a shape and a dtype, by default int32, to a stand-in that is split over the devices."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Featurizer:
+    """It is fitted before the first step, and its fields are what a run stores in features.json."""
+
+    @property
+    def takes(self) -> RowKind:
+        raise NotImplementedError
+
+    @property
+    def column_names(self) -> list[str] | None:
+        """Of the numeric columns that it was fitted on, by which a later file's are found."""
+        return None
+
+    @property
+    def output_width(self) -> int | None:
+        """That of the pretrained network that it came with, if it did."""
+        return None
+
+    def stored(self) -> dict[str, Json]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def summary(self) -> str:
+        """A few words for the first line of training."""
+        raise NotImplementedError
+
+    def of_values(self, values: Sequence[Any]) -> Features | None:
+        """The features of Python objects that no file could hold. None reads them as a file's rows."""
+        return None
+
+    def for_training(self, features: Features, augment: Augmentation, seed: int) -> Features:
+        """Its `features` as training sees them."""
+        return features
+
+    def outlined(self, batch: BatchOutline) -> EncoderInput:
+        """The shapes of a training batch's features."""
+        raise NotImplementedError
+
+    def portable_inputs(self) -> dict[str, PortableInput]:
+        """What an exported program takes."""
+        raise NotImplementedError

@@ -1,0 +1,87 @@
+"""The rules behind the default schedule and scales, which the kinds of encoder share or build on.
+
+docs/defaults.md gives them in words.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from hypdist.choices import Optimizer
+from hypdist.data.batches import batches_per_epoch
+from hypdist.heads.spec import HeadSpec
+from hypdist.parts import Statistics
+
+NARROW = 32
+"""Below this dim the classes are crowded, and take longer to find their places."""
+
+
+class Situation(NamedTuple):
+    """What a default may depend on."""
+
+    data: Statistics
+    head: HeadSpec
+    optimizer: Optimizer
+    logit_scale: float | None
+    """None while it is open."""
+
+    def rate(self, for_adam: float) -> float:
+        """The learning rate that suits this optimizer."""
+        return rounded(for_adam * {"adam": 1, "adagrad": 5, "sgd": 50}[self.optimizer])
+
+
+def interpolated(rows: int, anchors: Mapping[int, float]) -> float:
+    """A power law from each count of rows to the next, and level beyond the ends."""
+    return float(np.exp(np.interp(np.log(rows), np.log([*anchors]), np.log([*anchors.values()]))))
+
+
+def rounded(value: float) -> float:
+    """To two digits."""
+    return float(f"{value:.2g}")
+
+
+def batch_between(rows: int, anchors: Mapping[int, float]) -> int:
+    return 32 * round(interpolated(rows, anchors) / 32)
+
+
+def steps_between(rows: int, batch: int, epochs: Mapping[int, float]) -> int:
+    """Of whole epochs."""
+    return round(interpolated(rows, epochs)) * batches_per_epoch(rows, batch)
+
+
+def epoch_factor(dim: int) -> int:
+    return 3 if dim < NARROW else 1
+
+
+def batch_size(rows: int) -> int:
+    return batch_between(rows, {1000: 32, 10_000: 192, 32_000: 512, 100_000: 512, 250_000: 1024})
+
+
+def steps(rows: int, dim: int, batch: int) -> int:
+    """With any other batch size than the default, the epochs stay the same."""
+    count = interpolated(rows, {100: 120, 1000: 450, 10_000: 520, 42_000: 560, 100_000: 1400, 10**6: 4900})
+    # Small data has many epochs already, and gets only the root of a narrow dim's factor.
+    exponent = interpolated(rows, {10_000: 0.5, 32_000: 1})
+    count *= max(1, rows / 10**6) * epoch_factor(dim) ** exponent
+    return max(1, round(count * batches_per_epoch(rows, batch) / batches_per_epoch(rows, batch_size(rows))))
+
+
+def learning_rate(situation: Situation) -> float:
+    """A row of length 1 turns by the learning rate times √dim."""
+    at_dim_128 = interpolated(situation.data.rows, {1000: 0.007, 10_000: 0.004, 32_000: 0.014})
+    return situation.rate(at_dim_128 * (128 / situation.head.dim) ** 0.5)
+
+
+def contrast(data: Statistics) -> float:
+    """How far a class's logit must lie above the others': more for many classes, less for shared targets."""
+    return 1.4 * math.log(max(data.classes, 20)) / data.labels_per_row**0.2
+
+
+def logit_scale(data: Statistics, head: HeadSpec, radius: float) -> float:
+    """The one that gives that contrast, for an encoder whose output has this length."""
+    reach = min(radius * head.input_scale, head.max_norm or math.inf, 20 * head.unit_length)
+    return round(contrast(data) / head.contrast(reach), 2)

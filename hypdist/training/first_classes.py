@@ -1,0 +1,45 @@
+"""A new class's first row, which points to the mean direction of its training rows."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from hypdist.data.batches import Dataset
+from hypdist.data.features import unit_rows
+from hypdist.encoders.spec import Fitted, Matrix
+from hypdist.model.module import Model
+from hypdist.model.placing import put_classes
+from hypdist.sharding.layout import round_up
+
+_ROWS_AT_A_TIME, _CLASSES_AT_A_TIME = 2**15, 2**14
+
+
+def members_of(data: Dataset, classes: int) -> scipy.sparse.csr_array:
+    """Classes × rows, with 1 where the row has the class."""
+    rows = np.repeat(np.arange(len(data.labels), dtype=np.int32), data.labels.lengths())
+    marks = np.ones(len(rows), np.float32), (data.class_ids[data.labels.values], rows)
+    return scipy.sparse.csr_array(marks, shape=(classes, len(data.labels)))
+
+
+def point_at_their_rows(
+    model: Model, members: Matrix, is_new: np.ndarray, fitted: Fitted, devices: int
+) -> None:
+    """A block of classes at a time, so that the host never holds the table."""
+    spec = model.spec.head
+    classes = np.flatnonzero(is_new & (np.diff(members.indptr) > 0))
+    size = round_up(min(len(is_new), _CLASSES_AT_A_TIME), devices)
+    length = spec.init_scale * spec.row_length(fitted.radius * spec.input_scale)
+    for first in range(0, len(classes), size):
+        chosen = classes[first : first + size]
+        block, sums = members[chosen], np.zeros((size, spec.dim), np.float32)
+        used = np.unique(block.indices)
+        for rows in np.array_split(used, 1 + len(used) // _ROWS_AT_A_TIME):
+            sums[: len(chosen)] += block[:, rows] @ unit_rows(fitted.embed(rows))
+        ids = np.full(size, -1, np.int32)
+        ids[: len(chosen)] = chosen
+        ids[~sums.any(axis=1)] = -1  # Rows without features point nowhere.
+        put_classes(
+            model.head, ids, spec.pointing(model.head, jnp.asarray(length * unit_rows(sums)), model.c())
+        )

@@ -1,0 +1,51 @@
+"""What a run says on the terminal."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hypdist.data.batches import Source
+from hypdist.model.blueprint import Blueprint, frozen_layers
+from hypdist.sharding.peers import is_leader
+from hypdist.terminal import console
+from hypdist.training.job import Job
+from hypdist.training.step import encoder_update
+
+_MANY_CLASSES = 100_000
+
+
+def say(text: str) -> None:
+    """Once, however many processes there are."""
+    if is_leader():
+        console().print(text)
+
+
+def summary(job: Job, data: Source, blueprint: Blueprint) -> str:
+    """The run in one line."""
+    spec, classes, featurizer = job.record.spec, job.record.classes, job.record.featurizer
+    parts = [f"{len(data):,} examples"]
+    if unlabelled := len(job.rows.content) - len(data) or getattr(data, "unlabelled", 0):
+        parts[-1] += f" ({unlabelled:,} rows without labels left out)"
+    parts.append(f"{len(classes):,} classes")
+    if classes.texts:
+        parts[-1] += (
+            f" ({np.sum(~classes.has_text):,} without a text, {len(classes.untrained):,} with only a text)"
+        )
+    if spec.data.exclude_own_class:
+        parts.append("each row's own class left out")
+    if featurizer:
+        parts.append(featurizer.summary())
+    if margin := getattr(spec.model.loss, "margin", 0):
+        parts.append(f"margin {margin:g}")
+    if spec.model.encoder.freeze_encoder:
+        parts.append("frozen encoder")
+    if update := encoder_update(blueprint, spec).summary:
+        parts.append(update)
+    if job.own.encoder is not None and (frozen := frozen_layers(job.own.encoder)):
+        parts.append(f"{frozen} of the encoder's layers left in evaluation mode")
+    parts.append(f"{spec.model.names['head']} head, dim {spec.model.head.dim}, batch {spec.data.batch_size}")
+    parts.append(f"mesh {'x'.join(map(str, blueprint.mesh.axis_sizes))}")
+    line = ", ".join(parts)
+    if len(classes) > _MANY_CLASSES and not spec.model.loss.sampled_classes:
+        line += "\nevery step scores all classes; --negatives 8192 would score a sample, far faster"
+    return line
