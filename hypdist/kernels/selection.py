@@ -104,8 +104,7 @@ def faster_in_bfloat16(job: Job, autotuner: Autotuner) -> bool:
 
 
 def xla(job: Job, tile: Shape | None) -> Backend:
-    small = job.work.rows * job.work.classes * job.dtype.itemsize <= tiles.KEPT_BYTES
-    return Xla(tiles.for_xla(job, tile), job.device.platform == "cpu", keeps_products=small)
+    return Xla(tiles.for_xla(job, tile), job.device.platform == "cpu", tiles.worth_keeping(job))
 
 
 def kernels(implementation: Implementation, job: Job, tile: Shape | None) -> list[Backend]:

@@ -8,10 +8,6 @@ from hypdist.kernels.gpu.configs import Config
 from hypdist.kernels.job import Job
 from hypdist.sharding.layout import round_up
 
-KEPT_BYTES = 24 * 2**20
-"""The most of its products that a device keeps for the backward pass. glibc maps a buffer of over 32 MiB
-afresh at every call, and its page faults cost more than the products do."""
-
 CPU_ROWS = 512
 
 _ON_A_CPU = CPU_ROWS, 2**13, (2**17, 2**16, 2**19)
@@ -52,6 +48,16 @@ def worth_timing(job: Job) -> list[Shape]:
     rows = min(most_rows, job.work.rows)
     found = (Shape(rows, _aligned(min(logits // rows, most_classes), on_cpu)) for logits in sizes)
     return list(dict.fromkeys(found))
+
+
+def worth_keeping(job: Job) -> bool:
+    """Whether a device keeps its products for the backward pass.
+
+    Once they leave the cache, narrow ones are made again as quickly as they are read. And glibc maps a buffer
+    of over 32 MiB afresh at every call, whose page faults cost more than any products do.
+    """
+    most_mib = 24 if job.dim > 128 else 4
+    return job.work.rows * job.work.classes * job.dtype.itemsize <= most_mib * 2**20
 
 
 def _aligned(classes: int, on_cpu: bool) -> int:

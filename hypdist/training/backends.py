@@ -36,12 +36,17 @@ class TracedStep(NamedTuple):
     """For the log, where there was a choice."""
 
 
-def traced_step(job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike]) -> TracedStep:
-    """A choice holds for one kind of device and one version of JAX. On others the run gets a new one."""
+def traced_step(
+    job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike], settle: Callable[[], None]
+) -> TracedStep:
+    """A choice holds for one kind of device and one version of JAX. On others the run gets a new one.
+
+    `settle` waits for the programs that compile in the background, which would distort the timings.
+    """
     device = blueprint.mesh.devices.flat[0]
     here = {"device": device.device_kind, "jax": jax.__version__}
     earlier = job.saved.backend if job.saved else None
-    autotuner = Autotuner(job.books.cache)
+    autotuner = Autotuner(job.books.cache, settle=settle)
     if job.implementation == "auto" and earlier and here.items() <= earlier.items():
         autotuner.choice = Choice.from_json(earlier, "so it did before")
     step = compiled_step(blueprint, job.record.spec, job.implementation)

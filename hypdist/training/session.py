@@ -47,7 +47,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         batch_size = min(spec.data.step_rows, len(data))
         example = batch_of(data, batch_size, share, 0, spec.data.seed), np.zeros(len(share.parts), np.int32)
         # Tracing raises any error of shape before anything is written.
-        advance, step, backend, reason = traced_step(job, blueprint, to_devices(mesh, example))
+        advance, step, backend, reason = traced_step(job, blueprint, to_devices(mesh, example), ahead.wait)
         record = dataclasses.replace(job.record, backend=backend)
         ahead.wait()
 

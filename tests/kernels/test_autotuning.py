@@ -180,6 +180,14 @@ def test_a_cpu_takes_its_fastest_tile_for_any_class_count(monkeypatch):
     assert selection.select("auto", job, None).tile.classes > 2000
 
 
+def test_nothing_is_timed_before_other_work_has_settled(monkeypatch):
+    events = []
+    on_a_processor(monkeypatch, lambda *_: events.append("timed") or 1)
+    for _ in range(2):
+        decide(JOB._replace(device=Device("cpu", "cpu")), settle=lambda: events.append("settled"))
+    assert events[:2] == ["settled", "timed"] and events.count("settled") == 1
+
+
 @pytest.mark.slow
 def test_a_cpus_tiles_are_really_timed_on_a_mesh(monkeypatch, caplog):
     made_up.restart(monkeypatch)

@@ -56,6 +56,7 @@ def _through_cache(job: Job, measure: Callable[[], Choice], autotuner: Autotuner
                 other.unlink(missing_ok=True)
     elif choice := _read(path):
         return choice
+    autotuner.settle()
     if job.device.platform != "cpu":  # A kernel can take the process down, and must not do so at every start.
         _write(path, _CRASHED)
     try:

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -46,6 +46,8 @@ class Autotuner:
     """Unless it is given, the first loss sets it."""
     afresh: bool = False
     """Whether to measure again what is remembered."""
+    settle: Callable[[], None] = lambda: None
+    """Is called before anything is timed, and returns once the process's other work has ended."""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Self]:
