@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib.resources
 import re
 import shlex
 import subprocess
@@ -20,28 +21,6 @@ from hypdist.data import files
 from hypdist.errors import UsageError, require_positive
 from hypdist.folders import require_disk
 from hypdist.terminal import warn
-
-BODY = """\
-# Before the time limit this shell gets USR1. The tasks then get TERM, save, and exit with 143.
-trap 'requeue=yes; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-trap : TERM  # From scancel or a preemption. The shell must outlive the save.
-requeue=
-srun --wait=60 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" COMMAND --cluster slurm &
-tasks=$!
-while wait $tasks; status=$?; kill -0 $tasks 2>/dev/null; do :; done
-((status > 128)) && { wait $tasks; status=$?; }  # A trap may have cut the last wait short.
-
-# A cancelled job is no longer running. One that failed by itself would only fail again.
-read -r state preempted < <(squeue --noheader --job="$SLURM_JOB_ID" --Format=State,PreemptTime)
-if ((status > 128 && ${SLURM_RESTART_COUNT:-0} < 50)) && [[ $state == RUNNING ]]; then
-    every_node=(--overlap --nodes="$SLURM_NNODES" --ntasks="$SLURM_NNODES" --ntasks-per-node=1)
-    if [[ $requeue || $preempted == [0-9]* ]] || ! timeout 60 srun "${every_node[@]}" true; then
-        scontrol requeue "$SLURM_JOB_ID"
-    fi
-fi
-exit "$status"
-"""
-"""Also the end of tools/slurm.sbatch, which takes any command."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,8 +95,14 @@ class Launch:
         command = shlex.join([sys.executable, "-m", "hypdist", "train", *self.training])
         folder = f"cd {shlex.quote(str(Path.cwd()))} || exit 2"
         return "\n".join(
-            ["#!/bin/bash", *lines, "#SBATCH --requeue", "", folder, BODY.replace("COMMAND", command)]
+            ["#!/bin/bash", *lines, "#SBATCH --requeue", "", folder, _body(command)]
         )
+
+
+def _body(command: str) -> str:
+    """What follows the directives in the script that takes any command."""
+    script = importlib.resources.files("hypdist.cli").joinpath("slurm.sbatch").read_text(encoding="utf-8")
+    return script.partition("#SBATCH --requeue\n\n")[2].replace('"$@"', command)
 
 
 _SPELLINGS = {

@@ -3,14 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 from hypdist.data.rows import Label, Locator, as_label
 from hypdist.errors import UsageError, require_extra
 
-_IMAGE, _LABEL = (b"image", b"image/encoded"), (b"label", b"labels", b"image/class/label")
-_BYTES, _INTEGERS = 1, 3
+_IMAGE, _LABEL = ("image", "image/encoded"), ("label", "labels", "image/class/label")
+
+_SCHEMA = """
+name: "example.proto"
+message_type {
+  name: "Example"
+  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: "Features" }
+}
+message_type {
+  name: "Features"
+  field { name: "feature" number: 1 type: TYPE_MESSAGE type_name: "FeatureEntry" label: LABEL_REPEATED }
+  nested_type {
+    name: "FeatureEntry"
+    options { map_entry: true }
+    field { name: "key" number: 1 type: TYPE_STRING }
+    field { name: "value" number: 2 type: TYPE_MESSAGE type_name: "Feature" }
+  }
+}
+message_type {
+  name: "Feature"
+  field { name: "bytes_list" number: 1 type: TYPE_MESSAGE type_name: "Bytes" }
+  field { name: "int64_list" number: 3 type: TYPE_MESSAGE type_name: "Integers" }
+}
+message_type { name: "Bytes" field { name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED } }
+message_type { name: "Integers" field { name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED } }
+"""
+"""As much of tf.train.Example as images and labels need."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -28,62 +52,39 @@ def count(path: str) -> int:
 
 def read(locator: Locator) -> tuple[bytes, list[Label]]:
     """A record's encoded image, and its labels."""
+    message = _example_class()
+    from google.protobuf.message import DecodeError
+
     try:
         (record,) = _reader(locator.path).read([locator.record])
-        entries = (dict(_fields(entry)) for _, features in _fields(record) for _, entry in _fields(features))
-        found = {entry[1]: entry[2] for entry in entries}
-        (image,) = next(_values(found[key]) for key in _IMAGE if key in found)
-        labels = next((_values(found[key]) for key in _LABEL if key in found), [])
-        return memoryview(image).tobytes(), [
-            as_label(one.decode()) if isinstance(one, bytes) else one for one in labels if one != -1
-        ]
-    except (RuntimeError, ValueError, LookupError, TypeError, StopIteration):
+        features = message.FromString(record).features.feature
+        (image,) = next(features[key] for key in _IMAGE if key in features).bytes_list.value
+        labels = next((_labels(features[key]) for key in _LABEL if key in features), [])
+    except (RuntimeError, ValueError, StopIteration, DecodeError):
         raise UsageError(f"{locator} is not a tf.train.Example with an encoded image and a label") from None
+    return image, labels
+
+
+def _labels(feature: Any) -> list[Label]:
+    if feature.HasField("bytes_list"):
+        return [as_label(text.decode()) for text in feature.bytes_list.value]
+    if feature.HasField("int64_list"):
+        return [number for number in feature.int64_list.value if number != -1]
+    raise ValueError("labels are texts or integers")
 
 
 def example(image: bytes, label: str) -> bytes:
     """The record that `read` takes."""
-
-    def field(number: int, content: bytes) -> bytes:
-        size, head = len(content), [number << 3 | 2]
-        while size > 127:
-            head.append(size & 127 | 128)
-            size >>= 7
-        return bytes([*head, size]) + content
-
-    features = {_IMAGE[0]: image, _LABEL[0]: label.encode()}
-    entries = (field(1, key) + field(2, field(_BYTES, field(1, value))) for key, value in features.items())
-    return field(1, b"".join(field(1, entry) for entry in entries))
+    message = _example_class()()
+    for key, value in (_IMAGE[0], image), (_LABEL[0], label.encode()):
+        message.features.feature[key].bytes_list.value.append(value)
+    return message.SerializeToString(deterministic=True)
 
 
-def _values(feature: bytes) -> list[Any]:
-    ((kind, content),) = _fields(feature)
-    values = [value for _, value in _fields(content)]
-    if kind == _INTEGERS and values and isinstance(packed := values[0], bytes):
-        values, at = [], 0
-        while at < len(packed):
-            value, at = _varint(packed, at)
-            values.append(value)
-    elif kind not in (_BYTES, _INTEGERS):
-        raise ValueError
-    return values
+@functools.cache
+def _example_class() -> Any:
+    require_extra("google.protobuf", "images")
+    from google.protobuf import descriptor_pb2, message_factory, text_format
 
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """A protocol buffer's integers and strings, with their fields' numbers."""
-    at = 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        value, at = _varint(message, at)
-        if tag & 7 not in (0, 2) or (tag & 7 and not 0 <= value <= len(message) - at):
-            raise ValueError
-        yield tag >> 3, message[at : (at := at + value)] if tag & 7 else value
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (data[at + index] & 127) << 7 * index
-        if data[at + index] < 128:
-            return value - (value >> 63 << 64), at + index + 1
-    raise ValueError
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Example"]

@@ -31,7 +31,10 @@ Examples = Any
 
 
 class Classifier:
-    """With several processes, all must make the same calls, and all get the results."""
+    """A trained model, as `train` and `load` give it.
+
+    With several processes, all must make the same calls, and all get the results.
+    """
 
     def __init__(self, ranker: Ranker) -> None:
         self._ranker = ranker
@@ -54,11 +57,18 @@ class Classifier:
         threshold: float = 0.0,
         exclude: Sequence[object] | None = None,
     ) -> list[Prediction]:
-        """The best `top_k` labels of each text, of those whose probability is at least `threshold`.
+        """Finds the most probable labels of each example.
 
-        A model of numeric features takes a NumPy or SciPy sparse matrix; one of images takes paths, Pillow
-        images or arrays of uint8; and one of a Grain data set a list of its elements' features. `exclude` has
-        labels that each text leaves out, in any form that `evaluate` takes.
+        Args:
+            texts: a list of texts. A model of numeric features takes a NumPy or SciPy sparse matrix; one of
+                images takes paths, Pillow images or arrays of uint8; and one of a Grain data set a list of
+                its elements' features.
+            top_k: how many labels to give for each.
+            threshold: of those, give only the ones with at least this probability.
+            exclude: for each example, labels to leave out, in any form that `evaluate` takes.
+
+        Returns:
+            For each example its `labels` and their `scores`, best first.
         """
         require_positive(top_k=top_k)
         require_fraction(threshold=threshold)
@@ -75,10 +85,18 @@ class Classifier:
         open_set: bool = False,
         far: Sequence[float] = FALSE_ACCEPTS,
     ) -> dict[str, float]:
-        """The metrics of `hypdist eval`: with `open_set`, retrieval, and verification at the rates `far`.
+        """Measures the model on labelled examples, as `hypdist eval` does.
 
-        Each entry of `labels` is a label, or a list of them that may be filled up with −1. It may also be a
-        matrix of 0 and 1, dense or sparse, with a column for each of `self.labels`.
+        Args:
+            texts: as for `predict`.
+            labels: for each example a label, or a list of them that may be padded with −1. Or a matrix of 0
+                and 1, dense or sparse, with a column for each of `self.labels`.
+            exclude: for each example, labels to leave out of its ranking, in any of those forms.
+            open_set: measure retrieval and verification among the examples' embeddings, and rank no classes.
+            far: the false accept rates at which an open set's verification is measured.
+
+        Returns:
+            The metrics by name, such as "p@1" and "r@5".
         """
         if not (count := values.count(texts)) == (given := values.count(labels)) > 0:
             raise UsageError(f"evaluate needs a label for each text, not {given} for {count}")
@@ -92,9 +110,15 @@ class Classifier:
         return evaluate(self._ranker, self._datasets(texts, lists, None), far)
 
     def embed(self, texts: Examples, *, tangent: bool = False) -> np.ndarray:
-        """Each example's point on the head's manifold, or the `tangent` vector (dim) that leads to it.
+        """Maps examples to the points that the head scores.
 
-        A Euclidean head gives its input either way: of length 1 for the cosine head.
+        Args:
+            texts: as for `predict`.
+            tangent: give the vector at the origin that leads to each point, and not the point itself. A
+                Euclidean head gives its input either way: of length 1 for the cosine head.
+
+        Returns:
+            The points (examples, head.in_dim), or the tangent vectors (examples, head.dim).
         """
         if not (count := values.count(texts)):
             return np.empty((0, self.model.head.dim if tangent else self.model.head.in_dim), np.float32)
@@ -114,14 +138,21 @@ class Classifier:
         return Pairs.of(values.label_lists(exclude, classes)).applied(datasets, classes)
 
     def add_classes(self, texts: Mapping[Label, str]) -> None:
-        """Adds a class for each new label, placed by its text, with no training. `export` keeps them."""
+        """Adds classes without training, each placed by its text. `export` keeps them.
+
+        Args:
+            texts: each new label's text, such as its name.
+        """
         with peers.together():
             self._ranker = self._ranker.with_classes(class_texts.checked(texts.items(), "add_classes"))
 
     def export(self, out: Path | str, *, to: Runtime | None = None, top_k: int = 5) -> None:
         """Writes the model into a new or empty folder, which `load` opens without Orbax.
 
-        With `to`, "onnx" or "stablehlo", it writes a program for that runtime, which gives the `top_k` best.
+        Args:
+            out: the folder.
+            to: "onnx" or "stablehlo", to write a program for that runtime instead.
+            top_k: how many classes such a program gives.
         """
         with peers.together():
             if to is not None:
@@ -147,6 +178,18 @@ def load(
         mesh: from `make_mesh`. By default the classes are split over all devices.
         encoder, featurize: as given to `train`, if they were. The encoder's weights come from the run.
         checkpoint: "latest", "best", or a step.
+
+    Returns:
+        The classifier. See its methods `predict`, `evaluate`, `embed`, `add_classes` and `export`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("pets.tsv").write_text("label\\ttext\\ncat\\tit purrs\\ndog\\tit barks\\n")
+        >>> config = hypdist.Config(train="pets.tsv", out="runs/pets", dim=4, steps=20, mesh="1x1")
+        >>> _ = hypdist.train(config)
+        >>> classifier = hypdist.load("runs/pets")
+        >>> classifier.evaluate(["purrs"], ["cat"])["p@1"]
+        1.0
     """
     own = OwnCode(encoder, featurize)
     with peers.together():
