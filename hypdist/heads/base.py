@@ -22,11 +22,32 @@ from hypdist.sharding.table import ShardedTable
 
 
 class Head(ShardedTable):
-    """A classifier whose logits are scale[k] · link(X · W[k]) + offset[k].
+    """The base class of all heads: a classifier whose logits are scale[k] · link(X · W[k]) + offset[k].
 
-    A subclass creates its parameters with `class_param`, and supplies `link`, `points` (input to X),
-    `planes` (parameters to W, scale and offset) and `from_activations`. Sharding, the losses and
-    every kernel then work for it.
+    X is the input as a point of the unit hyperboloid, and W[k] is made from the parameters of class k.
+    Parameters are split by class over the mesh that is set when the head is built, and padded to fit it.
+
+    To add a head, create its parameters with `class_param`, and supply `link`, `points` (input to X),
+    `planes` (parameters to W, scale and offset) and `from_activations`. Sharding, the losses and every
+    kernel then work for it.
+
+    Args:
+        in_dim: The width of the input.
+        out_dim: The number of classes, over all devices.
+        time_entries: How many leading input coordinates are not spatial: 1 on the hyperboloid, else 0.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        num_classes: The same as `out_dim`.
+        dim: `in_dim` − `time_entries`, the width of the activations that `lift` takes.
+
+    Example:
+        >>> from flax import nnx
+        >>> from hypdist.heads import Head, HypRegressionHyperboloid
+        >>> from hypdist.manifolds import Hyperboloid
+        >>> head = HypRegressionHyperboloid(Hyperboloid(), 5, 10, rngs=nnx.Rngs(0))
+        >>> isinstance(head, Head), head.in_dim, head.dim, head.num_classes
+        (True, 5, 4, 10)
     """
 
     class_dims: ClassVar[dict[str, int]] = {"kernel": 0, "bias": 0}
@@ -43,11 +64,11 @@ class Head(ShardedTable):
         self.dim = self.in_dim - time_entries
 
     def points(self, x: Array, c: Array) -> Points:
-        """X, for input x (batch, in_dim). Its type is the compute type."""
+        """Maps input x (batch, in_dim) to X, its points on the unit hyperboloid, in the compute type."""
         raise NotImplementedError
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        """W, scale and offset of the classes whose parameters are `rows`: classes first, in the type of c."""
+        """Maps the parameters of some classes to their W, scale and offset: classes first, in c's type."""
         raise NotImplementedError
 
     def from_activations(self, v: Array, c: Array) -> Array:
@@ -55,6 +76,7 @@ class Head(ShardedTable):
         raise NotImplementedError
 
     def compute_dtype(self, x: Array) -> DTypeLike:
+        """The type that the logits of input x are computed in."""
         return jnp.promote_types(x.dtype, jnp.float32)
 
     def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
@@ -62,12 +84,31 @@ class Head(ShardedTable):
         return 1.0 if c is None else c
 
     def __call__(self, x: ArrayLike, c: ArrayLike | None = None) -> Array:
-        """Dense logits (..., classes) for x (..., in_dim). `cross_entropy` and `top_k` avoid them."""
+        """Computes the logits of all classes. For a large head use `cross_entropy` and `top_k` instead.
+
+        Args:
+            x: The input, (..., in_dim); see `lift`.
+            c: The curvature is −c. Defaults to the head's own `curvature` if it has one, else to 1.
+
+        Returns:
+            The logits, (..., num_classes), in the compute type.
+
+        Raises:
+            ValueError: If x has the wrong width, or c is not positive or differs from the head's own.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> from flax import nnx
+            >>> from hypdist.heads import LinearHead
+            >>> head = LinearHead(4, 10, rngs=nnx.Rngs(0))
+            >>> head(jnp.ones((2, 4))).shape
+            (2, 10)
+        """
         x, c = self.checked_input(x, c)
         return _dense_logits(self, x, c, self.layout())
 
     def checked_input(self, x: ArrayLike, c: ArrayLike | None) -> tuple[Array, Array]:
-        """x, of the right width, and c, positive and in the compute type."""
+        """Checks x's width and that c is positive. Returns both as arrays, c in the compute type."""
         x = jnp.asarray(x)
         if x.shape[-1:] != (self.in_dim,):
             raise UsageError(
@@ -77,8 +118,23 @@ class Head(ShardedTable):
         return x, as_curvature(self.resolve_curvature(c), self.compute_dtype(x))
 
     def take(self, ids: Array) -> Self:
-        """A head of the classes `ids` (count,) alone, through which gradients reach this one."""
-        part = jax.tree.map(lambda leaf: leaf, self)
+        """Makes a smaller head of some classes. Gradients flow through it to this head.
+
+        Args:
+            ids: Class ids, (count,). The id −1 gives zero parameters, and any other id out of range NaN.
+
+        Returns:
+            A head of the same kind, whose class i is this head's class `ids[i]`.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> from flax import nnx
+            >>> from hypdist.heads import LinearHead
+            >>> head = LinearHead(4, 10, rngs=nnx.Rngs(0))
+            >>> head.take(jnp.array([7, 2, 5]))(jnp.ones((2, 4))).shape
+            (2, 3)
+        """
+        part = jax.tree.map(lambda leaf: leaf, self)  # New variables that share the arrays.
         for name, rows in self.rows(ids).items():
             getattr(part, name).set_value(rows)
         part.out_dim = part.num_classes = len(ids)
@@ -87,7 +143,7 @@ class Head(ShardedTable):
 
 
 def planes_in(head: Head, rows: Rows, c: Array) -> Planes:
-    """`head.planes`, computed in the type of c."""
+    """Calls `head.planes` with the parameters cast to the type of c."""
     return head.planes({name: value.astype(c.dtype) for name, value in rows.items()}, c)
 
 
@@ -97,16 +153,15 @@ def _dense_logits(head: Head, x: Array, c: Array, layout: Layout) -> Array:
         formula = Formula(head.link)
         points = head.points(x.reshape(-1, head.in_dim), c)
         queries = formula.queries(points, jnp.zeros(len(points.time), jnp.int32))
-        planes = planes_in(
-            head, {name: jnp.moveaxis(table[name], dim, 0) for name, dim in head.class_dims.items()}, c
-        )
-        value = head.link.apply(formula.argument(queries, planes), queries.floor[:, None])
-        return (planes.scale * value + planes.offset)[:, : head.num_classes].reshape(
-            *x.shape[:-1], head.num_classes
-        )
+        rows = {name: jnp.moveaxis(table[name], dim, 0) for name, dim in head.class_dims.items()}
+        planes = planes_in(head, rows, c)
+        linked = head.link.apply(formula.argument(queries, planes), queries.floor[:, None])
+        padded = planes.scale * linked + planes.offset
+        return padded[:, : head.num_classes].reshape(*x.shape[:-1], head.num_classes)
 
     # An Explicit axis cannot split an uneven count, nor two axes of one array.
-    leading = spec_of(x)[:-1]
-    taken = {name for axes in leading for name in axis_names(axes)}
-    split = head.num_classes == head.padded_classes and taken.isdisjoint(layout.class_axes)
-    return layout.run(logits, head.table(), x, c, out_spec=(*leading, (split and layout.class_axes) or None))
+    batch_spec = spec_of(x)[:-1]
+    batch_axes = {name for axes in batch_spec for name in axis_names(axes)}
+    can_split = head.num_classes == head.padded_classes and batch_axes.isdisjoint(layout.class_axes)
+    class_axes = layout.class_axes if can_split else ()
+    return layout.run(logits, head.table(), x, c, out_spec=(*batch_spec, class_axes or None))

@@ -22,10 +22,9 @@ from hypdist.sharding.draws import Draw
 
 
 class BusemannHead(HyperbolicHead):
-    """logit = bias − exp(log_scale) · B(x), where B is the Busemann function of the ideal point ẑ.
+    """What the two Busemann heads share: logit = bias − exp(log_scale) · B(x).
 
-    z is a row of `kernel` (classes, dim); `log_scale` and `bias` are (classes,). The arguments are those
-    of `ClampedHead`, without the clamp.
+    B is the Busemann function of the ideal point in the direction of the class's row of `kernel`.
     """
 
     class_dims: ClassVar[dict[str, int]] = {"kernel": 0, "log_scale": 0, "bias": 0}
@@ -39,25 +38,88 @@ class BusemannHead(HyperbolicHead):
     def planes(self, rows: Rows, c: Array) -> Planes:
         z, offset = rows["kernel"], rows["bias"]
         return Planes(
-            jnp.ones_like(offset), (-1 / norm(z)) * z, -jnp.exp(rows["log_scale"]) / jnp.sqrt(c), offset
+            time=jnp.ones_like(offset),
+            space=(-1 / norm(z)) * z,
+            scale=-jnp.exp(rows["log_scale"]) / jnp.sqrt(c),
+            offset=offset,
         )
 
 
 @jax.jit
 def _log_length(kernel: Array) -> Array:
-    """ln |row|, and 0 for the padding's rows of zeros."""
+    """The logarithm of each row's length, and 0 for the rows of zeros that are padding."""
     length = jnp.linalg.norm(kernel.astype(jnp.promote_types(kernel.dtype, jnp.float32)), axis=1)
     return jnp.log(jnp.where(length > 0, length, 1)).astype(kernel.dtype)
 
 
 class HypRegressionPoincareBusemann(BusemannHead):
-    """The Busemann head on the Poincaré ball (Chen et al. 2026)."""
+    """The Busemann head on the Poincaré ball (Chen et al. 2026).
+
+    A class is a point at infinity, in the direction ẑ of its row of `kernel`. Its logit grows as x moves
+    that way:
+
+        logit = bias − exp(log_scale) · B(x),    B(x) = ln(|ẑ − √c x|² / (1 − c|x|²)) / √c
+
+    Args:
+        manifold_module: A `Poincare`. Its `dtype` is the compute type.
+        in_dim: The width of the input.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        input_space: "manifold" to take points, or "tangent" to take tangent vectors at the origin.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The directions, (out_dim, in_dim).
+        log_scale: The logarithm of each class's scale, (out_dim,).
+        bias: Each class's logit at the origin, (out_dim,).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from hypdist.heads import HypRegressionPoincareBusemann
+        >>> from hypdist.manifolds import Poincare
+        >>> head = HypRegressionPoincareBusemann(Poincare(), 4, 10, rngs=nnx.Rngs(0))
+        >>> head(jnp.full((2, 4), 0.1), c=1.0).shape
+        (2, 10)
+    """
 
     model = Poincare
 
 
 class HypRegressionHyperboloidBusemann(BusemannHead):
-    """The Busemann head on the hyperboloid (Chen et al. 2026)."""
+    """The Busemann head on the hyperboloid (Chen et al. 2026).
+
+    A class is a point at infinity, in the direction ẑ of its row of `kernel`. Its logit grows as
+    x = (x₀, x_s) moves that way:
+
+        logit = bias − exp(log_scale) · B(x),    B(x) = ln(√c (x₀ − x_s · ẑ)) / √c
+
+    Args:
+        manifold_module: A `Hyperboloid`. Its `dtype` is the compute type.
+        in_dim: The width of the input, including its time coordinate.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        input_space: "manifold" to take points, or "tangent" to take tangent vectors at the origin, whose
+            time coordinate is ignored.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The directions, (out_dim, in_dim − 1).
+        log_scale: The logarithm of each class's scale, (out_dim,).
+        bias: Each class's logit at the origin, (out_dim,).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from hypdist.heads import HypRegressionHyperboloidBusemann, lift
+        >>> from hypdist.manifolds import Hyperboloid
+        >>> head = HypRegressionHyperboloidBusemann(Hyperboloid(), 5, 10, rngs=nnx.Rngs(0))
+        >>> x = lift(head, jnp.ones((2, 4)))
+        >>> x.shape, head(x).shape
+        ((2, 5), (2, 10))
+    """
 
     model = Hyperboloid
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
-from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared, tangent_at_origin
+from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, tangent_at_origin
 from hypdist.heads.spec import HyperbolicSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Acosh
@@ -30,10 +30,34 @@ from hypdist.sharding.mesh import MODEL
 
 
 class DistanceHead(HyperbolicHead):
-    """logit = −dist(x, p), for a row p of `prototypes` (classes, in_dim), on any of the three manifolds.
+    """A head whose classes are points: logit = −dist(x, p), where p is the class's row of `prototypes`.
 
-    `prototypes` is a `ManifoldParam`, whose spatial coordinates are drawn N(0, `init_scale`²). `curvature`
-    is as in `HypRegressionPoincare`, and the other arguments as in `ClampedHead`.
+    Train it with one of the Riemannian optimizers, which keep the prototypes on the manifold.
+
+    Args:
+        manifold_module: A `Poincare`, `Hyperboloid` or `ProperVelocity`. Its `dtype` is the compute type.
+        in_dim: The width of the input, which on the hyperboloid includes the time coordinate.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        input_space: "manifold" to take points, or "tangent" to take tangent vectors at the origin.
+        curvature: The c of the space that holds the prototypes, and so of every call: a number, a
+            `LearnableCurvature`, or a lambda that returns the value of one.
+        init_scale: The standard deviation of the prototypes' initial spatial coordinates.
+        param_dtype: The type that the prototypes are stored in. A narrower type than float32 is widened.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        prototypes: A `ManifoldParam` with each class's point, (out_dim, in_dim).
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from hypdist.heads import DistanceHead
+        >>> from hypdist.manifolds import Poincare
+        >>> head = DistanceHead(Poincare(), 2, 2, rngs=nnx.Rngs(0))
+        >>> head.set_weights({"prototypes": np.array([[0.5, 0.0], [0.0, 0.8]])})
+        >>> print(head(np.zeros(2)).round(2))  # From the origin, the distance is 2 artanh |p|.
+        [-1.1 -2.2]
     """
 
     class_dims: ClassVar[dict[str, int]] = {"prototypes": 0}
@@ -53,15 +77,22 @@ class DistanceHead(HyperbolicHead):
         class_axis: Axes = MODEL,
     ) -> None:
         require_positive(init_scale=init_scale)
-        self.curvature, self.init_scale = follow(curvature), init_scale
-        shared = Shared(rngs=rngs, input_space=input_space, param_dtype=param_dtype, class_axis=class_axis)
-        super().__init__(manifold_module, in_dim, out_dim, **shared)
+        self.curvature = follow(curvature)
+        self.init_scale = init_scale
+        super().__init__(
+            manifold_module,
+            in_dim,
+            out_dim,
+            rngs=rngs,
+            input_space=input_space,
+            param_dtype=param_dtype,
+            class_axis=class_axis,
+        )
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
         self.prototypes = self.point_param("prototypes", Draw("normal", self.init_scale), rngs, dtype)
-        self.prototypes.set_value(
-            _projected(self.manifold, self.prototypes[...], self.resolve_curvature(None))
-        )
+        c = self.resolve_curvature(None)
+        self.prototypes.set_value(_projected(self.manifold, self.prototypes[...], c))
 
     def points(self, x: Array, c: Array) -> Points:
         # As in `dist`, a hyperboloid point's time follows from its other coordinates.
@@ -75,7 +106,7 @@ class DistanceHead(HyperbolicHead):
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _projected(manifold: Hyperbolic, drawn: Array, c: Array) -> Array:
-    """On the manifold, but for the padding's rows of zeros."""
+    """Projects the drawn rows onto the manifold. The rows of zeros that are padding stay zeros."""
     return jnp.where(drawn.any(axis=1, keepdims=True), manifold.proj(drawn, c), 0).astype(drawn.dtype)
 
 
@@ -86,7 +117,9 @@ class DistanceSpec(HyperbolicSpec):
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
         return DistanceHead(
-            *(Hyperboloid(), self.dim + 1, classes),
+            Hyperboloid(),
+            self.dim + 1,
+            classes,
             rngs=rngs,
             input_space="tangent",
             curvature=curvature,

@@ -51,7 +51,30 @@ class EuclideanHead(Head):
 
 
 class LinearHead(EuclideanHead):
-    """logit = x · z + bias, with `kernel` (classes, in_dim) and `bias` (classes,)."""
+    """The ordinary linear classifier, as a Euclidean baseline: logit = x · z + bias.
+
+    z is the class's row of `kernel`. It computes in the input's type, float32 at least, and ignores c.
+
+    Args:
+        in_dim: The width of the input.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The weights, (out_dim, in_dim). This is the transpose of `nnx.Linear`'s kernel.
+        bias: The biases, (out_dim,).
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from hypdist.heads import LinearHead
+        >>> head = LinearHead(2, 2, rngs=nnx.Rngs(0))
+        >>> head.set_weights({"kernel": np.eye(2), "bias": np.array([0.0, 10.0])})
+        >>> head(np.array([3.0, 4.0])).tolist()
+        [3.0, 14.0]
+    """
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         offset = rows["bias"]
@@ -59,7 +82,30 @@ class LinearHead(EuclideanHead):
 
 
 class CosineHead(EuclideanHead):
-    """logit = scale · cos(x, z), with `kernel` (classes, in_dim)."""
+    """A normalised linear classifier, as a Euclidean baseline: logit = scale · x · z / (|x| |z|).
+
+    z is the class's row of `kernel`. It computes in the input's type, float32 at least, and ignores c.
+
+    Args:
+        in_dim: The width of the input.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        scale: A fixed, positive factor on the cosines: the inverse of a temperature.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: Each class's direction, (out_dim, in_dim).
+
+    Example:
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> from hypdist.heads import CosineHead
+        >>> head = CosineHead(2, 2, rngs=nnx.Rngs(0), scale=10.0)
+        >>> head.set_weights({"kernel": np.eye(2)})
+        >>> print(head(np.array([3.0, 4.0])).round(2))
+        [6. 8.]
+    """
 
     class_dims: ClassVar[dict[str, int]] = {"kernel": 0}
 

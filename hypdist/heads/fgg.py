@@ -24,11 +24,38 @@ from hypdist.sharding.mesh import MODEL
 
 
 class FGGLorentzMLR(Head):
-    """The head of Klis et al. 2026: logit = asinh(√c ⟨x, V⟩) / √c, for a normal V that is not normalised.
+    """The fast and geometrically grounded Lorentz head (Klis et al. 2026).
 
-    It takes hyperboloid points, `in_features` wide with time, and computes in their type, float32 at
-    least. `kernel` is (in_features − 1, classes) and `bias` (classes,). `reset_params` draws the kernel:
-    "mlr" normal with variance 5/in_features, "default" uniform within ±in_features^−½.
+    It takes points x = (x₀, x_s) of the hyperboloid. With a class's column z of `kernel` and its `bias` r,
+
+        logit = asinh(√c (cosh t · x_s · z − n sinh t · x₀)) / √c,    n² = |z|² + eps,  t = −√c r |z|² / n³
+
+    The length of z acts inside the asinh, where the other hyperplane heads multiply by it outside. The head
+    has no manifold argument, and computes in the input's type, float32 at least.
+
+    Args:
+        in_features: The width of the input, including its time coordinate.
+        num_classes: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        reset_params: How `kernel` is initialised: "mlr" is normal with variance 5 / in_features, and
+            "default" uniform within ±1 / √in_features.
+        init_bias: The initial value of every bias.
+        eps: Added to |z|², so that a column of zeros has a finite logit and gradient.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The normals, (in_features − 1, num_classes). Unlike in the other heads, classes come last.
+        bias: The biases, (num_classes,).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from hypdist.heads import FGGLorentzMLR, lift
+        >>> head = FGGLorentzMLR(5, 10, rngs=nnx.Rngs(0))
+        >>> x = lift(head, jnp.ones((2, 4)))
+        >>> head.kernel.shape, head(x).shape
+        ((4, 10), (2, 10))
     """
 
     class_dims: ClassVar[dict[str, int]] = {"kernel": 1, "bias": 0}
@@ -49,12 +76,13 @@ class FGGLorentzMLR(Head):
         require_choice("reset_params", reset_params, ("mlr", "default"))
         require_positive(eps=eps)
         super().__init__(in_features, num_classes, time_entries=1, class_axis=class_axis)
-        self.reset_params, self.init_bias, self.eps = reset_params, init_bias, eps
-        draw = (
-            Draw("normal", (5 / in_features) ** 0.5)
-            if reset_params == "mlr"
-            else Draw("uniform", in_features**-0.5)
-        )
+        self.reset_params = reset_params
+        self.init_bias = init_bias
+        self.eps = eps
+        if reset_params == "mlr":
+            draw = Draw("normal", (5 / in_features) ** 0.5)
+        else:
+            draw = Draw("uniform", in_features**-0.5)
         self.kernel = self.class_param("kernel", draw, (self.dim,), rngs, param_dtype)
         self.bias = self.class_param("bias", Draw("constant", init_bias), (), rngs, param_dtype)
 
@@ -67,7 +95,8 @@ class FGGLorentzMLR(Head):
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         # Classes last, as stored. The transposes then cancel or fold into products, and none is carried out.
-        z, s = rows["kernel"].T, jnp.sqrt(c)
+        z = rows["kernel"].T
+        s = jnp.sqrt(c)
         square = jnp.sum(z * z, axis=0)
         length = jnp.sqrt(square + self.eps)
         time, stretch = unit.hyperplane(-s * rows["bias"] * (square / (square + self.eps)) / length)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.heads.base import Head
-from hypdist.heads.hyperbolic import InputSpace, Shared
+from hypdist.heads.hyperbolic import InputSpace
 from hypdist.heads.hyperplane import ClampedHead, ClampedSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.tile import Planes
@@ -21,13 +21,41 @@ from hypdist.sharding.mesh import MODEL
 
 
 class HypRegressionPoincare(ClampedHead):
-    """The head of Ganea et al. 2018: logit = 2|z| · signed distance to the hyperplane through p, normal to z.
+    """The hyperbolic logistic regression of Ganea et al. 2018, on the Poincaré ball.
 
-    z is a row of `kernel` and p a row of `bias`, both (classes, dim). `bias` is a `ManifoldParam`, stored
-    in float32 at least: train it with `riemannian_adam` or `riemannian_sgd`.
+    A class is the hyperplane through its point p, a row of `bias`, normal to its row z of `kernel`:
 
-    `curvature` is the c of the ball that holds `bias`, and so the c of every call: a number, a
-    `LearnableCurvature`, or a lambda that returns the value of one. `ClampedHead` has the other arguments.
+        logit = 2|z| · (signed distance from x to that hyperplane)
+
+    Train it with one of the Riemannian optimizers, which keep each p inside the ball.
+
+    Args:
+        manifold_module: A `Poincare`. Its `dtype` is the compute type.
+        in_dim: The width of the input.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        input_space: "manifold" to take points, or "tangent" to take tangent vectors at the origin.
+        clamping_factor: Smoothly caps sinh(√c · distance) at this times ln(2/ε), for the compute type's
+            epsilon ε, as hyperbolix did up to 1.0.0. No gradient passes beyond the cap. None turns it off, as
+            in hyperbolix 1.4.0.
+        smoothing_factor: How sharply the cap sets in.
+        curvature: The c of the ball that holds `bias`, and so of every call: a number, a
+            `LearnableCurvature`, or a lambda that returns the value of one.
+        param_dtype: The type that the parameters are stored in. `bias` is float32 at least.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The normals, (out_dim, in_dim).
+        bias: A `ManifoldParam` with a point on each hyperplane, (out_dim, in_dim).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from hypdist.heads import HypRegressionPoincare
+        >>> from hypdist.manifolds import Poincare
+        >>> head = HypRegressionPoincare(Poincare(), 4, 10, rngs=nnx.Rngs(0), curvature=0.5)
+        >>> head.bias.shape, head(jnp.full((2, 4), 0.1)).shape
+        ((10, 4), (2, 10))
     """
 
     model = Poincare
@@ -47,17 +75,27 @@ class HypRegressionPoincare(ClampedHead):
         class_axis: Axes = MODEL,
     ) -> None:
         self.curvature = follow(curvature)
-        shared = Shared(rngs=rngs, input_space=input_space, param_dtype=param_dtype, class_axis=class_axis)
-        clamp = {"clamping_factor": clamping_factor, "smoothing_factor": smoothing_factor}
-        super().__init__(manifold_module, in_dim, out_dim, **shared, **clamp)  # type: ignore[arg-type]
+        super().__init__(
+            manifold_module,
+            in_dim,
+            out_dim,
+            rngs=rngs,
+            input_space=input_space,
+            clamping_factor=clamping_factor,
+            smoothing_factor=smoothing_factor,
+            param_dtype=param_dtype,
+            class_axis=class_axis,
+        )
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
         self.kernel = self.class_param("kernel", Draw("normal", 1.0), (self.dim,), rngs, dtype)
         self.bias = self.point_param("bias", Draw("normal", 0.01), rngs, dtype)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        # With q = √c · proj(p), kept as a factor on p so that no second (classes, dim) array is made.
-        z, p, s = rows["kernel"], rows["bias"], jnp.sqrt(c)
+        # W = (−g, ẑ + g q), where q = √c · proj(p) and g = 2 q·ẑ / (1 − |q|²).
+        # q is kept as the factor `to_q` on p, so that no second (classes, dim) array is made.
+        z, p = rows["kernel"], rows["bias"]
+        s = jnp.sqrt(c)
         length, p_length = norm(z), norm(p)
         to_q = s * shrinkage(p_length, poincare.max_norm(c))
         g = 2 * to_q * dot(p, z) / (length * poincare.margin((to_q * p_length) ** 2, 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import ClassVar, Literal, TypedDict
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head
 from hypdist.manifolds.base import Hyperbolic
-from hypdist.manifolds.hyperbolix import as_ours
+from hypdist.manifolds.hyperbolix import from_hyperbolix
 from hypdist.manifolds.parameters import Curvature, LearnableCurvature, ManifoldParam
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import as_curvature
@@ -24,15 +24,6 @@ from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
 InputSpace = Literal["manifold", "tangent"]
-
-
-class Shared(TypedDict):
-    """The keyword arguments of `HyperbolicHead`."""
-
-    rngs: nnx.Rngs
-    input_space: InputSpace
-    param_dtype: DTypeLike
-    class_axis: Axes
 
 
 def tangent_at_origin(manifold: Hyperbolic, v: Array) -> Array:
@@ -59,12 +50,12 @@ class HyperbolicHead(Head):
         param_dtype: DTypeLike = jnp.float32,
         class_axis: Axes = MODEL,
     ) -> None:
-        if not isinstance(manifold_module := as_ours(manifold_module), self.model):
-            wanted = (
-                "a hyperbolic manifold"
-                if self.model is Hyperbolic
-                else f"hypdist.manifolds.{self.model.__name__}()"
-            )
+        manifold_module = from_hyperbolix(manifold_module)
+        if not isinstance(manifold_module, self.model):
+            if self.model is Hyperbolic:
+                wanted = "a hyperbolic manifold"
+            else:
+                wanted = f"hypdist.manifolds.{self.model.__name__}()"
             raise UsageError(f"{type(self).__name__} needs {wanted}, not {manifold_module!r}")
         require_choice("input_space", input_space, ("manifold", "tangent"))
         super().__init__(in_dim, out_dim, time_entries=manifold_module.time_entries, class_axis=class_axis)
@@ -73,14 +64,14 @@ class HyperbolicHead(Head):
         self.create_parameters(rngs, param_dtype)
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
+        """Sets the head's parameters as attributes. The constructor calls it last."""
         raise NotImplementedError
 
     def point_param(self, name: str, draw: Draw, rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.Param:
-        """`class_param` for a point of each class, which is stored in float32 at least."""
-        point = functools.partial(ManifoldParam, manifold=self.manifold, curvature=self.curvature)
-        return self.class_param(
-            name, draw, (self.in_dim,), rngs, jnp.promote_types(dtype, jnp.float32), point
-        )
+        """Creates a `ManifoldParam` with a point for each class, stored in float32 at least."""
+        variable = functools.partial(ManifoldParam, manifold=self.manifold, curvature=self.curvature)
+        dtype = jnp.promote_types(dtype, jnp.float32)
+        return self.class_param(name, draw, (self.in_dim,), rngs, dtype, variable)
 
     def compute_dtype(self, x: Array) -> DTypeLike:
         return self.manifold.dtype
@@ -113,11 +104,9 @@ class HyperbolicHead(Head):
         return c
 
     def points(self, x: Array, c: Array) -> Points:
-        return (
-            self.manifold.tangent_to_unit(x, c)
-            if self.input_space == "tangent"
-            else self.manifold.to_unit(x, c)
-        )
+        if self.input_space == "tangent":
+            return self.manifold.tangent_to_unit(x, c)
+        return self.manifold.to_unit(x, c)
 
     def from_activations(self, v: Array, c: Array) -> Array:
         v = tangent_at_origin(self.manifold, v)

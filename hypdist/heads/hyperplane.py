@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from hypdist.errors import require_positive
 from hypdist.heads.base import Head
-from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace, Shared
+from hypdist.heads.hyperbolic import HyperbolicHead, InputSpace
 from hypdist.heads.spec import HyperbolicSpec
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.links import Asinh
@@ -26,19 +26,7 @@ from hypdist.sharding.mesh import MODEL
 
 
 class ClampedHead(HyperbolicHead):
-    """A head with the link asinh ∘ clamp.
-
-    Args:
-        manifold_module: the model of the input. Its `dtype` is the compute type.
-        in_dim: the input's width, which on the hyperboloid includes time.
-        out_dim: the global class count.
-        input_space: "manifold" for points, "tangent" for tangent vectors at the origin.
-        clamping_factor: caps asinh's argument smoothly at this times ln(2/ε), as hyperbolix did up to
-            1.0.0; gradients stop beyond. None turns the cap off, as in hyperbolix 1.4.0.
-        smoothing_factor: how sharply the cap sets in.
-        param_dtype: the storage type.
-        class_axis: the mesh axis, or axes, that split the classes; None replicates them.
-    """
+    """A head whose link is asinh, after a smooth clamp of its argument that `clamping_factor` sets."""
 
     def __init__(
         self,
@@ -54,28 +42,39 @@ class ClampedHead(HyperbolicHead):
         class_axis: Axes = MODEL,
     ) -> None:
         require_positive(clamping_factor=clamping_factor, smoothing_factor=smoothing_factor)
-        self.clamping_factor, self.smoothing_factor = clamping_factor, smoothing_factor
+        self.clamping_factor = clamping_factor
+        self.smoothing_factor = smoothing_factor
         self.link = Asinh(clamping_factor, smoothing_factor)
-        shared = Shared(rngs=rngs, input_space=input_space, param_dtype=param_dtype, class_axis=class_axis)
-        super().__init__(manifold_module, in_dim, out_dim, **shared)
+        super().__init__(
+            manifold_module,
+            in_dim,
+            out_dim,
+            rngs=rngs,
+            input_space=input_space,
+            param_dtype=param_dtype,
+            class_axis=class_axis,
+        )
 
 
 class HyperplaneHead(ClampedHead):
-    """logit = |z| · signed distance to the hyperplane orthogonal to z at expmap_0(r ẑ), both in the metric.
+    """A head whose class is the hyperplane through expmap_0(r ẑ), orthogonal to z.
 
-    z is a row of `kernel` (classes, dim) and r the entry of `bias` (classes, 1).
+    z is a row of `kernel` (classes, dim) and r the entry of `bias` (classes, 1). The logit is the signed
+    distance to the hyperplane times the length of z, both in the manifold's metric.
     """
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
-        kernel, bias = self._draws()
+        kernel, bias = self._initializers()
         self.kernel = self.class_param("kernel", kernel, (self.dim,), rngs, dtype)
         self.bias = self.class_param("bias", bias, (1,), rngs, dtype)
 
-    def _draws(self) -> tuple[Draw, Draw]:
+    def _initializers(self) -> tuple[Draw, Draw]:
+        """The initial distributions of `kernel` and of `bias`."""
         return Draw("normal", (2 * self.dim * self.num_classes) ** -0.5), Draw("normal", 0.01)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        z, s = rows["kernel"], jnp.sqrt(c)
+        z = rows["kernel"]
+        s = jnp.sqrt(c)
         length = norm(z)[:, 0]
         time, stretch = unit.hyperplane(self.model.origin_stretch * s * rows["bias"][:, 0])
         scale = self.model.origin_stretch / s * length
@@ -83,23 +82,121 @@ class HyperplaneHead(ClampedHead):
 
 
 class HypRegressionPoincarePP(HyperplaneHead):
-    """The HNN++ head on the Poincaré ball (Shimizu et al. 2020). `ClampedHead` has the arguments."""
+    """The HNN++ head on the Poincaré ball (Shimizu et al. 2020).
+
+    A class is a hyperplane, set by its row z of `kernel` and its `bias` r. The logit is 2|z| times the signed
+    distance to it. With ẑ = z/|z|, λ = 2 / (1 − c|x|²) and t = 2√c r,
+
+        logit = 2|z|/√c · asinh(cosh t · √c λ x · ẑ − sinh t · (λ − 1))
+
+    Args:
+        manifold_module: A `Poincare`. Its `dtype` is the compute type.
+        in_dim: The width of the input.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        input_space: "manifold" to take points, or "tangent" to take tangent vectors at the origin.
+        clamping_factor: Smoothly caps asinh's argument at this times ln(2/ε), for the compute type's epsilon
+            ε, as hyperbolix did up to 1.0.0. No gradient passes beyond the cap. None turns it off, as in
+            hyperbolix 1.4.0.
+        smoothing_factor: How sharply the cap sets in.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The normals, (out_dim, in_dim).
+        bias: Each hyperplane's shift along its normal, (out_dim, 1).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from hypdist.heads import HypRegressionPoincarePP
+        >>> from hypdist.manifolds import Poincare
+        >>> head = HypRegressionPoincarePP(Poincare(), 4, 10, rngs=nnx.Rngs(0), clamping_factor=None)
+        >>> head(jnp.full((2, 4), 0.1), c=1.0).shape
+        (2, 10)
+    """
 
     model = Poincare
 
 
 class HypRegressionHyperboloid(HyperplaneHead):
-    """The Lorentz head on the hyperboloid (Bdeir et al. 2023). `ClampedHead` has the arguments."""
+    """The Lorentz logistic regression head on the hyperboloid (Bdeir et al. 2023).
+
+    A class is a hyperplane, set by its row z of `kernel` and its `bias` r. The logit is |z| times the signed
+    distance to it. With x = (x₀, x_s), ẑ = z/|z| and t = √c r,
+
+        logit = |z|/√c · asinh(√c (cosh t · x_s · ẑ − sinh t · x₀))
+
+    Args:
+        manifold_module: A `Hyperboloid`. Its `dtype` is the compute type.
+        in_dim: The width of the input, including its time coordinate.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        input_space: "manifold" to take points, or "tangent" to take tangent vectors at the origin, whose
+            time coordinate is ignored.
+        clamping_factor: Smoothly caps asinh's argument at this times ln(2/ε), for the compute type's epsilon
+            ε, as hyperbolix did up to 1.0.0. No gradient passes beyond the cap. None turns it off, as in
+            hyperbolix 1.4.0.
+        smoothing_factor: How sharply the cap sets in.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The normals, (out_dim, in_dim − 1).
+        bias: Each hyperplane's shift along its normal, (out_dim, 1).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from hypdist.heads import HypRegressionHyperboloid, lift
+        >>> from hypdist.manifolds import Hyperboloid
+        >>> head = HypRegressionHyperboloid(Hyperboloid(), 5, 10, rngs=nnx.Rngs(0))
+        >>> x = lift(head, jnp.ones((2, 4)))
+        >>> x.shape, head(x).shape
+        ((2, 5), (2, 10))
+    """
 
     model = Hyperboloid
 
 
 class HypRegressionPV(HyperplaneHead):
-    """The proper velocity head (Chen et al. 2026). `ClampedHead` has the arguments."""
+    """The logistic regression head in proper velocity coordinates (Chen et al. 2026).
+
+    A class is a hyperplane, set by its row z of `kernel` and its `bias` r. The logit is |z| times the signed
+    distance to it. With ẑ = z/|z| and t = √c r,
+
+        logit = |z|/√c · asinh(cosh t · √c x · ẑ − sinh t · √(1 + c|x|²))
+
+    Args:
+        manifold_module: A `ProperVelocity`. Its `dtype` is the compute type.
+        in_dim: The width of the input. Every vector of this width is a point.
+        out_dim: The number of classes, over all devices.
+        rngs: The random streams that initialise the parameters.
+        input_space: "manifold" to take points, or "tangent" to take tangent vectors at the origin.
+        clamping_factor: Smoothly caps asinh's argument at this times ln(2/ε), for the compute type's epsilon
+            ε, as hyperbolix did up to 1.0.0. No gradient passes beyond the cap. None turns it off, as in
+            hyperbolix 1.4.0.
+        smoothing_factor: How sharply the cap sets in.
+        param_dtype: The type that the parameters are stored in.
+        class_axis: The mesh axis, or axes, that split the classes. None replicates them.
+
+    Attributes:
+        kernel: The normals, (out_dim, in_dim).
+        bias: Each hyperplane's shift along its normal, (out_dim, 1).
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from hypdist.heads import HypRegressionPV
+        >>> from hypdist.manifolds import ProperVelocity
+        >>> head = HypRegressionPV(ProperVelocity(), 4, 10, rngs=nnx.Rngs(0))
+        >>> head(jnp.ones((2, 4)), c=1.0).shape
+        (2, 10)
+    """
 
     model = ProperVelocity
 
-    def _draws(self) -> tuple[Draw, Draw]:
+    def _initializers(self) -> tuple[Draw, Draw]:
         return Draw("normal", 0.01), Draw("uniform", 0.001)
 
 

@@ -22,7 +22,7 @@ HeadLike = Head | Embedding | nnx.Variable | ArrayLike
 
 
 class MatrixHead(EuclideanHead):
-    """logit = x · z, for a row z of the matrix, which its gradient reaches."""
+    """Wraps a matrix as a head: logit = x · z for each row z. Gradients flow through to the matrix."""
 
     class_dims: ClassVar[dict[str, int]] = {"kernel": 0}
 
@@ -36,7 +36,7 @@ class MatrixHead(EuclideanHead):
 
 
 def as_head(head: HeadLike) -> Head:
-    """A matrix's rows stay split as they are. Auto axes do not show that, so there `model` splits them."""
+    """Returns a head as it is, and wraps a matrix, an nnx parameter or an `Embedding` as one."""
     if isinstance(head, Head):
         return head
     if isinstance(head, Embedding):
@@ -46,7 +46,18 @@ def as_head(head: HeadLike) -> Head:
         found = getattr(matrix, "shape", type(matrix).__name__)
         raise UsageError(f"head must be a hypdist head, or a matrix (classes, dim), not {found}")
     matrix = jnp.asarray(matrix)
-    noted = isinstance(head, nnx.Variable) and head.get_metadata().get("out_sharding")
-    automatic = MODEL if MODEL in mesh_of(matrix).auto_axes else None
-    noted = noted and noted[0] in mesh_of(matrix).auto_axes and noted[0]
-    return MatrixHead(matrix, len(matrix), spec_of(matrix)[0] or noted or automatic)
+    annotation = head.get_metadata().get("out_sharding") if isinstance(head, nnx.Variable) else None
+    return MatrixHead(matrix, len(matrix), _row_axes(matrix, annotation))
+
+
+def _row_axes(matrix: Array, annotation: tuple[Axes, ...] | None) -> Axes:
+    """The mesh axes that split a matrix's rows.
+
+    An array shows only its Explicit axes. For Auto axes, go by the parameter's annotation, or assume `model`.
+    """
+    if explicit := spec_of(matrix)[0]:
+        return explicit
+    auto_axes = mesh_of(matrix).auto_axes
+    if annotation and annotation[0] in auto_axes:
+        return annotation[0]
+    return MODEL if MODEL in auto_axes else None

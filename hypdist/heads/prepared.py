@@ -1,4 +1,4 @@
-"""A head whose classes' terms are computed already, for one that is asked many times and does not change."""
+"""Precomputing a head's W, scale and offset, for serving many queries with fixed weights."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from hypdist.manifolds.unit import Points
 
 
 def all_planes(head: Head, c: ArrayLike) -> Planes:
+    """Computes W, scale and offset for every row of the head's table, padding included, in float32."""
     table = head.table()
     rows = {name: jnp.moveaxis(table[name], dim, 0) for name, dim in head.class_dims.items()}
     return planes_in(head, rows, jnp.asarray(c, jnp.float32))
 
 
 class PreparedHead(Head):
+    """A head that gives the logits of `source` from stored `planes`, without recomputing them."""
+
     class_dims: ClassVar[dict[str, int]] = dict.fromkeys(Planes._fields, 0)
 
     def __init__(self, source: Head, planes: Planes) -> None:

@@ -14,7 +14,7 @@ from hypdist.errors import UsageError
 from hypdist.manifolds import unit
 from hypdist.manifolds.vectors import MIN_NORM, as_curvature
 
-_SPELLINGS = {
+_HYPERBOLIX_EQUIVALENTS = {
     "proj_batch": "proj, which takes a batch",
     "create_origin": "origin_like(x, c)",
     "sqdist": "dist, squared",
@@ -24,16 +24,34 @@ _SPELLINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Manifold(abc.ABC):
-    """A space of constant curvature −c, computed in `dtype`.
+    """The base class of all manifolds: a space of constant curvature −c.
 
-    Methods act on the last axis and broadcast over the others, so they take one point, a batch or a
-    sharded table, and keep its sharding. x and y are points; u and v are tangent vectors at x, or at
-    the origin in the methods that end in `_0`. Scalar results drop the last axis.
+    Methods act on the last axis and broadcast over the others. So they take one point, a batch or a sharded
+    table, keep its sharding, and work under `jax.vmap`. In their shapes, `width` is the dimension of the
+    space, plus one on the hyperboloid.
+
+    Every method takes c as an argument, so that it can be learned. It is one positive number; any other value
+    raises `ValueError`, unless it is traced.
+
+    Args:
+        dtype: The type that methods compute in and return: float32 or float64.
+        c: Stored for you to pass to the methods, as in hyperbolix. No method reads it.
+
+    Raises:
+        ValueError: If `dtype` is any other type.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from hypdist.manifolds import Euclidean, Poincare
+        >>> x, y = jnp.array([0.5, 0.0]), jnp.array([-0.5, 0.0])
+        >>> for manifold in (Euclidean(), Poincare()):
+        ...     print(f"{manifold.dist(x, y, c=1.0):.3f}")
+        1.000
+        2.197
     """
 
     dtype: DTypeLike = jnp.float32
     c: float = dataclasses.field(default=1.0, kw_only=True)
-    """Only kept, as in hyperbolix, for you to pass to the methods."""
 
     # hyperbolix's choices of a formula for the distance. Ours has one, and ignores `version_idx`.
     VERSION_DEFAULT = VERSION_SMOOTHENED = VERSION_MOBIUS_DIRECT = VERSION_MOBIUS = VERSION_METRIC_TENSOR = 0
@@ -49,86 +67,253 @@ class Manifold(abc.ABC):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> None:
-            remedy = _SPELLINGS.get(
-                name, "hyperbolix's own manifold, which our heads and optimizers take too"
-            )
+            fallback = "hyperbolix's own manifold, which our heads and optimizers take too"
+            remedy = _HYPERBOLIX_EQUIVALENTS.get(name, fallback)
             raise AttributeError(f"hypdist's {type(self).__name__} has no {name}; use {remedy}")
 
     def _cast(self, c: ArrayLike, *arrays: ArrayLike) -> tuple[Array, ...]:
+        """Checks c, and returns it and then the arrays in the compute type."""
         return as_curvature(c, self.dtype), *(jnp.asarray(array, self.dtype) for array in arrays)
 
     @abc.abstractmethod
     def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
-        """x, moved onto the manifold."""
+        """Moves coordinates onto the manifold, as is needed after rounding or a Euclidean step.
+
+        The ball caps the norm just inside its boundary, and the hyperboloid recomputes the time coordinate.
+        In the other spaces every vector is a point already.
+
+        Args:
+            x: Coordinates, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Points of the manifold, (..., width).
+        """
 
     @abc.abstractmethod
     def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
-        """x ⊕ y: y, moved by the translation that takes the origin to x."""
+        """Computes x ⊕ y: y, moved by the translation that takes the origin to x.
+
+        On the ball this is Möbius addition. In hyperbolic space it is not commutative.
+
+        Args:
+            x: Points, (..., width).
+            y: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The points x ⊕ y, (..., width).
+        """
 
     @abc.abstractmethod
     def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
-        """The length of the geodesic from x to y."""
+        """Computes the length of the geodesic from x to y.
+
+        Args:
+            x: Points, (..., width).
+            y: Points, (..., width).
+            c: The curvature is −c.
+            version_idx: Ignored. In hyperbolix it chooses among formulas.
+
+        Returns:
+            The distances, (...).
+        """
 
     @abc.abstractmethod
     def expmap(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """Where the geodesic that leaves x with velocity v is after unit time."""
+        """The exponential map: follows the geodesic that leaves x with velocity v for unit time.
+
+        Args:
+            v: Tangent vectors at x, (..., width).
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The points reached, (..., width), at distance `tangent_norm(v, x, c)` from x.
+        """
 
     @abc.abstractmethod
     def expmap_0(self, v: ArrayLike, c: ArrayLike) -> Array:
-        """`expmap` from the origin."""
+        """The exponential map at the origin, which is the usual way from vectors to points.
+
+        Args:
+            v: Tangent vectors at the origin, (..., width). On the hyperboloid their time entry is ignored.
+            c: The curvature is −c.
+
+        Returns:
+            Points, (..., width), at distance |v| from the origin, or 2|v| on the ball.
+        """
 
     @abc.abstractmethod
     def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """The velocity at x that `expmap` takes to y."""
+        """The logarithmic map, which inverts `expmap`: finds the velocity at x that leads to y.
+
+        Args:
+            y: The points to reach, (..., width).
+            x: The points to start from, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Tangent vectors at x, (..., width), whose `tangent_norm` is `dist(x, y, c)`.
+        """
 
     @abc.abstractmethod
     def logmap_0(self, y: ArrayLike, c: ArrayLike) -> Array:
-        """`logmap` from the origin."""
+        """The logarithmic map at the origin, which inverts `expmap_0`.
+
+        Args:
+            y: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Tangent vectors at the origin, (..., width).
+        """
 
     @abc.abstractmethod
     def ptransp(self, v: ArrayLike, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
-        """v, carried in parallel along the geodesic from x to y."""
+        """Parallel transport: carries v along the geodesic from x to y, keeping lengths and angles.
+
+        Args:
+            v: Tangent vectors at x, (..., width).
+            x: The points to start from, (..., width).
+            y: The points to reach, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Tangent vectors at y, (..., width).
+        """
 
     @abc.abstractmethod
     def tangent_inner(self, u: ArrayLike, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """The metric ⟨u, v⟩ at x."""
+        """Computes the inner product ⟨u, v⟩ in the metric at x.
+
+        Args:
+            u: Tangent vectors at x, (..., width).
+            v: Tangent vectors at x, (..., width).
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The inner products, (...).
+        """
 
     @abc.abstractmethod
     def egrad2rgrad(self, grad: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """The Riemannian gradient at x of a function whose gradient in coordinates is `grad`."""
+        """Converts a Euclidean gradient, as `jax.grad` gives it, to the Riemannian gradient.
+
+        Args:
+            grad: A function's gradient with respect to the coordinates of x, (..., width).
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The tangent vectors g at x, (..., width), with ⟨g, v⟩ = grad · v for every tangent vector v.
+        """
 
     def origin_like(self, x: ArrayLike, c: ArrayLike) -> Array:
-        """The origin, with the shape and sharding of x."""
+        """Makes copies of the origin: zeros, except for the time coordinate 1/√c on the hyperboloid.
+
+        Args:
+            x: An array whose shape and sharding the result takes, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The origin at every position, (..., width).
+        """
         return self.proj(jnp.zeros_like(x), c)
 
     def scalar_mul(self, r: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """r ⊗ x: the point r times as far from the origin. r is one number, or one a point."""
+        """Computes r ⊗ x = expmap_0(r · logmap_0(x)): the point r times as far from the origin.
+
+        Args:
+            r: One factor, or one for each point, (...) or (..., 1).
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The points r ⊗ x, (..., width).
+        """
         c, r, x = self._cast(c, r, x)
-        return self.expmap_0((r if r.ndim == x.ndim else r[..., None]) * self.logmap_0(x, c), c)
+        if r.ndim != x.ndim:
+            r = r[..., None]
+        return self.expmap_0(r * self.logmap_0(x, c), c)
 
     def dist_0(self, x: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
-        """The distance from the origin."""
+        """Computes the distance from the origin to x.
+
+        Args:
+            x: Points, (..., width).
+            c: The curvature is −c.
+            version_idx: Ignored. In hyperbolix it chooses among formulas.
+
+        Returns:
+            The distances, (...).
+        """
         return self.tangent_norm(self.logmap_0(x, c), self.origin_like(x, c), c)
 
     def retraction(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """proj(x + v), which equals `expmap` to first order."""
+        """Computes proj(x + v), a cheaper step that equals `expmap` to first order.
+
+        Args:
+            v: Tangent vectors at x, (..., width).
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The points reached, (..., width).
+        """
         c, v, x = self._cast(c, v, x)
         return self.proj(x + v, c)
 
     def ptransp_0(self, v: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
-        """`ptransp` from the origin."""
+        """Parallel transport from the origin to y.
+
+        Args:
+            v: Tangent vectors at the origin, (..., width).
+            y: The points to reach, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Tangent vectors at y, (..., width).
+        """
         return self.ptransp(v, self.origin_like(y, c), y, c)
 
     def tangent_norm(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """√⟨v, v⟩ at x."""
+        """Computes the length √⟨v, v⟩ in the metric at x.
+
+        Args:
+            v: Tangent vectors at x, (..., width).
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The lengths, (...). They are at least 1e-12, which keeps the gradient finite at v = 0.
+        """
         return jnp.sqrt(jnp.maximum(self.tangent_inner(v, v, x, c), MIN_NORM**2))
 
     def tangent_proj(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
-        """The part of v that is tangent at x."""
+        """Projects v onto the tangent space at x. Only on the hyperboloid does that change it.
+
+        Args:
+            v: Vectors, (..., width).
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Tangent vectors at x, (..., width).
+        """
         return self._cast(c, v)[1]
 
     def is_in_manifold(self, x: ArrayLike, c: ArrayLike) -> Array:
-        """Whether x is a point of the manifold, up to rounding."""
+        """Tests whether x is a point of the manifold, up to rounding.
+
+        Args:
+            x: Coordinates, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Booleans, (...).
+        """
         return jnp.all(jnp.isfinite(self._cast(c, x)[1]), axis=-1)
 
 
@@ -143,10 +328,26 @@ class Hyperbolic(Manifold):
 
     @abc.abstractmethod
     def to_unit(self, x: ArrayLike, c: ArrayLike) -> unit.Points:
-        """x on the unit hyperboloid."""
+        """Maps points to the unit hyperboloid, where the heads compute their logits.
+
+        Args:
+            x: Points, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            The same points, rescaled to curvature −1, with their time and space coordinates apart.
+        """
 
     def tangent_to_unit(self, v: ArrayLike, c: ArrayLike) -> unit.Points:
-        """`expmap_0(v)` on the unit hyperboloid. It skips the ball, which float32 saturates near ρ = 12."""
+        """Computes `to_unit(expmap_0(v))` directly, as float32 saturates the ball near √c · distance = 12.
+
+        Args:
+            v: Tangent vectors at the origin, (..., width).
+            c: The curvature is −c.
+
+        Returns:
+            Points of the unit hyperboloid, as `to_unit` gives them.
+        """
         c, v = self._cast(c, v)
         return unit.from_tangent(self.origin_stretch * jnp.sqrt(c) * v[..., self.time_entries :])
 
@@ -159,9 +360,22 @@ class Hyperbolic(Manifold):
         clamping_factor: float | None = None,
         smoothing_factor: float = 50.0,
     ) -> Array:
-        """Dense logits (..., classes) for normals z (classes, dim) and biases r (classes, 1).
+        """Computes the dense logits of hyperbolic multinomial logistic regression.
 
-        Each is the signed distance from x to the hyperplane, times the length of z in the metric.
+        Each is the signed distance from x to the hyperplane through expmap_0(r z/|z|) that is orthogonal to
+        z, times the length of z in the metric.
+
+        Args:
+            x: Points, (..., width).
+            z: Each class's normal, in spatial coordinates, (classes, dim).
+            r: Each hyperplane's shift along its normal, (classes, 1).
+            c: The curvature is −c.
+            clamping_factor: Smoothly caps sinh(√c · distance) at this times ln(2/ε), for the compute type's
+                epsilon ε. None sets no cap.
+            smoothing_factor: How sharply the cap sets in.
+
+        Returns:
+            The logits, (..., classes).
         """
         c, z, r = self._cast(c, z, r)
         s = jnp.sqrt(c)
@@ -170,6 +384,18 @@ class Hyperbolic(Manifold):
         return self.origin_stretch / s * logits
 
     def _busemann(self, x: ArrayLike, v: ArrayLike, c: ArrayLike) -> Array:
-        """The Busemann function of the ideal point in the unit spatial direction v; 0 at the origin."""
+        """Computes the Busemann function of the point at infinity in the direction v.
+
+        It is the limit of dist(x, γ(t)) − t along the unit-speed ray γ from the origin: 0 at the origin, and
+        falling as x moves toward v.
+
+        Args:
+            x: Points, (..., width).
+            v: Unit vectors, in spatial coordinates, (..., dim).
+            c: The curvature is −c.
+
+        Returns:
+            The function's values, (...).
+        """
         c, v = self._cast(c, v)
         return jnp.log(unit.horosphere_argument(self.to_unit(x, c), v))[..., 0] / jnp.sqrt(c)

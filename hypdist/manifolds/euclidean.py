@@ -11,7 +11,20 @@ from hypdist.manifolds.vectors import dot, norm
 
 
 class Euclidean(Manifold):
-    """ℝᵈ, behind the interface of the hyperbolic models. c is ignored, and may be 0."""
+    """Flat space ℝᵈ, with the methods of the hyperbolic models. They ignore their c, which may be 0.
+
+    `Manifold` documents the methods.
+
+    Args:
+        dtype: The type that methods compute in and return: float32 or float64.
+        c: Stored as in hyperbolix. No method reads it.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from hypdist.manifolds import Euclidean
+        >>> float(Euclidean().dist(jnp.zeros(2), jnp.array([3.0, 4.0]), c=0.0))
+        5.0
+    """
 
     def _cast(self, c: ArrayLike, *arrays: ArrayLike) -> tuple[Array, ...]:
         return super()._cast(1.0, *arrays)

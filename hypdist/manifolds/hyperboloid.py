@@ -13,15 +13,34 @@ from hypdist.manifolds.vectors import dot, norm
 
 
 def with_time(space: Array, c: ArrayLike) -> Array:
-    """The point of the hyperboloid with these spatial coordinates."""
+    """Prepends the time coordinate that puts these spatial coordinates on the hyperboloid."""
     return jnp.concatenate([lorentz_factor(space, c) / jnp.sqrt(c), space], axis=-1)
 
 
 class Hyperboloid(Hyperbolic):
-    """The sheet x₀² − |x_s|² = 1/c, x₀ > 0, time first.
+    """The hyperboloid (Lorentz) model: the points x = (x₀, x_s) with x₀² − |x_s|² = 1/c and x₀ > 0.
 
-    Geodesics are computed from the spatial coordinates, in `ProperVelocity`, and the time entry is
-    rebuilt: results lie on the sheet, or tangent to it, and no Minkowski product cancels.
+    The time coordinate x₀ comes first, so a point of d-dimensional space has d + 1 entries. The distance is
+
+        dist(x, y) = acosh(c (x₀ y₀ − x_s · y_s)) / √c
+
+    That difference cancels far from the origin. So the methods work on the spatial coordinates, as
+    `ProperVelocity` does, and then rebuild the time coordinate: results lie on the sheet, or tangent to it.
+    `Manifold` documents them; this model adds `compute_mlr` and `busemann`.
+
+    Args:
+        dtype: The type that methods compute in and return: float32 or float64.
+        c: Stored for you to pass to the methods, as in hyperbolix. No method reads it.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from hypdist.manifolds import Hyperboloid
+        >>> hyperboloid = Hyperboloid()
+        >>> x = hyperboloid.expmap_0(jnp.array([0.0, 1.0, 0.0]), c=1.0)
+        >>> print(x.round(3))  # (cosh 1, sinh 1, 0)
+        [1.543 1.175 0.   ]
+        >>> print(f"{hyperboloid.dist_0(x, c=1.0):.3f}")
+        1.000
     """
 
     time_entries = 1
@@ -41,6 +60,7 @@ class Hyperboloid(Hyperbolic):
         return with_time(space, c)
 
     def _tangent(self, space: Array, x: ArrayLike, c: ArrayLike) -> Array:
+        """The tangent vector at x that has these spatial coordinates."""
         x = self.proj(x, c)
         return jnp.concatenate([dot(x[..., 1:], space) / x[..., :1], space], axis=-1)
 

@@ -14,12 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from hypdist.errors import UsageError
 from hypdist.manifolds.base import Manifold
 from hypdist.manifolds.euclidean import Euclidean
-from hypdist.manifolds.hyperbolix import as_ours, be_recognised
+from hypdist.manifolds.hyperbolix import from_hyperbolix, register_with_hyperbolix
 from hypdist.manifolds.vectors import as_curvature
 
 Curvature = float | Callable[[], ArrayLike]
 
 _calls: contextvars.ContextVar[list[tuple[LearnableCurvature, Array]]] = contextvars.ContextVar("calls")
+"""While `follow` runs a callable: each `LearnableCurvature` that it called, with the value that it got."""
 
 
 class LearnedTag:
@@ -38,14 +39,37 @@ class LearnedTag:
         return "learned"
 
     def __call__(self) -> NoReturn:
-        """As hyperbolix's optimizers would, for the value."""
+        """Raises a helpful error. hyperbolix's optimizers call a curvature tag to get its value."""
         raise UsageError(
             "only hypdist's optimizers can follow its LearnableCurvature; use hypdist.riemannian_adam"
         )
 
 
 class LearnableCurvature(nnx.Module):
-    """A trained curvature: calling it gives c = exp(raw), which is always positive."""
+    """A curvature that is trained with the model. Calling it gives c = exp(raw), which is always positive.
+
+    Pass the module as `curvature=` to a `ManifoldParam`, or to a head whose parameters are points. The
+    Riemannian optimizers then rescale those points when c changes. Other heads take its value as `c=`.
+
+    Args:
+        init_c: The initial c. The curvature is −c.
+        param_dtype: The type that `raw` is stored in.
+        **hyperbolix: Accepts hyperbolix's `parameterization="log"`, `c_min=None` and `c_max=None`, which
+            describe what this module does anyway.
+
+    Attributes:
+        raw: The parameter ln c, a scalar. The Riemannian optimizers give it no weight decay.
+
+    Raises:
+        ValueError: If `init_c` is not positive.
+        TypeError: For any other keyword, or other values of those three.
+
+    Example:
+        >>> import hypdist
+        >>> curvature = hypdist.LearnableCurvature(0.5)
+        >>> print(f"{curvature():.3f} {curvature.raw[...]:.3f}")
+        0.500 -0.693
+    """
 
     def __init__(
         self, init_c: float = 1.0, *, param_dtype: DTypeLike = jnp.float32, **hyperbolix: object
@@ -58,13 +82,14 @@ class LearnableCurvature(nnx.Module):
         self.raw = nnx.Param(jnp.log(as_curvature(init_c, param_dtype)), learned_tag=LearnedTag())
 
     def __call__(self) -> Array:
+        """Returns c = exp(raw), a scalar array."""
         c = jnp.exp(self.raw[...])
         _calls.get([]).append((self, c))
         return c
 
 
 def follow(curvature: Curvature) -> Curvature:
-    """The `LearnableCurvature` whose value a callable returns; failing that, the callable or the number.
+    """Finds the `LearnableCurvature` whose value a callable returns. Anything else is returned as it is.
 
     A lambda keeps reading the model that it closed over, not the copy that `nnx.jit` traces, so
     calling it there would give a stale constant. The module itself is traced with the model.
@@ -84,7 +109,7 @@ def follow(curvature: Curvature) -> Curvature:
 
 
 def curvature_tag(curvature: Curvature | LearnedTag) -> Curvature | LearnedTag:
-    """A curvature in the static form that a `ManifoldParam` keeps."""
+    """Converts a curvature to the static form that a `ManifoldParam` keeps as metadata."""
     if isinstance(curvature, LearnedTag):
         return curvature
     followed = follow(curvature)
@@ -92,18 +117,31 @@ def curvature_tag(curvature: Curvature | LearnedTag) -> Curvature | LearnedTag:
 
 
 class ManifoldParam(nnx.Param):
-    """A parameter whose last axis holds points of `manifold`; the Riemannian optimizers keep them on it.
+    """An `nnx.Param` whose rows are points of a manifold. The Riemannian optimizers keep them on it.
 
     Args:
-        value: the points, in float32 or wider.
-        manifold: a `Poincare`, `Hyperboloid`, `ProperVelocity` or `Euclidean`.
-        curvature: a number, a `LearnableCurvature`, or a lambda that returns the value of one.
-        **metadata: as for `nnx.Param`, such as `out_sharding=("model", None)`.
+        value: The points, (..., width), in float32 or wider. They are stored as given, without projection.
+        manifold: A `Poincare`, `Hyperboloid`, `ProperVelocity` or `Euclidean`, hypdist's or hyperbolix's.
+        curvature: The manifold's c: a number, a `LearnableCurvature`, or a lambda that returns the value
+            of one.
+        **metadata: As for `nnx.Param`, such as `out_sharding=("model", None)`.
+
+    Raises:
+        ValueError: If `value` is bfloat16 or float16, `manifold` is none of those, or c is not positive.
+
+    Example:
+        >>> import hypdist
+        >>> import jax.numpy as jnp
+        >>> ball = hypdist.manifolds.Poincare()
+        >>> points = hypdist.ManifoldParam(jnp.zeros((10, 2)), manifold=ball, curvature=0.5)
+        >>> points.shape, points.curvature
+        ((10, 2), 0.5)
     """
 
     def __init__(self, value: Array, *, manifold: Manifold, curvature: Curvature, **metadata: Any) -> None:
-        be_recognised(ManifoldParam)
-        if not isinstance(manifold := as_ours(manifold), Manifold):
+        register_with_hyperbolix(ManifoldParam)
+        manifold = from_hyperbolix(manifold)
+        if not isinstance(manifold, Manifold):
             raise UsageError(f"manifold must be a hypdist manifold such as Poincare(), not {manifold!r}")
         if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):
             raise UsageError(f"{value.dtype} cannot keep a point on a manifold; store it in float32")

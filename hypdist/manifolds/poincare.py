@@ -17,21 +17,40 @@ def max_norm(c: Array) -> Array:
 
 
 def margin(squared_norm: Array, c: ArrayLike) -> Array:
-    """1 − c|x|², kept positive against rounding at the boundary."""
+    """Computes 1 − c|x|² from |x|², kept positive against rounding at the boundary."""
     return jnp.maximum(1 - c * squared_norm, jnp.finfo(squared_norm.dtype).eps)
 
 
 def _mobius_add(x: Array, y: Array, c: Array) -> Array:
     # Written in x + y, so that nothing cancels when y is near −x.
-    total, room = x + y, margin(dot(x, x), c)
+    total = x + y
+    margin_x = margin(dot(x, x), c)
     spread = c * dot(total, total)
-    return (room * total + spread * x) / (room * margin(dot(y, y), c) + spread)
+    return (margin_x * total + spread * x) / (margin_x * margin(dot(y, y), c) + spread)
 
 
 class Poincare(Hyperbolic):
-    """The ball |x| < 1/√c with the metric λ² ⟨u, v⟩, where λ = 2 / (1 − c|x|²).
+    """The Poincaré ball: the points |x| < 1/√c, with the metric λ² u · v, where λ = 2 / (1 − c|x|²).
 
-    Points stay within `proj`'s cap, which at c = 1 is the radius ρ = 12.6 in float32 and 27.7 in float64.
+        dist(x, y) = 2/√c · asinh(√c |x − y| / √((1 − c|x|²)(1 − c|y|²)))
+
+    Points are kept just inside the boundary. At c = 1 that limits their distance from the origin to 12.6 in
+    float32 and 27.7 in float64. `Manifold` documents the methods; the ball adds `conformal_factor`,
+    `compute_mlr_pp` and `busemann`.
+
+    Args:
+        dtype: The type that methods compute in and return: float32 or float64.
+        c: Stored for you to pass to the methods, as in hyperbolix. No method reads it.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from hypdist.manifolds import Poincare
+        >>> ball = Poincare()
+        >>> x = ball.expmap_0(jnp.array([1.0, 0.0]), c=1.0)
+        >>> print(x.round(3))  # (tanh 1, 0)
+        [0.762 0.   ]
+        >>> print(f"{ball.dist_0(x, c=1.0):.3f}")  # λ is 2 at the origin.
+        2.000
     """
 
     origin_stretch = 2.0
@@ -40,7 +59,15 @@ class Poincare(Hyperbolic):
     busemann = Hyperbolic._busemann
 
     def conformal_factor(self, x: ArrayLike, c: ArrayLike) -> Array:
-        """λ, keeping a last axis of length 1."""
+        """Computes λ = 2 / (1 − c|x|²), the factor by which the metric stretches lengths at x.
+
+        Args:
+            x: Points, (..., dim).
+            c: The curvature is −c.
+
+        Returns:
+            The factors, (..., 1).
+        """
         c, x = self._cast(c, x)
         return 2 / margin(dot(x, x), c)
 
@@ -76,10 +103,11 @@ class Poincare(Hyperbolic):
         # |−x ⊕ y| saturates for far pairs, so the length comes from `dist`. For a near pair the two
         # floored norms cancel, which keeps the derivative at y = x.
         step = y - x
-        length, room = norm(step), margin(dot(x, x), c)
-        heading = room * step - c * length**2 * x
-        heading_length = length * jnp.sqrt(room * margin(dot(y, y), c) + c * length**2)
-        return room / 2 * self.dist(x, y, c)[..., None] / heading_length * heading
+        length = norm(step)
+        margin_x = margin(dot(x, x), c)
+        heading = margin_x * step - c * length**2 * x
+        heading_length = length * jnp.sqrt(margin_x * margin(dot(y, y), c) + c * length**2)
+        return margin_x / 2 * self.dist(x, y, c)[..., None] / heading_length * heading
 
     def logmap_0(self, y: ArrayLike, c: ArrayLike) -> Array:
         return self.logmap(y, jnp.zeros_like(y), c)
@@ -89,13 +117,14 @@ class Poincare(Hyperbolic):
         # The gyration gyr[y, −x] is the rotation (p + Ω)/(p − Ω), with p = 1 − c x·y and Ω = c x∧y.
         # Written in y − x, it stays a rotation for a short step near the boundary.
         step = y - x
-        xx, xs, ss, xv, sv = dot(x, x), dot(x, step), dot(step, step), dot(x, v), dot(step, v)
-        room_x, room_y = margin(xx, c), margin(dot(y, y), c)
-        p = room_x - c * xs
+        xx, xs, ss = dot(x, x), dot(x, step), dot(step, step)
+        xv, sv = dot(x, v), dot(step, v)
+        margin_x, margin_y = margin(xx, c), margin(dot(y, y), c)
+        p = margin_x - c * xs
         along_x = p * sv + c * (xs * sv - ss * xv)
         along_step = p * xv + c * (xx * sv - xs * xv)
-        turn = 2 * c / (room_x * room_y + c * ss)
-        return room_y / room_x * (v + turn * along_x * x - turn * along_step * step)
+        turn = 2 * c / (margin_x * margin_y + c * ss)
+        return margin_y / margin_x * (v + turn * along_x * x - turn * along_step * step)
 
     def tangent_inner(self, u: ArrayLike, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, u, v = self._cast(c, u, v)

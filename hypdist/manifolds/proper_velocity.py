@@ -12,20 +12,36 @@ from hypdist.manifolds.vectors import MAX_RADIUS, MIN_NORM, dot, norm
 
 
 def lorentz_factor(x: Array, c: ArrayLike) -> Array:
-    """γ = √(1 + c|x|²) = cosh ρ."""
+    """The Lorentz factor γ = √(1 + c|x|²), which is cosh ρ for a point at radius ρ."""
     return jnp.sqrt(1 + c * dot(x, x))
 
 
 def half_chord(x: Array, y: Array, c: Array) -> Array:
     """sinh(D/2) for D = √c · dist(x, y), from a law of cosines in which all terms are positive."""
-    norm_x, norm_y, s = norm(x), norm(y), jnp.sqrt(c)
+    norm_x, norm_y = norm(x), norm(y)
+    s = jnp.sqrt(c)
     radial = jnp.sinh((jnp.arcsinh(s * norm_x) - jnp.arcsinh(s * norm_y)) / 2)
     turn = x / norm_x - y / norm_y
     return jnp.sqrt(jnp.maximum(radial**2 + c * norm_x * norm_y * dot(turn, turn) / 4, MIN_NORM**2))
 
 
 class ProperVelocity(Hyperbolic):
-    """All of ℝᵈ, with the metric ⟨u, v⟩ − c ⟨x, u⟩⟨x, v⟩ / (1 + c|x|²)."""
+    """The proper velocity model: hyperbolic space in the hyperboloid's spatial coordinates.
+
+    Every vector of ℝᵈ is a point, so there is no boundary to round across and no constraint to keep. The
+    metric at x is u · v − c (x · u)(x · v) / (1 + c|x|²), and dist_0(x) = asinh(√c |x|) / √c.
+    `Manifold` documents the methods; this model adds `compute_mlr`.
+
+    Args:
+        dtype: The type that methods compute in and return: float32 or float64.
+        c: Stored for you to pass to the methods, as in hyperbolix. No method reads it.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from hypdist.manifolds import ProperVelocity
+        >>> print(f"{ProperVelocity().dist_0(jnp.array([30.0, 40.0]), c=1.0):.3f}")  # asinh 50
+        4.605
+    """
 
     compute_mlr = Hyperbolic._mlr
 

@@ -22,6 +22,7 @@ class Points(NamedTuple):
 
 
 def from_coordinates(time: Array, space: Array) -> Points:
+    """Makes `Points` from the time (..., 1) and space (..., dim) coordinates of the unit hyperboloid."""
     return Points(time, space, 1 / (time + norm(space)))
 
 
@@ -33,7 +34,10 @@ def from_tangent(v: Array) -> Points:
 
 
 def hyperplane(shift: Array) -> tuple[Array, Array]:
-    """(−sinh t, cosh t). With ẑ, the normal (−sinh t, cosh t · ẑ) of the hyperplane at distance t along ẑ."""
+    """Returns (−sinh t, cosh t) for the shift t, capped at `MAX_RADIUS`.
+
+    The hyperplane at distance t along a unit vector ẑ has the normal (−sinh t, cosh t · ẑ).
+    """
     shift = jnp.clip(shift, -MAX_RADIUS, MAX_RADIUS)
     return -jnp.sinh(shift), jnp.cosh(shift)
 
@@ -43,21 +47,22 @@ def horosphere_argument(points: Points, direction: Array) -> Array:
 
     The difference cancels when a far point lines up with ẑ. There it is e^−ρ + sinh ρ · |u − ẑ|²/2.
     """
-    length, along = norm(points.space), dot(points.space, direction)
+    length = norm(points.space)
+    along = dot(points.space, direction)
     lined_up = along > jnp.maximum(length / 2, 1)
     miss = points.space / jnp.where(lined_up, length, 1) - direction
     return jnp.where(lined_up, points.gap + length * dot(miss, miss) / 2, points.time - along)
 
 
 def clamp_limit(clamping_factor: float, dtype: DTypeLike) -> float:
-    """m = clamping_factor · ln(2/ε)."""
+    """The size at which the clamp sets in: clamping_factor · ln(2/ε), for the type's epsilon ε."""
     return clamping_factor * math.log(2 / float(jnp.finfo(dtype).eps))
 
 
 def hyperplane_logits(
     points: Points, z: Array, shift: Array, clamping_factor: float | None, smoothing_factor: float
 ) -> Array:
-    """|z| · asinh(clamp(X · plane(shift))) for all pairs: the dense form, (..., classes)."""
+    """Computes |z| · asinh(clamp(X · normal)) for every point and hyperplane: (..., classes)."""
     length = norm(z)
     time, stretch = hyperplane(shift.reshape(-1, 1))
     a = jnp.matmul(points.space, (stretch / length * z).T, precision="highest") + points.time * time.T[0]

@@ -22,7 +22,8 @@ MAX_RADIUS = 40.0
 def dot(u: Array, v: Array) -> Array:
     """u · v, keeping a last axis of length 1."""
     products = u * v
-    if (width := products.shape[-1]) in (2, 3):  # XLA fuses additions, where each sum would be a loop apart.
+    width = products.shape[-1]
+    if width in (2, 3):  # XLA fuses plain additions, but would run each reduction as a loop of its own.
         return functools.reduce(jnp.add, jnp.split(products, width, axis=-1))
     return jnp.sum(products, axis=-1, keepdims=True)
 
@@ -43,7 +44,7 @@ def shrinkage(length: Array, limit: ArrayLike) -> Array:
 
 
 def as_curvature(c: ArrayLike, dtype: DTypeLike) -> Array:
-    """c as a scalar array. A value that is known while tracing is checked."""
+    """Converts c to a scalar array. Unless it is traced, it must be positive and finite."""
     if np.shape(c) != ():
         raise UsageError(f"c must be one number, not an array of shape {np.shape(c)}")
     if not isinstance(c, jax.core.Tracer) and not 0 < np.asarray(c) < np.inf:

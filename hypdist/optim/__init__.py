@@ -13,7 +13,7 @@ __all__ = [
     "touched_rows",
 ]
 
-_SPELLINGS = {
+_HYPERBOLIX_EQUIVALENTS = {
     "mark_manifold_param": "ManifoldParam(param[...], manifold=manifold, curvature=curvature)",
     "get_manifold_info": "a ManifoldParam's .manifold and .curvature",
     "has_manifold_params": "bool(nnx.state(model, ManifoldParam))",
@@ -21,6 +21,7 @@ _SPELLINGS = {
 
 
 def __getattr__(name: str) -> None:
-    if name in _SPELLINGS:  # An import statement would hide the message of an AttributeError.
-        raise ImportError(f"hyperbolix's {name} is, in hypdist, {_SPELLINGS[name]}")
+    if name in _HYPERBOLIX_EQUIVALENTS:
+        # An import statement would hide the message of an AttributeError.
+        raise ImportError(f"hyperbolix's {name} is, in hypdist, {_HYPERBOLIX_EQUIVALENTS[name]}")
     raise AttributeError(f"module 'hypdist.optim' has no attribute {name!r}")

@@ -21,7 +21,7 @@ def update_in_blocks(
     moments: Moments,
     entries: int,
 ) -> tuple[Array, Moments]:
-    """`function(x, grad, moments)`, on about `entries` numbers of each array at a time.
+    """Computes `function(x, grad, moments)` on blocks of rows, of about `entries` numbers each.
 
     A step on a manifold has several inner products, and XLA stores the operands of each. For a whole
     table those would be copies of it; for a block they stay in cache. Each block of the update overwrites
@@ -32,20 +32,24 @@ def update_in_blocks(
         return function(x, grad, moments)
 
     def read(arrays: Tree, index: Array | int) -> Tree:
-        # A slice that would pass the end slides back, over rows that are done.
+        # A slice that would pass the end slides back, over rows that are already updated.
         return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, index * rows, rows), arrays)
 
     def visit(index: Array, carry: _Carry) -> _Carry:
         results, block = carry
-        fresh = (jnp.minimum(index * rows, len(x) - rows) + jnp.arange(rows)) >= index * rows
+        start = jnp.minimum(index * rows, len(x) - rows)
+        fresh = (start + jnp.arange(rows)) >= index * rows
 
         def write(whole: Array, old: Array, new: Array) -> Array:
             part = jnp.where(jnp.expand_dims(fresh, range(1, new.ndim)), new, old)
             return lax.dynamic_update_slice_in_dim(whole, part, index * rows, 0)
 
         results = jax.tree.map(write, results, block, function(read(x, index), *block))
-        # Each turn reads the next one's block. If it read its own, XLA would fuse the read of one array
-        # into the write of another, and then copy both whole to keep them apart.
+        # Each iteration reads the next one's block. If it read its own, XLA would fuse the read of one
+        # array into the write of another, and then copy both whole to keep them apart.
         return results, read(results, index + 1)
 
-    return lax.fori_loop(0, -(-len(x) // rows), visit, ((grad, moments), read((grad, moments), 0)))[0]
+    num_blocks = -(-len(x) // rows)
+    first_block = read((grad, moments), 0)
+    results, _ = lax.fori_loop(0, num_blocks, visit, ((grad, moments), first_block))
+    return results

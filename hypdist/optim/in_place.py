@@ -1,4 +1,4 @@
-"""A table's share of an optimizer's step, for code that applies it to a few rows at a time."""
+"""The optimizer's step for one table, for code that applies it to a few rows at a time."""
 
 from __future__ import annotations
 
@@ -11,80 +11,101 @@ from jax import Array
 
 from hypdist.errors import UsageError
 from hypdist.kernels.blocks import Rows
+from hypdist.optim.leaves import Leaf
 from hypdist.optim.step import Scalars, Step
 from hypdist.optim.transform import Riemannian
 from hypdist.sharding.table import ShardedTable
 
 Tables = tuple[Rows, ...]
-"""A table's parameters, their first moments and their second. A moment that is not kept has no entries."""
+"""Three dicts: a table's parameters, first moments and second moments. Moments not kept are left out."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RowUpdate:
+    """The optimizer's current step, as a pytree that can be applied to any rows of one table."""
+
     count: Array
-    rate: Array
+    learning_rate: Array
     steps: tuple[tuple[str, Step, float], ...] = dataclasses.field(metadata={"static": True})
     """Each parameter's name, step and c."""
 
     def __call__(self, tables: Tables, gradient: Rows) -> Tables:
         """The new values of some rows, as the optimizer would give them. Rows come first in every array."""
-        new: Tables = {}, {}, {}
+        params, mus, nus = tables
+        new_params: Rows = {}
+        new_mus: Rows = {}
+        new_nus: Rows = {}
         for name, step, c in self.steps:
-            x, mu, nu = (table.get(name) for table in tables)
-            assert x is not None
-            scalars = Scalars(self.count, self.rate, jnp.asarray(c), jnp.asarray(c))
-            change, moments = step(x, gradient[name], (mu, nu), scalars)
-            for table, value in zip(new, ((x + change).astype(x.dtype), *moments), strict=True):
-                if value is not None:
-                    table[name] = value
-        return new
+            x = params[name]
+            scalars = Scalars(self.count, self.learning_rate, jnp.asarray(c), jnp.asarray(c))
+            change, (mu, nu) = step(x, gradient[name], (mus.get(name), nus.get(name)), scalars)
+            new_params[name] = (x + change).astype(x.dtype)
+            if mu is not None:
+                new_mus[name] = mu
+            if nu is not None:
+                new_nus[name] = nu
+        return new_params, new_mus, new_nus
 
 
 class InPlace:
-    """Make it before `optimizer.update`, and `commit` after.
+    """Takes one table's step out of an optimizer, so that the caller can apply it row by row.
 
-    That update sees a zero gradient for the table. Under `jit` its work on the table is dropped, because
-    `commit` replaces the results.
+    Create it before `optimizer.update`, apply `update` to rows of `tables`, and `commit` the results
+    afterwards. `optimizer.update` sees a zero gradient for the table. Under `jit` its work on the table is
+    dropped, because `commit` replaces the results.
     """
 
     def __init__(self, model: nnx.Module, optimizer: nnx.Optimizer, table: ShardedTable) -> None:
-        method, state = optimizer.tx.update, optimizer.opt_state
+        method = optimizer.tx.update
         if not isinstance(method, Riemannian):
             raise UsageError(
                 "a fused step needs one of hypdist's Riemannian optimizers on its own; with a global-norm "
                 "clip or any other optax transformation, take the gradient and call optimizer.update"
             )
-        trained = list(nnx.to_flat_state(nnx.state(model, optimizer.wrt)))
-        moments = [dict(nnx.to_flat_state(tree)) if tree else {} for tree in (state.mu, state.nu)]
-        leaves = iter(state.leaves)
-        notes = {
-            id(variable): (path, [next(leaves) for _ in jax.tree.leaves(variable)])
-            for path, variable in trained
-        }
+        state = optimizer.opt_state
+        trained = _trained_variables(model, optimizer)
+        all_mus = dict(nnx.to_flat_state(state.mu)) if state.mu else {}
+        all_nus = dict(nnx.to_flat_state(state.nu)) if state.nu else {}
+
         self._variables: tuple[dict[str, nnx.Variable], ...] = {}, {}, {}
+        params, mus, nus = self._variables
         steps = []
         for name, value in table.table().items():
-            if id(parameter := getattr(table, name)) not in notes:
+            parameter = getattr(table, name)
+            if id(parameter) not in trained:
                 raise UsageError(f"{type(table).__name__}.{name} is not among this optimizer's parameters")
-            path, (leaf,) = notes[id(parameter)]
+            path, (leaf,) = trained[id(parameter)]
             if leaf.curvature_leaf is not None:
                 raise UsageError(
                     f"a learned curvature moves every point of {type(table).__name__}.{name} once the whole "
                     "gradient is known; fix the curvature, or take the gradient and call optimizer.update"
                 )
-            steps.append((name, method.step(dataclasses.replace(leaf, row_axis=0), value.ndim), leaf.c))
-            for found, variable in zip(
-                self._variables, (parameter, *(m.get(path) for m in moments)), strict=True
-            ):
-                if variable is not None:
-                    found[name] = variable
-        self.update = RowUpdate(*method.clock(state.step[...]), tuple(steps))
+            rows_first = dataclasses.replace(leaf, row_axis=0)
+            steps.append((name, method.step_for(rows_first, value.ndim), leaf.c))
+            params[name] = parameter
+            if path in all_mus:
+                mus[name] = all_mus[path]
+            if path in all_nus:
+                nus[name] = all_nus[path]
+
+        count, learning_rate = method.schedule(state.step[...])
+        self.update = RowUpdate(count, learning_rate, tuple(steps))
         self.tables: Tables = tuple(
-            {name: one[...] for name, one in kind.items()} for kind in self._variables
+            {name: variable[...] for name, variable in variables.items()} for variables in self._variables
         )
 
     def commit(self, tables: Tables) -> None:
+        """Writes the updated parameters and moments into the model and the optimizer."""
         for variables, values in zip(self._variables, tables, strict=True):
             for name, variable in variables.items():
                 variable.set_value(values[name])
+
+
+def _trained_variables(model: nnx.Module, optimizer: nnx.Optimizer) -> dict[int, tuple[tuple, list[Leaf]]]:
+    """Maps the `id` of each variable that the optimizer trains to its path and its arrays' `Leaf`s."""
+    leaves = iter(optimizer.opt_state.leaves)
+    return {
+        id(variable): (path, [next(leaves) for _ in jax.tree.leaves(variable)])
+        for path, variable in nnx.to_flat_state(nnx.state(model, optimizer.wrt))
+    }

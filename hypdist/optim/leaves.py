@@ -1,9 +1,9 @@
-"""What the optimizer notes about each parameter at `init`. In `update`, nnx gives it only bare arrays."""
+"""What the optimizer records about each parameter at `init`. In `update`, nnx gives it only bare arrays."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 
 from hypdist.errors import UsageError
 from hypdist.manifolds.base import Hyperbolic
-from hypdist.manifolds.hyperbolix import as_ours
+from hypdist.manifolds.hyperbolix import from_hyperbolix
 from hypdist.manifolds.parameters import LearnedTag, curvature_tag
 from hypdist.sharding.layout import Axes
 
@@ -25,8 +25,10 @@ Mask = Any
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Leaf:
+    """The static facts about one parameter array that decide how it is updated."""
+
     spec: tuple[Axes, ...]
-    """Its layout on Auto axes, which a traced array does not show."""
+    """Its sharding on Auto axes, which a traced array does not show."""
     is_curvature: bool = False
     row_axis: int = 0
     manifold: Hyperbolic | None = None
@@ -34,7 +36,9 @@ class Leaf:
     curvature_leaf: int | None = None
     """Where c is learned: the position of its logarithm among the leaves."""
     rate_factor: float = 1.0
+    """A factor on the learning rate, from the parameter's metadata."""
     decays: bool = True
+    """Whether weight decay applies to it."""
 
     def pooled_axes(self, ndim: int, by_row: bool) -> tuple[int, ...]:
         """The axes whose entries share one second moment: a point's, or with `by_row` a row's."""
@@ -44,60 +48,78 @@ class Leaf:
 
 
 def describe(params: optax.Params, mask: Mask = None) -> tuple[Leaf, ...]:
-    """A `Leaf` for each of `jax.tree.leaves(params)`."""
-    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: bool(_notes(node)))
-    entries = [(path, node, value) for path, node in nodes for value in jax.tree.leaves(node)]
-    notes = [_notes(node) for _, node, _ in entries]
-    for index, decays in enumerate(() if mask is None else _flags(mask, params)):
-        notes[index] = notes[index] | {"decays": bool(decays)}
-    tags = [note.get("learned_tag") for note in notes]
+    """Makes a `Leaf` for each of `jax.tree.leaves(params)`."""
+    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: bool(_metadata(node)))
+    entries = [
+        _Entry(path, value, _spec(node, value), _metadata(node))
+        for path, node in nodes
+        for value in jax.tree.leaves(node)
+    ]
+    if mask is not None:
+        for index, decays in enumerate(_mask_flags(mask, params)):
+            entry = entries[index]
+            entries[index] = entry._replace(metadata=entry.metadata | {"decays": bool(decays)})
+    return tuple(_leaf(entry, entries) for entry in entries)
 
-    def leaf(index: int) -> Leaf:
-        path, node, value = entries[index]
-        spec = _spec(node, value)
-        own = {name: notes[index][name] for name in ("rate_factor", "decays") if name in notes[index]}
-        if not isinstance(manifold := as_ours(notes[index].get("manifold")), Hyperbolic):
-            return Leaf(
-                spec,
-                is_curvature=isinstance(tags[index], LearnedTag),
-                row_axis=notes[index].get("row_axis", 0),
-                **own,
-            )
-        manifold = dataclasses.replace(manifold, dtype=jnp.promote_types(manifold.dtype, value.dtype))
-        tag, name = (
-            curvature_tag(notes[index]["curvature"]),
-            jax.tree_util.keystr(path, simple=True, separator="."),
+
+class _Entry(NamedTuple):
+    """One array among the parameters, with the metadata of the variable that holds it."""
+
+    path: jax.tree_util.KeyPath
+    value: Array
+    spec: tuple[Axes, ...]
+    metadata: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return jax.tree_util.keystr(self.path, simple=True, separator=".")
+
+
+def _leaf(entry: _Entry, entries: list[_Entry]) -> Leaf:
+    metadata = entry.metadata
+    leaf = Leaf(entry.spec, rate_factor=metadata.get("rate_factor", 1.0), decays=metadata.get("decays", True))
+    manifold = from_hyperbolix(metadata.get("manifold"))
+    if not isinstance(manifold, Hyperbolic):
+        is_curvature = isinstance(metadata.get("learned_tag"), LearnedTag)
+        return dataclasses.replace(leaf, is_curvature=is_curvature, row_axis=metadata.get("row_axis", 0))
+
+    manifold = dataclasses.replace(manifold, dtype=jnp.promote_types(manifold.dtype, entry.value.dtype))
+    tag = curvature_tag(metadata["curvature"])
+    if isinstance(tag, LearnedTag):
+        position = _curvature_position(tag, entry, entries)
+        return dataclasses.replace(leaf, manifold=manifold, curvature_leaf=position)
+    if callable(tag):
+        raise UsageError(
+            f"cannot follow the curvature callable of {entry.name}, which would go stale under jit; pass a "
+            "number, a hypdist.LearnableCurvature, or a lambda that returns the value of one unchanged"
         )
-        if callable(tag) and not isinstance(tag, LearnedTag):
-            raise UsageError(
-                f"cannot follow the curvature callable of {name}, which would go stale under jit; pass a "
-                "number, a hypdist.LearnableCurvature, or a lambda that returns the value of one unchanged"
-            )
-        if isinstance(tag, float):
-            return Leaf(spec, manifold=manifold, c=tag, **own)
-        owners = [other for other, found in enumerate(tags) if found is tag]
-        if not owners:
-            raise UsageError(
-                f"the LearnableCurvature of {name} is not among this optimizer's parameters; train both "
-                "with the same Riemannian optimizer, or pass a number as the curvature"
-            )
-        # Clones of one model share their tag, and each goes with the curvature nearest to it in the tree.
-        nearest = max(owners, key=lambda other: _shared_length(path, entries[other][0]))
-        return Leaf(spec, manifold=manifold, curvature_leaf=nearest, **own)
-
-    return tuple(map(leaf, range(len(entries))))
+    return dataclasses.replace(leaf, manifold=manifold, c=tag)
 
 
-def _notes(node: object) -> dict[str, Any]:
+def _curvature_position(tag: LearnedTag, points: _Entry, entries: list[_Entry]) -> int:
+    """The position among `entries` of the learned curvature that these points follow."""
+    owners = [index for index, entry in enumerate(entries) if entry.metadata.get("learned_tag") is tag]
+    if not owners:
+        raise UsageError(
+            f"the LearnableCurvature of {points.name} is not among this optimizer's parameters; train both "
+            "with the same Riemannian optimizer, or pass a number as the curvature"
+        )
+    # Clones of one model share their tag, and each goes with the curvature nearest to it in the tree.
+    return max(owners, key=lambda index: _common_prefix_length(points.path, entries[index].path))
+
+
+def _metadata(node: object) -> dict[str, Any]:
     """The metadata of an nnx variable, or of the box that Linen keeps one in."""
     if isinstance(node, nnx.Variable):
         return node.get_metadata()
     return dict(node.metadata) if hasattr(node, "to_nnx_variable") else {}  # type: ignore[attr-defined]
 
 
-def _flags(mask: Mask, params: optax.Params) -> list[bool]:
-    # An Equinox module of booleans can be called too.
-    tree = mask(params) if callable(mask) and jax.tree.leaves(mask) == [mask] else mask
+def _mask_flags(mask: Mask, params: optax.Params) -> list[bool]:
+    """Expands a weight decay mask to one flag for each leaf of `params`."""
+    # An Equinox module of booleans is callable too, but unlike a function it is not a leaf.
+    is_function = callable(mask) and jax.tree.leaves(mask) == [mask]
+    tree = mask(params) if is_function else mask
     try:
         return jax.tree.leaves(jax.tree.broadcast(tree, params))
     except ValueError as error:
@@ -107,11 +129,12 @@ def _flags(mask: Mask, params: optax.Params) -> list[bool]:
 
 
 def _spec(node: object, value: Array) -> tuple[Axes, ...]:
+    """A parameter's sharding: from its annotation, or else from the array. Empty if neither has one."""
     if isinstance(node, nnx.Variable) and node.get_metadata().get("out_sharding"):
         return tuple(nnx.get_partition_spec(node).get_value())
     sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
     return tuple(sharding.spec) if isinstance(sharding, NamedSharding) and any(sharding.spec) else ()
 
 
-def _shared_length(left: jax.tree_util.KeyPath, right: jax.tree_util.KeyPath) -> int:
+def _common_prefix_length(left: jax.tree_util.KeyPath, right: jax.tree_util.KeyPath) -> int:
     return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), len(left))

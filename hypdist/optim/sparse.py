@@ -25,40 +25,71 @@ from hypdist.sharding.table import ShardedTable
 def touched_rows(
     model: nnx.Module, optimizer: nnx.Optimizer, ids: Mapping[ShardedTable, ArrayLike]
 ) -> Iterator[None]:
-    """Inside the block, each of these heads and `Embedding`s holds only the rows with its `ids`.
+    """A context in which an optimizer step reads and writes only some rows of large tables.
 
-    So does its optimizer state. Take the gradient and call `optimizer.update` inside; on leaving, the rows
-    are written back. Under `jit`, with the model and the optimizer donated, nothing the size of a table is
-    made or sent. The other rows and their moments stay bit for bit as they were, weight decay or not.
+    Inside the block, each named table and its optimizer state hold only those rows. Take the gradient and
+    call `optimizer.update` there; on leaving, the rows are written back. Under `jit`, with the model and the
+    optimizer donated, nothing the size of a table is made or sent.
 
-    Ids may have any shape, and may repeat; −1 is none. Using a row that is not among them gives NaN.
+    The other rows and their moments stay bit for bit as they were, even with weight decay. Reading one of
+    them inside the block gives NaN.
+
+    Args:
+        model: An nnx module that is or holds the tables.
+        optimizer: The model's optimizer. It must use one of hypdist's Riemannian optimizers, alone or chained
+            with transformations that keep no state for each parameter, such as clipping.
+        ids: Maps each head or `Embedding` to the ids of the rows that the step uses. They may have any shape
+            and may repeat; −1 is padding.
+
+    Returns:
+        A context manager, which yields nothing.
+
+    Raises:
+        ValueError: If the optimizer is of another kind, a table is not part of the model, or a table's points
+            follow a learned curvature.
+
+    Example:
+        >>> import hypdist
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> table = hypdist.Embedding(5, 2, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(table, hypdist.riemannian_adam(0.1), wrt=nnx.Param)
+        >>> before, ids = table.get_weights()["embedding"], jnp.array([3, 1])
+        >>> with hypdist.touched_rows(table, optimizer, {table: ids}):
+        ...     grads = nnx.grad(lambda table: table(ids).sum())(table)
+        ...     _ = optimizer.update(table, grads)
+        >>> (table.get_weights()["embedding"] != before).any(axis=1).tolist()
+        [False, True, False, True, False]
     """
     arrays = {table: _row_arrays(model, optimizer, table) for table in ids}
-    wholes = []
+    full_arrays = []
     for table, wanted in ids.items():
-        layout, wanted = table.layout(), jnp.asarray(wanted)
+        layout = table.layout()
+        wanted = jnp.asarray(wanted)
         size = min(wanted.size, table.num_classes)
         table.touched = layout.run(functools.partial(_distinct, table.num_classes, size), wanted, out_spec=())
         for variable, dim in arrays[table]:
-            wholes.append((table, variable, dim, variable.get_value()))
-            variable.set_value(_move(take_rows, layout, dim, variable.get_value(), table.touched))
+            full = variable.get_value()
+            full_arrays.append((table, variable, dim, full))
+            variable.set_value(_move(take_rows, layout, dim, full, table.touched))
     try:
         yield
     finally:
-        for table, variable, dim, whole in wholes:
-            variable.set_value(
-                _move(put_rows, table.layout(), dim, whole, table.touched, variable.get_value())
-            )
+        for table, variable, dim, full in full_arrays:
+            rows = variable.get_value()
+            variable.set_value(_move(put_rows, table.layout(), dim, full, table.touched, rows))
         for table in ids:
             table.touched = None
 
 
 def _distinct(rows: int, size: int, ids: Array) -> Array:
+    """The sorted, distinct ids that are in range for a table of `rows` rows, padded to `size`."""
     return distinct(jnp.where(ids < rows, ids, -1), size)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _move(function: Callable[..., Array], layout: Layout, dim: int, table: Array, *rest: Array) -> Array:
+    """Runs `take_rows` or `put_rows` on a table, and shards the result by row."""
     return layout.run(
         lambda table, *rest: function(layout, table, dim, *rest),
         table,
@@ -73,7 +104,7 @@ def _row_arrays(
     """The table's parameters and their moments, each with its row axis."""
     if not isinstance(table, ShardedTable):
         raise UsageError(f"touched_rows narrows hypdist's heads and Embeddings, not {type(table).__name__}")
-    table.table()  # Refuses one that is narrowed already.
+    table.table()  # Raises if an enclosing touched_rows has narrowed it already.
     paths = {id(variable): path for path, variable in nnx.to_flat_state(nnx.state(model))}
     moments = dict(nnx.to_flat_state(_riemannian_moments(optimizer)))
     arrays = []
@@ -93,6 +124,7 @@ def _row_arrays(
 
 
 def _riemannian_moments(optimizer: nnx.Optimizer) -> nnx.State:
+    """Finds the moments `mu` and `nu` in the optimizer's state, which must have no other arrays."""
     parts = jax.tree.leaves(
         optimizer.opt_state,
         is_leaf=lambda node: isinstance(node, RiemannianState | optax.MultiStepsState),

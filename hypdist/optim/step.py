@@ -22,11 +22,13 @@ Moments = tuple[Any, Any]
 
 
 class Rule(abc.ABC):
+    """How an optimizer turns a gradient and its moments into a direction."""
+
     by_row: ClassVar[bool] = False
     """Whether a plain leaf's second moment is one number a row, as a point's always is."""
 
     @abc.abstractmethod
-    def kept(self) -> tuple[bool, bool]:
+    def keeps_moments(self) -> tuple[bool, bool]:
         """Whether it keeps a first moment, and a second."""
 
     @abc.abstractmethod
@@ -35,10 +37,14 @@ class Rule(abc.ABC):
 
 
 class Scalars(NamedTuple):
+    """The traced numbers that one step depends on."""
+
     step: Array
-    rate: Array
+    """The step's number, from 1."""
+    learning_rate: Array
     c: Array
     next_c: Array
+    """c after the step. It differs from `c` only where the curvature is learned."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,39 +54,47 @@ class Step:
     rule: Rule
     manifold: Hyperbolic | None
     pooled: tuple[int, ...]
+    """The axes whose entries share one second moment."""
     weight_decay: float
     use_expmap: bool
-    stochastic: bool = False
+    stochastic_rounding: bool = False
     rate_factor: float = 1.0
 
     def __call__(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
+        """Returns the update to add to x, and the new moments."""
         if self.rate_factor != 1:
-            scalars = scalars._replace(rate=self.rate_factor * scalars.rate)
-
-        def step(x: Array, grad: Array, moments: Moments) -> tuple[Array, Moments]:
-            if self.manifold is None:
-                update, new = self._flat(x, grad, moments, scalars)
-            else:
-                curved = functools.partial(self._curved, self.manifold, scalars=scalars)
-                if isinstance(self.manifold, Poincare) and x.shape[-1] > 3:
-                    curved = functools.partial(in_their_span, curved, self.manifold.dtype)
-                update, new = curved(x, grad, moments)
-            if self.stochastic and x.dtype == jnp.bfloat16:
-                # The update stays wide, so that adding it gives just the value that was drawn.
-                update = rounded(x + update, x, scalars.step, 0).astype(update.dtype) - x
-            else:
-                update = update.astype(grad.dtype)
-            mu, nu = (
-                None if old is None else rounded(value, old, scalars.step, stream)
-                for stream, (value, old) in enumerate(zip(new, moments, strict=True), 1)
-            )
-            return update, (mu, nu)
-
+            scalars = scalars._replace(learning_rate=self.rate_factor * scalars.learning_rate)
+        step = functools.partial(self._rows, scalars=scalars)
         if self.manifold is None:  # XLA fuses this into single passes over the table.
             return step(x, grad, moments)
-        return update_in_blocks(step, x, grad, moments, 2**18 if jax.default_backend() == "cpu" else 2**23)
+        block_entries = 2**18 if jax.default_backend() == "cpu" else 2**23
+        return update_in_blocks(step, x, grad, moments, block_entries)
+
+    def _rows(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
+        """Steps some rows, and rounds the results to the types that they are stored in."""
+        if self.manifold is None:
+            update, new_moments = self._flat(x, grad, moments, scalars)
+        else:
+            curved = functools.partial(self._curved, self.manifold, scalars=scalars)
+            if isinstance(self.manifold, Poincare) and x.shape[-1] > 3:
+                curved = functools.partial(in_their_span, curved, self.manifold.dtype)
+            update, new_moments = curved(x, grad, moments)
+
+        if self.stochastic_rounding and x.dtype == jnp.bfloat16:
+            # The update stays wide, so that adding it gives just the value that was drawn.
+            update = rounded(x + update, x, scalars.step, stream=0).astype(update.dtype) - x
+        else:
+            update = update.astype(grad.dtype)
+        mu, nu = moments
+        new_mu, new_nu = new_moments
+        if mu is not None:
+            mu = rounded(new_mu, mu, scalars.step, stream=1)
+        if nu is not None:
+            nu = rounded(new_nu, nu, scalars.step, stream=2)
+        return update, (mu, nu)
 
     def _flat(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
+        """The step of an ordinary parameter, computed in float32 at least."""
         grad = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))
         square = jnp.mean(grad * grad, self.pooled, keepdims=True) if self.pooled else grad * grad
         moments = jax.tree.map(
@@ -89,19 +103,23 @@ class Step:
         direction, moments = self.rule.direction(grad, square, moments, scalars.step)
         if self.weight_decay:
             direction += self.weight_decay * x.astype(grad.dtype)
-        return -scalars.rate.astype(grad.dtype) * direction, moments
+        return -scalars.learning_rate.astype(grad.dtype) * direction, moments
 
     def _curved(
         self, manifold: Hyperbolic, stored: Array, grad: Array, moments: Moments, scalars: Scalars
     ) -> tuple[Array, Moments]:
-        rate, c, next_c = (value.astype(manifold.dtype) for value in scalars[1:])
+        """The step of points on a manifold, rescaled from the curvature c to `next_c`."""
+        learning_rate = scalars.learning_rate.astype(manifold.dtype)
+        c = scalars.c.astype(manifold.dtype)
+        next_c = scalars.next_c.astype(manifold.dtype)
         x = manifold.proj(stored, c)
         grad = manifold.egrad2rgrad(grad, x, c)
         square = manifold.tangent_inner(grad, grad, x, c)[..., None]
         direction, (mu, nu) = self.rule.direction(grad, square, moments, scalars.step)
         if self.weight_decay:
             direction -= self.weight_decay * manifold.logmap(manifold.origin_like(x, c), x, c)
-        moved = (manifold.expmap if self.use_expmap else manifold.retraction)(-rate * direction, x, c)
+        move = manifold.expmap if self.use_expmap else manifold.retraction
+        moved = move(-learning_rate * direction, x, c)
         rescale = jnp.sqrt(c / next_c)
         if mu is not None:
             mu = rescale * manifold.ptransp(mu, x, moved, c)

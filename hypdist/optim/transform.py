@@ -20,6 +20,8 @@ from hypdist.sharding.layout import Layout, Tree, axis_names, mesh_of, spec_of
 
 
 class RiemannianState(NamedTuple):
+    """The step count, the first and second moments (None where not kept), and each leaf's description."""
+
     step: Array
     mu: optax.Updates | None
     nu: optax.Updates | None
@@ -34,6 +36,7 @@ def riemannian(
     stochastic_rounding: bool,
     mask: Mask,
 ) -> optax.GradientTransformation:
+    """Makes the optax transformation that steps in the directions that `rule` gives."""
     if weight_decay < 0:
         raise UsageError(f"weight_decay must not be negative, not {weight_decay}")
     method = Riemannian(rule, learning_rate, weight_decay, use_expmap, stochastic_rounding, mask)
@@ -42,19 +45,19 @@ def riemannian(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Riemannian:
-    """A transformation's `update`. It is an object so that steps made in place can find its settings."""
+    """The transformation's `update` function. It is an object so that `InPlace` can read its settings."""
 
     rule: Rule
     learning_rate: optax.ScalarOrSchedule
     weight_decay: float
     use_expmap: bool
-    stochastic: bool
+    stochastic_rounding: bool
     mask: Mask
 
     def init(self, params: optax.Params) -> RiemannianState:
         leaves = describe(params, self.mask)
         values = jax.tree.leaves(params)
-        keeps_mu, keeps_nu = self.rule.kept()
+        keeps_mu, keeps_nu = self.rule.keeps_moments()
         squares = (
             self._zeros(x, leaf.pooled_axes(jnp.ndim(x), self.rule.by_row))
             for leaf, x in zip(leaves, values, strict=True)
@@ -64,17 +67,21 @@ class Riemannian:
         return RiemannianState(jnp.zeros((), jnp.int32), mu, nu, leaves)
 
     def _zeros(self, x: Array, pooled: tuple[int, ...] = ()) -> Array:
+        """The initial moment of x, with length 1 along the `pooled` axes."""
         # Rounded to the nearest bfloat16, an average with a decay of 0.999 would never move.
-        narrow = self.stochastic and not pooled and jnp.result_type(x) == jnp.bfloat16
+        narrow = self.stochastic_rounding and not pooled and jnp.result_type(x) == jnp.bfloat16
         dtype = jnp.bfloat16 if narrow else jnp.promote_types(jnp.result_type(x), jnp.float32)
         return jnp.zeros_like(jnp.max(x, pooled, keepdims=True) if pooled else x, dtype)
 
-    def clock(self, steps_taken: Array) -> tuple[Array, Array]:
-        """The number of the next step, from 1, and its rate."""
-        rate = self.learning_rate(steps_taken) if callable(self.learning_rate) else self.learning_rate
-        return optax.safe_increment(steps_taken), jnp.asarray(rate)
+    def schedule(self, steps_taken: Array) -> tuple[Array, Array]:
+        """The number of the next step, from 1, and its learning rate."""
+        learning_rate = self.learning_rate
+        if callable(learning_rate):
+            learning_rate = learning_rate(steps_taken)
+        return optax.safe_increment(steps_taken), jnp.asarray(learning_rate)
 
-    def step(self, leaf: Leaf, ndim: int) -> Step:
+    def step_for(self, leaf: Leaf, ndim: int) -> Step:
+        """The `Step` that updates this leaf, an array with `ndim` axes."""
         decay = self.weight_decay if leaf.decays and not leaf.is_curvature else 0.0
         return Step(
             self.rule,
@@ -82,51 +89,60 @@ class Riemannian:
             leaf.pooled_axes(ndim, self.rule.by_row),
             decay,
             self.use_expmap,
-            self.stochastic,
+            self.stochastic_rounding,
             leaf.rate_factor,
         )
 
     def __call__(
         self, grads: optax.Updates, state: RiemannianState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, RiemannianState]:
-        leaves, (count, rate) = state.leaves, self.clock(state.step)
+        leaves = state.leaves
+        count, learning_rate = self.schedule(state.step)
         if params is None and (self.weight_decay or any(leaf.manifold for leaf in leaves)):
             raise UsageError("a Riemannian step needs the parameters: call update(grads, state, params)")
-        xs = jax.tree.leaves(grads if params is None else params)
-        gs = _with_points_following_curvature(leaves, xs, jax.tree.leaves(grads))
-        mus, nus = (jax.tree.leaves(tree) or [None] * len(leaves) for tree in (state.mu, state.nu))
+        values = jax.tree.leaves(grads if params is None else params)
+        gradients = _with_points_following_curvature(leaves, values, jax.tree.leaves(grads))
+        mus = jax.tree.leaves(state.mu) or [None] * len(leaves)
+        nus = jax.tree.leaves(state.nu) or [None] * len(leaves)
         updates: list[Any] = [None] * len(leaves)
 
         # Curvatures first, as their points need the new c.
         for i in sorted(range(len(leaves)), key=lambda i: not leaves[i].is_curvature):
-            leaf, j = leaves[i], leaves[i].curvature_leaf
-            cs = (jnp.asarray(leaf.c),) * 2 if j is None else (jnp.exp(xs[j]), jnp.exp(xs[j] + updates[j]))
-            updates[i], (mus[i], nus[i]) = _on_shards(
-                self.step(leaf, jnp.ndim(xs[i])),
-                leaf,
-                xs[i],
-                gs[i],
-                (mus[i], nus[i]),
-                Scalars(count, rate, *cs),
-            )
+            leaf = leaves[i]
+            if leaf.curvature_leaf is None:
+                c = next_c = jnp.asarray(leaf.c)
+            else:
+                log_c = values[leaf.curvature_leaf]
+                c = jnp.exp(log_c)
+                next_c = jnp.exp(log_c + updates[leaf.curvature_leaf])
+            step = self.step_for(leaf, jnp.ndim(values[i]))
+            scalars = Scalars(count, learning_rate, c, next_c)
+            updates[i], moments = _on_shards(step, leaf, values[i], gradients[i], (mus[i], nus[i]), scalars)
+            mus[i], nus[i] = moments
 
-        mu, nu = (None if old is None else _like(old, new) for old, new in ((state.mu, mus), (state.nu, nus)))
+        mu = None if state.mu is None else _like(state.mu, mus)
+        nu = None if state.nu is None else _like(state.nu, nus)
         return _like(grads, updates), RiemannianState(count, mu, nu, leaves)
 
 
 def _like(tree: Tree, leaves: Iterable[Array]) -> Tree:
+    """Builds a pytree with the structure of `tree` from these leaves."""
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
 def _with_points_following_curvature(
-    leaves: tuple[Leaf, ...], xs: list[Array], gs: list[Array]
+    leaves: tuple[Leaf, ...], values: list[Array], gradients: list[Array]
 ) -> list[Array]:
-    """Points scale as c^−½ when c moves, which adds −Σ⟨x, ∂L/∂x⟩/2 to the gradient of ln c."""
-    gs = list(gs)
-    for leaf, x, g in zip(leaves, xs, gs, strict=True):
-        if (j := leaf.curvature_leaf) is not None:
-            gs[j] = gs[j] - (jnp.sum(x * g) / 2).astype(gs[j].dtype)
-    return gs
+    """Corrects each learned curvature's gradient for the points that move with it.
+
+    Points scale as c^−½ when c moves, which adds −Σ⟨x, ∂L/∂x⟩/2 to the gradient of ln c.
+    """
+    gradients = list(gradients)
+    for leaf, x, grad in zip(leaves, values, gradients, strict=True):
+        index = leaf.curvature_leaf
+        if index is not None:
+            gradients[index] = gradients[index] - (jnp.sum(x * grad) / 2).astype(gradients[index].dtype)
+    return gradients
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -134,10 +150,13 @@ def _on_shards(step: Step, leaf: Leaf, x: Array, *rest: Any) -> tuple[Array, Mom
     """Runs `step` under `shard_map`, each device on its own part of x. An unsharded x needs none."""
     mesh = mesh_of(x)
     spec = spec_of(x) if any(spec_of(x)) else leaf.spec
-    spec = tuple(None if dim in step.pooled else axes for dim, axes in enumerate(spec))  # Whole rows.
+    # Entries that share a second moment must be on one device.
+    spec = tuple(None if dim in step.pooled else axes for dim, axes in enumerate(spec))
     names = {name for axes in spec for name in axis_names(axes)}
-    if not names or not names <= set(mesh.axis_names) - set(mesh.manual_axes):
+    free_axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    if not names or not names <= free_axes:
         return step(x, *rest)
     layout = Layout(mesh, (), ())
-    sharded = layout.shard_map(step, (P(*spec),) * 3 + (P(),), P(*spec))
+    like_x = P(*spec)
+    sharded = layout.shard_map(step, in_specs=(like_x, like_x, like_x, P()), out_specs=like_x)
     return layout.run(sharded, x, *rest, out_spec=spec_of(x))
