@@ -40,27 +40,47 @@ def fused_step(
     weights: ArrayLike | None = None,
     **options: Any,
 ) -> Array:
-    """One optimizer step of the whole model on the mean loss, with no gradient the size of the head.
+    """Takes one optimizer step of the whole model, without ever holding a gradient the size of the head.
 
     It gives the weights that `nnx.grad` and `optimizer.update` would. Each block of classes is updated as
     soon as its gradient is made, so call it under `jit` with the model and the optimizer donated. The binary
     loss then needs one pass over the classes, and not two.
 
     Args:
-        model: an nnx module that is or holds `head`.
-        optimizer: of `riemannian_adam`, `riemannian_adagrad` or `riemannian_sgd`, with nothing chained.
-        head: any hypdist head, but for one whose points follow a learned curvature.
-        encode: maps the model to the head's input x. It may instead give a dict of `x` and any of `c`,
-            `logit_scale` and `logit_bias`, to learn those, and of `penalty`, a number to add to the loss.
-            It must not use the head's parameters.
-        labels: as for the loss.
+        model: An nnx module that is or holds `head`. It is updated in place.
+        optimizer: The model's optimizer, with `riemannian_adam`, `riemannian_adagrad` or `riemannian_sgd`
+            and nothing chained to it. It is updated in place.
+        head: Any hypdist head, except one whose points follow a learned curvature.
+        encode: Maps the model to the head's input x, (..., head.in_dim). It must not use the head's
+            parameters. It may instead return a dict with `x` and any of `c`, `logit_scale` and `logit_bias`,
+            to learn those, and `penalty`, a number to add to the loss.
+        labels: Class ids, (...) or (..., width), as for the loss.
         loss: "softmax" for `cross_entropy`, or "binary" for `binary_cross_entropy`.
-        weights: one for each row, to minimise Σ weights · losses. The default is the mean, which for the
-            softmax leaves out rows with no label.
-        **options: the loss's other keywords, but for `sample` and `return_logsumexp`.
+        weights: A factor for each row, (...), to minimise Σ weights · losses. The default is the mean, which
+            for the softmax leaves out rows with no label.
+        **options: The loss's other keywords, except `sample` and `return_logsumexp`.
 
     Returns:
-        Each row's loss before the step.
+        Each row's loss before the step, (...).
+
+    Raises:
+        ValueError: If the step cannot be fused, for one of the reasons above. Use `nnx.grad` and
+            `optimizer.update` then.
+
+    Example:
+        >>> import hypdist
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> head = hypdist.heads.LinearHead(2, 4, rngs=nnx.Rngs(0))
+        >>> optimizer = nnx.Optimizer(head, hypdist.riemannian_adam(0.1), wrt=nnx.Param)
+        >>> @nnx.jit(donate_argnums=(0, 1))
+        ... def step(head, optimizer, x, labels):
+        ...     return hypdist.fused_step(head, optimizer, head, lambda model: x, labels)
+        >>> x, labels = jnp.eye(2), jnp.array([3, 0])
+        >>> first = step(head, optimizer, x, labels)
+        >>> second = step(head, optimizer, x, labels)
+        >>> first.shape, bool(second.mean() < first.mean())
+        ((2,), True)
     """
     require_choice("loss", loss, CALLS)
     if options.get("sample") is not None:
@@ -76,17 +96,17 @@ def fused_step(
         traced: Any = tables_in(model)[path]
         for name, value in traced.table().items():
             getattr(traced, name).set_value(_without_gradient(f"{type(head).__name__}.{name}", value))
-        found = encode(model)
-        inputs = dict(found) if isinstance(found, Mapping) else {"x": found}
+        encoded = encode(model)
+        inputs = dict(encoded) if isinstance(encoded, Mapping) else {"x": encoded}
         penalty = inputs.pop("penalty", 0)
         call = CALLS[loss](traced, labels=labels, **inputs, **options)
         if call.x.size == 0:
             raise UsageError("a fused step needs at least one row")
         if weights is not None and jnp.shape(weights) != call.x.shape[:-1]:
             raise UsageError(f"weights must have shape {call.x.shape[:-1]}, not {jnp.shape(weights)}")
-        given = None if weights is None else jnp.asarray(weights)
-        stand_in, updated = update_while_scoring(call, given, in_place.tables, in_place.update)
-        return stand_in + penalty, updated
+        row_weights = None if weights is None else jnp.asarray(weights)
+        surrogate, updated = update_while_scoring(call, row_weights, in_place.tables, in_place.update)
+        return surrogate + penalty, updated
 
     grads, updated = nnx.grad(objective, argnums=nnx.DiffState(0, optimizer.wrt), has_aux=True)(model)
     optimizer.update(model, grads)
@@ -96,7 +116,7 @@ def fused_step(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _without_gradient(name: str, value: Array) -> Array:
-    """`value`. A gradient that reached it would come too late for the update, and so is an error."""
+    """Returns `value`, and raises if a gradient reaches it, as that would come too late for the update."""
     return value
 
 

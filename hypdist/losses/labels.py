@@ -13,26 +13,27 @@ from jax.typing import ArrayLike
 from hypdist.errors import UsageError
 
 IGNORED = -1
-"""Stands for no label."""
+"""The id that means no label. It also pads a row's list of labels."""
 
 
 def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) -> Array:
-    """Ids of `shape`, or with one more axis for several labels a row. Known values are checked.
+    """Converts labels to class ids of `shape`, or with one more axis for several labels a row.
 
-    With an entry for each class, all 0 or 1, they are a label matrix: as ids they would be full of repeats.
+    Labels with an entry for each class, all 0 or 1, are read as a label matrix: as ids they would be full of
+    repeats. The range of the ids is checked unless they are traced.
     """
-    if hasattr(labels, "tocsr") and labels.shape == (*shape, num_classes):  # type: ignore[union-attr]
+    matrix_shape = (*shape, num_classes)
+    if hasattr(labels, "tocsr") and labels.shape == matrix_shape:  # type: ignore[union-attr]
         marks = (labels != 0).tocsr()  # type: ignore[union-attr]
-        labels = _filled(marks.indices, np.diff(marks.indptr))
+        labels = _padded(marks.indices, np.diff(marks.indptr))
     traced = isinstance(labels, jax.core.Tracer)
     if not isinstance(labels, Array):
         labels = np.asarray(labels)
-    if labels.shape == (*shape, num_classes) and num_classes > 1:
-        labels = (
-            _traced_matrix(labels)
-            if isinstance(labels, Array) and traced
-            else _known_matrix(np.asarray(labels))
-        )
+    if labels.shape == matrix_shape and num_classes > 1:
+        if isinstance(labels, Array) and traced:
+            labels = _traced_matrix_to_ids(labels)
+        else:
+            labels = _matrix_to_ids(np.asarray(labels))
     several = labels.shape[:-1] == shape and labels.shape[-1:] != (0,)
     if not jnp.issubdtype(labels.dtype, jnp.integer) or not (labels.shape == shape or several):
         raise UsageError(
@@ -40,28 +41,34 @@ def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) 
             f"not {labels.dtype} of shape {labels.shape}"
         )
     if not traced and labels.size:
-        with jax.ensure_compile_time_eval():
-            extremes = int(labels.min()), int(labels.max())
-        for label in extremes:
-            if not IGNORED <= label < num_classes:
-                raise UsageError(
-                    f"label {label} is not a class: use 0 to {num_classes - 1}, or -1 to ignore a row"
-                    + f", or pass ignore_index={label}" * (label < 0)
-                )
+        _check_range(labels, num_classes)
     return jnp.asarray(labels)
 
 
-def without(labels: ArrayLike, ignore_index: int | None) -> ArrayLike:
-    """With `IGNORED` in its place."""
+def _check_range(labels: Array | np.ndarray, num_classes: int) -> None:
+    with jax.ensure_compile_time_eval():
+        extremes = int(labels.min()), int(labels.max())
+    for label in extremes:
+        if not IGNORED <= label < num_classes:
+            remedy = f"use 0 to {num_classes - 1}, or -1 to ignore a row"
+            if label < 0:
+                remedy += f", or pass ignore_index={label}"
+            raise UsageError(f"label {label} is not a class: {remedy}")
+
+
+def mask_ignored(labels: ArrayLike, ignore_index: int | None) -> ArrayLike:
+    """Replaces each label that equals `ignore_index` with `IGNORED`."""
     if ignore_index is None:
         return labels
     ids: Any = labels if isinstance(labels, Array) else np.asarray(labels)
-    ids = ids.astype(np.int32) if ids.dtype.kind == "u" else ids
-    return (jnp if isinstance(ids, Array) else np).where(ids == ignore_index, IGNORED, ids)
+    if ids.dtype.kind == "u":  # An unsigned type cannot hold −1.
+        ids = ids.astype(np.int32)
+    where = jnp.where if isinstance(ids, Array) else np.where
+    return where(ids == ignore_index, IGNORED, ids)
 
 
 def checked_exclusions(exclude: ArrayLike | None, shape: tuple[int, ...], num_classes: int) -> Array | None:
-    """They take any form that labels do."""
+    """Converts excluded classes, in any form that labels take, to int32 ids. None if there are none."""
     if exclude is None or np.shape(exclude) == (*shape, 0):
         return None
     try:
@@ -70,13 +77,15 @@ def checked_exclusions(exclude: ArrayLike | None, shape: tuple[int, ...], num_cl
         raise UsageError(f"exclude is given as labels are, and {error}") from None
 
 
-def _filled(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _padded(ids: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Splits flat ids into rows of these lengths, padded with `IGNORED` to the longest."""
     rows = np.full((len(counts), counts.max(initial=1)), IGNORED, np.int32)
     rows[np.arange(rows.shape[1]) < counts[:, None]] = ids
     return rows
 
 
-def _known_matrix(labels: np.ndarray) -> np.ndarray:
+def _matrix_to_ids(labels: np.ndarray) -> np.ndarray:
+    """Converts a label matrix of 0 and 1 to padded ids. Any other values are ids already."""
     if not np.isin(labels, (0, 1)).all():
         return labels
     if labels.shape[-1] == 2 and labels.dtype.kind in "iu":
@@ -85,20 +94,30 @@ def _known_matrix(labels: np.ndarray) -> np.ndarray:
             "or give ids one more column of -1"
         )
     marks = labels.reshape(-1, labels.shape[-1]) != 0
-    ids = _filled(np.nonzero(marks)[1], marks.sum(axis=1))
+    ids = _padded(np.nonzero(marks)[1], marks.sum(axis=1))
     return ids.reshape(*labels.shape[:-1], ids.shape[1])
 
 
-def _traced_matrix(labels: Array) -> Array:
-    """What `_known_matrix` would refuse becomes an id out of range, whose loss is NaN."""
-    width, whole = labels.shape[-1], jnp.issubdtype(labels.dtype, jnp.integer)
-    ids = jnp.where(labels != 0, jnp.arange(width), IGNORED)
+def _traced_matrix_to_ids(labels: Array) -> Array:
+    """`_matrix_to_ids` for traced labels. Invalid ones become an id out of range, whose loss is NaN."""
+    num_classes = labels.shape[-1]
+    out_of_range = num_classes
+    is_integer = jnp.issubdtype(labels.dtype, jnp.integer)
+    is_ambiguous = is_integer and num_classes == 2
+    ids = jnp.where(labels != 0, jnp.arange(num_classes), IGNORED)
     is_matrix = jnp.all((labels == 0) | (labels == 1))
-    return jnp.where(is_matrix, width if whole and width == 2 else ids, labels if whole else width)
+    as_matrix = out_of_range if is_ambiguous else ids
+    as_ids = labels if is_integer else out_of_range
+    return jnp.where(is_matrix, as_matrix, as_ids)
 
 
 def label_sets(labels: Array, num_classes: int) -> tuple[Array, Array]:
-    """For labels (rows, width): each row's classes once, with one of them first; and which rows are valid."""
+    """Removes repeats from each row of labels (rows, width), and finds the rows whose ids are all in range.
+
+    Returns:
+        The int32 ids, with a real label first in each row that has one; and whether each row is valid. An
+        invalid row's ids are all `IGNORED`.
+    """
     ids = labels.astype(jnp.int32)
     fits = (ids.astype(labels.dtype) == labels) & ((ids < 0) == (labels < 0))
     valid = jnp.all(fits & (ids >= IGNORED) & (ids < num_classes), axis=1)

@@ -1,4 +1,4 @@
-"""Margins: in training, a row's own class must win with a handicap."""
+"""Margins, as in CosFace and ArcFace: in training, the logit of a row's label is lowered."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from hypdist.manifolds.vectors import norm
 
 @dataclasses.dataclass(frozen=True)
 class Margin:
+    """The size and kind of a margin. A size of 0 changes nothing."""
+
     size: float = 0.0
     kind: MarginKind = "angular"
 
@@ -28,23 +30,28 @@ class Margin:
             raise UsageError(f"margin must be 0 or more, and an angle below π, not {self.size}")
 
     def logit(self, link: Link, points: Points, own: Planes) -> Array:
-        """Each row's, for its own class."""
-        space, handicap = own.space, jnp.asarray(self.size, own.scale.dtype)
+        """Each row's logit for its label, whose planes are `own`, with the margin applied."""
+        space = own.space
+        penalty = jnp.asarray(self.size, own.scale.dtype)
         if self.size and self.kind == "angular":
-            points, space, handicap = self._turned(points, own)
+            points, space, penalty = self._rotated(points, own)
         logit = own.scale * link.paired(points, own.time, space) + own.offset
-        return logit - jnp.abs(own.scale) * handicap if self.size else logit
+        return logit - jnp.abs(own.scale) * penalty if self.size else logit
 
-    def _turned(self, points: Points, own: Planes) -> tuple[Points, Array, Array]:
-        """The pair in its own plane, with the class turned away. A turn past π would bring it back."""
+    def _rotated(self, points: Points, own: Planes) -> tuple[Points, Array, Array]:
+        """Rotates each row's class away from its point by the margin, in the plane that the two span.
+
+        A rotation past π would bring the class closer again, so the excess becomes an additive penalty.
+
+        Returns:
+            The points and the classes' spatial vectors, in that plane's two coordinates, and the penalty.
+        """
         side = jnp.where(own.scale < 0, -1, 1)[:, None]  # Where the link is a distance, less is better.
-        reach, length = norm(points.space), norm(own.space)
-        u, v = points.space / reach, side * own.space / length
+        point_length, class_length = norm(points.space), norm(own.space)
+        u = points.space / point_length
+        v = side * own.space / class_length
         angle = 2 * jnp.arctan2(norm(u - v), norm(u + v)) + self.size
-        beyond = jnp.where(angle > jnp.pi, angle - jnp.pi, 0)
-        turned = side * length * jnp.hstack([jnp.cos(angle - beyond), jnp.sin(angle - beyond)])
-        return (
-            points._replace(space=jnp.hstack([reach, jnp.zeros_like(reach)])),
-            turned,
-            1 - jnp.cos(beyond[:, 0]),
-        )
+        excess = jnp.where(angle > jnp.pi, angle - jnp.pi, 0)
+        rotated = side * class_length * jnp.hstack([jnp.cos(angle - excess), jnp.sin(angle - excess)])
+        points = points._replace(space=jnp.hstack([point_length, jnp.zeros_like(point_length)]))
+        return points, rotated, 1 - jnp.cos(excess[:, 0])

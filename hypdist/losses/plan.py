@@ -29,12 +29,15 @@ LOG_WEIGHT = "log_weight"
 
 
 class Constants(NamedTuple):
+    """The scalars that all rows and classes share. They are traced, and get gradients."""
+
     c: Array
     logit_scale: Array
     logit_bias: Array
 
 
 def as_constants(c: Array, logit_scale: ArrayLike, logit_bias: ArrayLike = 0) -> Constants:
+    """Checks that the scale and the bias are scalars, and casts them to the type of c."""
     for name, value in (("logit_scale", logit_scale), ("logit_bias", logit_bias)):
         if jnp.shape(value) != ():
             raise UsageError(f"{name} must be one number, not an array of shape {jnp.shape(value)}")
@@ -52,6 +55,8 @@ class Options(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The mesh axes, backend and formula of one loss or `top_k`. It is a static argument of `jit`."""
+
     layout: Layout
     backend: Backend
     formula: Formula
@@ -72,15 +77,17 @@ class Plan:
         sampled: bool = False,
         k: int = 0,
     ) -> Plan:
+        """Chooses the backend and tile for scoring x with this head. `k` is `top_k`'s, or 0 for a loss."""
         require_choice("precision", precision, get_args(Precision))
         layout = head.layout(batch_axes)
         device = Device.of(layout.mesh)
-        rows = max(1, -(-math.prod(x.shape[:-1]) // layout.batch_shards))
-        work = Shape(rows, head.padded_classes // layout.class_shards)
+        local_rows = max(1, -(-math.prod(x.shape[:-1]) // layout.batch_shards))
+        work = Shape(local_rows, head.padded_classes // layout.class_shards)
         formula = Formula(head.link, precision, smoothing, binary)
-        shared = jax.process_count() > 1 and layout.mesh.size > jax.local_device_count()
+        spans_processes = jax.process_count() > 1 and layout.mesh.size > jax.local_device_count()
         devices = device.working_at_once(layout.mesh.size)
-        job = Job(device, work, head.dim, formula, jnp.dtype(head.compute_dtype(x)), shared, k, devices)
+        dtype = jnp.dtype(head.compute_dtype(x))
+        job = Job(device, work, head.dim, formula, dtype, spans_processes, k, devices)
         backend = select(implementation, job, tile)
         return cls(layout, backend, backend.spelled(formula), sampled)
 
@@ -88,6 +95,7 @@ class Plan:
         return head.class_dims | ({LOG_WEIGHT: 0} if self.sampled else {})
 
     def table(self, head: Head) -> Table:
+        """Describes one shard of the head to the kernels, with the logit scale and bias in its planes."""
         # The backward pass outlives this trace, so it may hold the head's settings but not its arrays.
         settings = jax.tree.map(lambda _: None, head)
 
@@ -109,6 +117,7 @@ class Plan:
         return Walk(self.backend, self.formula, self.table(head))
 
     def table_specs(self, head: Head) -> dict[str, P]:
+        """The partition spec of each of the table's arrays."""
         return {name: self.layout.class_spec(dim) for name, dim in self._class_dims(head).items()}
 
     def on_each_device(

@@ -37,14 +37,37 @@ def top_k(
     implementation: Implementation = "auto",
     tile: tuple[int, int] | None = None,
 ) -> tuple[Array, Array]:
-    """`lax.top_k(head(x, c), k)`, exactly, without forming the logits.
+    """Finds each row's k highest logits without forming all of them.
 
-    Each device streams its own classes, and sends on only its k best. Ties go to the lower class id on
-    any mesh. The keywords are those of `cross_entropy`. If `exclude` leaves a row fewer than k classes, its
-    ranking is padded with the logit −∞ and the id −1. NVIDIA cards have a fused kernel for k up to 64.
+    The result equals `lax.top_k(head(x, c), k)` on any mesh, and ties go to the lower class id. Each device
+    streams its own classes, and sends on only its k best. NVIDIA GPUs have a fused kernel for k up to 64.
+
+    Args:
+        head: A head; or a (classes, dim) matrix or an `Embedding`, for the logits x · row.
+        x: The head's input, (..., head.in_dim); see `lift`.
+        k: How many classes to return, from 1 to the number of classes.
+        c: The curvature is −c. Defaults to the head's own `curvature` if it has one, else to 1.
+        exclude: Classes that each row leaves out: ids (..., width) padded with −1, or any other form that
+            `cross_entropy` takes for labels. A row with fewer than k classes left is padded with the logit −∞
+            and the id −1.
+        batch_axes: The mesh axes that split the batch. Defaults to all that do not split the classes.
+        precision: "highest", "bfloat16x3" or "bfloat16", as in `cross_entropy`.
+        implementation: "auto", "xla" or "pallas", as in `cross_entropy`.
+        tile: The (rows, classes) that a device scores at a time. By default it is chosen for the device.
 
     Returns:
-        Logits, which carry no gradient, and int32 class ids: (..., k) each, best first.
+        The logits in descending order, with no gradient, and their int32 class ids: (..., k) each.
+
+    Raises:
+        ValueError: If x has the wrong width, or k or an excluded id is out of range.
+
+    Example:
+        >>> import hypdist
+        >>> import jax.numpy as jnp
+        >>> classes = jnp.eye(4)  # With this matrix as the head, the logits are x itself.
+        >>> logits, ids = hypdist.top_k(classes, jnp.array([[1.0, 5.0, 2.0, 7.0]]), k=2)
+        >>> logits.tolist(), ids.tolist()
+        ([[7.0, 5.0]], [[3, 1]])
     """
     options = Options(batch_axes=batch_axes, precision=precision, implementation=implementation, tile=tile)
     return ranked(as_head(head), x, k, c, exclude, **options)
@@ -60,7 +83,7 @@ def ranked(
     normalize: bool = False,
     **options: Unpack[Options],
 ) -> Ranking:
-    """`top_k` of the scaled logits. If it is to `normalize`, the same pass makes them log-probabilities."""
+    """Finds the top k of the scaled logits. With `normalize`, the same pass makes them log-probabilities."""
     x, c = head.checked_input(x, c)
     if not 1 <= k <= head.num_classes:
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
@@ -73,17 +96,21 @@ def ranked(
 def _top_k(
     head: Head, x: Array, excluded: Array | None, constants: Constants, plan: Plan, k: int, normalize: bool
 ) -> Ranking:
-    layout, shape = plan.layout, (*x.shape[:-1], k)
+    layout = plan.layout
+    shape = (*x.shape[:-1], k)
 
     def device_best(
         batch: tuple[Points, Array | None], shard: Rows, constants: Constants, first: Array
     ) -> tuple[Ranking, Array | None]:
         points, excluded = batch
-        queries = plan.formula.queries(points, jnp.full_like(points.time[:, 0], IGNORED, jnp.int32), excluded)
+        no_labels = jnp.full_like(points.time[:, 0], IGNORED, jnp.int32)
+        queries = plan.formula.queries(points, no_labels, excluded)
         best, summary = shard_top_k(
             plan.backend, plan.formula, plan.table(head), k, queries, shard, constants, first, normalize
         )
-        return best, None if summary is None else jnp.stack([summary.peak, summary.mass], axis=1)[:, None]
+        if summary is None:
+            return best, None
+        return best, jnp.stack([summary.peak, summary.mass], axis=1)[:, None]
 
     def best(table: Rows, x: Array, excluded: Array | None, constants: Constants) -> Ranking:
         if x.size == 0:
@@ -93,16 +120,21 @@ def _top_k(
         if excluded is not None:
             excluded = pad_rows(excluded.reshape(len(rows), -1), layout.batch_shards)
         side_by_side = P(layout.batch_axes or None, layout.class_axes or None)
-        found, sums = plan.on_each_device(device_best, head, side_by_side)(
-            (points, excluded), table, constants
-        )
-        scores, ids = best_of(k, found)
-        ids = ids if excluded is None else jnp.where(scores == -jnp.inf, IGNORED, ids)
-        if sums is not None:
-            peak = sums[..., 0].max(axis=1, keepdims=True)
-            mass = jnp.sum(sums[..., 1] * jnp.exp(sums[..., 0] - peak), axis=1, keepdims=True)
-            scores = (scores - peak) - jnp.log(jnp.maximum(mass, 1))
+        on_devices = plan.on_each_device(device_best, head, side_by_side)
+        candidates, summaries = on_devices((points, excluded), table, constants)
+        scores, ids = best_of(k, candidates)
+        if excluded is not None:
+            ids = jnp.where(scores == -jnp.inf, IGNORED, ids)
+        if summaries is not None:
+            scores = _log_probabilities(scores, peaks=summaries[..., 0], masses=summaries[..., 1])
         return scores[: len(rows)].reshape(shape), ids[: len(rows)].reshape(shape)
 
     arrays = lax.stop_gradient((head.table(), x, excluded, constants))
     return layout.run(best, *arrays, out_spec=(*spec_of(x)[:-1], None))
+
+
+def _log_probabilities(scores: Array, peaks: Array, masses: Array) -> Array:
+    """Normalises scores, given each shard's largest logit and its Σ exp(logit − peak): (rows, shards)."""
+    peak = peaks.max(axis=1, keepdims=True)
+    mass = jnp.sum(masses * jnp.exp(peaks - peak), axis=1, keepdims=True)
+    return (scores - peak) - jnp.log(jnp.maximum(mass, 1))

@@ -17,20 +17,42 @@ from hypdist.sharding.rows import NO_ROW, distinct, positions
 
 
 class Sample(NamedTuple):
-    """Some classes, which stand for all. Both arrays are whole on every device."""
+    """The classes that a sampled softmax scores in place of all. Both arrays are replicated."""
 
     ids: Array
-    """In order and without repeats; then 2³¹ − 1, to fill a static size."""
+    """The class ids, sorted and without repeats, padded to a static size with 2³¹ − 1."""
     log_weights: Array
     """The logarithm of how many classes each stands for."""
 
 
 def sample_classes(key: Array, labels: ArrayLike, num_classes: int, negatives: int) -> Sample:
-    """Every class among `labels`, and one random class from each of `negatives` equal ranges of ids.
+    """Draws the classes of a sampled softmax: every label of the batch, and some random negatives.
 
-    A label stands for itself and a drawn class for its range, so Σ exp(log_weight + logit) is an unbiased
-    estimate of the sum over all classes. A draw that hits a label is dropped. With as many negatives as
-    classes, the sample is all of them. The draw depends on the key alone, and not on the mesh.
+    The class ids are cut into `negatives` equal ranges, and one class is drawn from each. A label stands for
+    itself and a drawn class for its range, so Σ exp(log_weight + logit) is an unbiased estimate of the sum
+    over all classes. A draw that hits a label is dropped. The draws depend on the key and not on the mesh.
+
+    Args:
+        key: A JAX random key. Use a new one at each step.
+        labels: The batch's class ids, of any shape; −1 is padding.
+        num_classes: The head's number of classes.
+        negatives: How many classes to draw. With `num_classes` or more, the sample is every class.
+
+    Returns:
+        A `Sample`, to pass to `cross_entropy` as `sample=`. Its `ids`, which `touched_rows` takes, are sorted
+        and padded with 2³¹ − 1. They and its `log_weights` have the length min(labels.size + negatives,
+        num_classes).
+
+    Raises:
+        ValueError: If `num_classes` or `negatives` is not positive.
+
+    Example:
+        >>> import hypdist
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> sample = hypdist.sample_classes(jax.random.key(0), jnp.array([7, 512]), 1000, negatives=10)
+        >>> sample.ids.shape, {7, 512} <= set(sample.ids.tolist())
+        ((12,), True)
     """
     require_positive(num_classes=num_classes, negatives=negatives)
     labels = jnp.asarray(labels)
@@ -43,12 +65,14 @@ def _sample(key: Array, labels: Array, num_classes: int, strata: int, layout: La
     def sample(key: Array, labels: Array) -> Sample:
         labels = jnp.append(jnp.where(labels < num_classes, labels, -1), -1)
         positives = distinct(labels, max(1, min(len(labels) - 1, num_classes)))
-        index, (least, longer) = jnp.arange(strata, dtype=jnp.int32), divmod(num_classes, strata)
-        sizes = least + (index < longer)
-        drawn = index * least + jnp.minimum(index, longer)
-        drawn += jax.random.randint(key, (strata,), 0, sizes, jnp.int32)
+        index = jnp.arange(strata, dtype=jnp.int32)
+        base_size, remainder = divmod(num_classes, strata)
+        sizes = base_size + (index < remainder)  # The first `remainder` ranges have one class more.
+        starts = index * base_size + jnp.minimum(index, remainder)
+        drawn = starts + jax.random.randint(key, (strata,), 0, sizes, jnp.int32)
+        negatives = jnp.where(positions(positives, drawn) < 0, drawn, NO_ROW)
         ids, weights = jax.lax.sort_key_val(
-            jnp.concatenate([positives, jnp.where(positions(positives, drawn) < 0, drawn, NO_ROW)]),
+            jnp.concatenate([positives, negatives]),
             jnp.concatenate([jnp.ones_like(positives), sizes]),
         )
         log_weights = jnp.where(ids == NO_ROW, NO_LOGIT, jnp.log(weights.astype(float)))

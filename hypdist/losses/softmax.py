@@ -14,7 +14,7 @@ from hypdist.choices import MarginKind, Precision
 from hypdist.errors import UsageError
 from hypdist.heads.matrix import HeadLike, as_head
 from hypdist.kernels.selection import Implementation
-from hypdist.losses.labels import without
+from hypdist.losses.labels import mask_ignored
 from hypdist.losses.margins import Margin
 from hypdist.losses.plan import Options, Plan, as_constants
 from hypdist.losses.sampling import Sample
@@ -41,39 +41,61 @@ def cross_entropy(
     tile: tuple[int, int] | None = None,
     return_logsumexp: bool = False,
 ) -> Any:
-    """Each example's softmax cross-entropy of `logit_scale * head(x, c)`, without forming the logits.
+    """Computes each row's softmax cross-entropy without forming the logits.
+
+    With z = logit_scale · head(x, c),
+
+        loss = ln Σₖ exp(zₖ) − z[label]
 
     Each device streams its own classes in tiles, forwards and again backwards. Only arrays of size
     batch × dim cross the class axis. Reverse-mode gradients reach x, the head, c and `logit_scale`.
 
     Args:
-        head: any hypdist head; or a matrix (classes, dim) or an `Embedding`, for the logits x · row.
-        x: its input, (..., head.in_dim).
-        labels: integer class ids, (...). A label of −1 gives no loss and no gradient. Any other id
-            out of range is an error, or under `jit` a NaN loss. For several labels a row, (..., width),
-            filled up with −1: the target is then spread evenly over them.
-        c: the curvature is −c. Defaults to the head's own where it has one, else to 1.
-        exclude: classes that each row leaves out, as if the head lacked them, in any form that `labels`
+        head: A head; or a (classes, dim) matrix or an `Embedding`, for the logits x · row.
+        x: The head's input, (..., head.in_dim); see `lift`.
+        labels: Integer class ids, (...). A row whose label is −1 has no loss and no gradient. For several
+            labels a row, give ids (..., width) padded with −1, or a label matrix (..., classes) of 0 and 1,
+            which may be a SciPy sparse one. The target is then spread evenly over the row's labels.
+        c: The curvature is −c. Defaults to the head's own `curvature` if it has one, else to 1.
+        exclude: Classes that each row leaves out, as if the head lacked them, in any form that `labels`
             takes. A row's own labels stay. Each column adds a comparison to each logit.
-        ignore_index: a further label that stands for none, such as −100 or a padding token.
-        sample: from `sample_classes`, to score only those classes. It must have been drawn for `labels`.
-        label_smoothing: the share of the target, from 0 to 1, that is spread over all classes.
-        margin: a handicap on the logit of each row's label, of which it must have one.
-        margin_kind: "additive" takes it off the cosine (CosFace), or adds it to a hyperbolic head's distance,
-            in units of 1/√c. "angular" turns the class away from the input by that many radians (ArcFace).
-        logit_scale: a factor on all logits, which may be learned.
-        batch_axes: the mesh axes that split the batch. Defaults to all that do not split the classes.
-        precision: of the batch × classes products. "highest" is the compute type's on every device;
-            "bfloat16x3" keeps 16 bits of their operands, on tensor cores; "bfloat16" keeps 8. Sums and the
-            target's logit keep the compute type.
-        implementation: "xla"; "pallas" for the fused kernel, which is interpreted where there is no
-            GPU or TPU; or "auto", for the fastest back end and tile that are right on this device.
-        tile: the (rows, classes) that a device scores at a time. By default "auto" finds one.
-        return_logsumexp: also give each row's log Σ exp(logit), with its gradient, as a z-loss needs.
+        ignore_index: A further label that means none, such as −100 or a padding token.
+        sample: The result of `sample_classes` for these `labels`, to score only its classes.
+        label_smoothing: The share of the target, from 0 to 1, that is spread over all classes. It cannot be
+            combined with `sample`.
+        margin: Lowers the logit of each row's label, as `margin_kind` says. It needs one label a row.
+        margin_kind: "angular" rotates the class away from the input by `margin` radians (ArcFace).
+            "additive" subtracts it from the cosine (CosFace), or adds it to a hyperbolic head's distance, in
+            units of 1/√c.
+        logit_scale: A scalar factor on all logits, which may be learned.
+        batch_axes: The mesh axes that split the batch. Defaults to all that do not split the classes.
+        precision: The precision of the batch × classes products. "highest" is the compute type's on every
+            device; "bfloat16x3" keeps 16 bits of their operands, on tensor cores; "bfloat16" keeps 8. Sums
+            and the label's logit keep the compute type.
+        implementation: "xla"; "pallas" for the fused kernel, which is interpreted where there is no GPU or
+            TPU; or "auto", for the fastest backend that is correct on this device.
+        tile: The (rows, classes) that a device scores at a time. By default it is autotuned.
+        return_logsumexp: Whether to return each row's ln Σ exp(z) too, with its gradient, as a z-loss needs.
 
     Returns:
-        The losses (...), in the compute type, sharded like the leading axes of x. With
-        `return_logsumexp` a pair of such arrays, in which an ignored row has zeros.
+        The losses, (...), in the compute type and sharded like the leading axes of x. With
+        `return_logsumexp`, a pair of such arrays, in which an ignored row has zeros.
+
+    Raises:
+        ValueError: If a shape or an option is wrong, or a label is out of range. A traced label out of range
+            gives a NaN loss instead.
+
+    Example:
+        At the origin a new Busemann head gives all classes the same logit, so the loss is ln 100.
+
+        >>> import hypdist
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> ball = hypdist.manifolds.Poincare()
+        >>> head = hypdist.heads.HypRegressionPoincareBusemann(ball, 4, 100, rngs=nnx.Rngs(0))
+        >>> x = hypdist.lift(head, jnp.zeros((3, 4)))
+        >>> print(hypdist.cross_entropy(head, x, jnp.array([7, 99, -1])).round(3))
+        [4.605 4.605 0.   ]
     """
     call = softmax_call(
         head,
@@ -96,13 +118,13 @@ def cross_entropy(
 
 
 def _with_logsumexp(losses: Array, terms: Terms) -> tuple[Array, Array]:
-    return losses, terms.first + _surprise(terms)
+    return losses, terms.first_label + _first_label_loss(terms)
 
 
-def _surprise(terms: Terms) -> Array:
+def _first_label_loss(terms: Terms) -> Array:
     """−ln of the first label's probability, as a softplus, which keeps its accuracy as that nears 1."""
-    peak, mass, _ = terms.rivals  # The mass is at least 1 unless there is no rival at all.
-    return jax.nn.softplus((peak - terms.first) + jnp.log(jnp.where(mass == 0, 1, mass)))
+    peak, mass, _ = terms.other_classes  # The mass is at least 1 unless there is no other class at all.
+    return jax.nn.softplus((peak - terms.first_label) + jnp.log(jnp.where(mass == 0, 1, mass)))
 
 
 def softmax_call(
@@ -120,11 +142,14 @@ def softmax_call(
     logit_scale: ArrayLike = 1.0,
     **options: Unpack[Options],
 ) -> Call:
-    x, c = (head := as_head(head)).checked_input(x, c)
+    """Checks the arguments of `cross_entropy`, and chooses its backend."""
+    head = as_head(head)
+    x, c = head.checked_input(x, c)
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
-    targets = Targets.checked(without(labels, ignore_index), exclude, x, head)
-    if margin and targets.ids.size > x.size // head.in_dim:
+    targets = Targets.checked(mask_ignored(labels, ignore_index), exclude, x, head)
+    num_rows = x.size // head.in_dim
+    if margin and targets.ids.size > num_rows:
         raise UsageError("a margin sets one class above all others, so it needs one label a row")
     if sample is not None:
         if label_smoothing:
@@ -137,6 +162,8 @@ def softmax_call(
 
 @dataclasses.dataclass(frozen=True)
 class Softmax(Objective):
+    """The softmax loss, with the target spread evenly over a row's labels."""
+
     smoothing: float
     num_classes: int
     margin: Margin
@@ -144,10 +171,11 @@ class Softmax(Objective):
     additive = False
 
     def __call__(self, terms: Terms) -> Array:
-        rivals, first, others, count, excluded = terms
-        loss = _surprise(terms)
-        mean = (first + others) / jnp.maximum(count, 1)
-        loss += jnp.where(count > 1, first - mean, 0)
+        first = terms.first_label
+        loss = _first_label_loss(terms)
+        label_mean = (first + terms.further_labels) / jnp.maximum(terms.num_labels, 1)
+        loss += jnp.where(terms.num_labels > 1, first - label_mean, 0)
         if self.smoothing:
-            loss += self.smoothing * (mean - (first + rivals.total) / (self.num_classes - excluded))
+            class_mean = (first + terms.other_classes.total) / (self.num_classes - terms.num_excluded)
+            loss += self.smoothing * (label_mean - class_mean)
         return loss

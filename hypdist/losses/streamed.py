@@ -27,34 +27,35 @@ from hypdist.sharding.rows import positions
 
 
 class Terms(NamedTuple):
-    """What a row's loss is made from."""
+    """The numbers that a row's loss is made from. Each array is (rows,)."""
 
-    rivals: Summary
-    """Of all the classes but its first label."""
-    first: Array
-    """Its first label's logit."""
-    others: Array
+    other_classes: Summary
+    """The summary of the logits of all classes except the row's first label."""
+    first_label: Array
+    """The logit of its first label."""
+    further_labels: Array
     """The sum of the logits of its further labels."""
-    labels: Array
-    """How many labels it has."""
-    excluded: Array
-    """How many classes it leaves out."""
+    num_labels: Array
+    num_excluded: Array
 
-    def over(self, axes: tuple[str, ...]) -> Terms:
-        """Those of all the classes, from each shard's."""
-        peak, mass, total = lax.stop_gradient(self.rivals.peak), self.rivals.mass, self.rivals.total
+    def all_reduce(self, axes: tuple[str, ...]) -> Terms:
+        """Combines each shard's terms over the mesh axes `axes`, into the terms of all classes."""
+        peak, mass, total = self.other_classes
+        peak = lax.stop_gradient(peak)
         if not axes:
-            return self._replace(rivals=Summary(peak, mass, total))
+            return self._replace(other_classes=Summary(peak, mass, total))
         highest = lax.pmax(peak, axes)
-        mass, total, *rest = lax.psum((mass * jnp.exp(peak - highest), total, *self[1:]), axes)
-        return Terms(Summary(highest, mass, total), *rest)
+        mass, total, *label_terms = lax.psum((mass * jnp.exp(peak - highest), total, *self[1:]), axes)
+        return Terms(Summary(highest, mass, total), *label_terms)
 
 
 class Objective(abc.ABC):
+    """The formula that turns a row's `Terms` into its loss."""
+
     scores_unlabelled: ClassVar[bool]
     """Whether a row with no label has a loss."""
     additive: ClassVar[bool]
-    """Whether the rivals only add their `total` to the loss, so that its gradient need not wait for them."""
+    """Whether the other classes only add their `total` to the loss. Its gradient then needs no first pass."""
     margin: Margin = Margin()
 
     @abc.abstractmethod
@@ -63,7 +64,7 @@ class Objective(abc.ABC):
 
 
 class Targets(NamedTuple):
-    """Class ids, with −1 for none."""
+    """Each row's labels and excluded classes, as class ids padded with −1."""
 
     ids: Array
     excluded: Array | None
@@ -74,6 +75,7 @@ class Targets(NamedTuple):
         return cls(checked_labels(labels, *sizes), checked_exclusions(exclude, *sizes))
 
     def flat(self, rows: int) -> Targets:
+        """Reshapes both arrays to (rows, width)."""
         return jax.tree.map(lambda ids: ids.reshape(rows, -1), self)
 
 
@@ -92,34 +94,40 @@ class Call(NamedTuple):
     objective: Objective
 
 
-class Scored(NamedTuple):
-    """A batch's labels, and which of its rows count."""
+class ScoredRows(NamedTuple):
+    """A batch's labels, and which of its rows have a loss."""
 
     targets: Targets
-    """(rows, width) each, without repeats."""
+    """The labels and exclusions, (rows, width) each, without repeats."""
     scored: Array
+    """Whether each row has a loss."""
     valid: Array
+    """Whether all of each row's ids are in range."""
 
     @classmethod
-    def of(cls, labels: Targets, head: Head, objective: Objective) -> Scored:
-        (ids, valid), excluded = label_sets(labels.ids, head.num_classes), labels.excluded
-        if excluded is not None:  # A row's label is never left out.
-            excluded = jnp.where((excluded[:, :, None] == ids[:, None]).any(axis=2), IGNORED, excluded)
-            excluded, in_range = label_sets(excluded, head.num_classes)
-            ids, valid = jnp.where(in_range[:, None], ids, IGNORED), valid & in_range
-        return cls(Targets(ids, excluded), valid if objective.scores_unlabelled else ids[:, 0] >= 0, valid)
+    def of(cls, labels: Targets, head: Head, objective: Objective) -> ScoredRows:
+        ids, valid = label_sets(labels.ids, head.num_classes)
+        excluded = labels.excluded
+        if excluded is not None:
+            is_label = (excluded[:, :, None] == ids[:, None]).any(axis=2)  # A row's label is never left out.
+            excluded, in_range = label_sets(jnp.where(is_label, IGNORED, excluded), head.num_classes)
+            ids = jnp.where(in_range[:, None], ids, IGNORED)
+            valid = valid & in_range
+        scored = valid if objective.scores_unlabelled else ids[:, 0] >= 0
+        return cls(Targets(ids, excluded), scored, valid)
 
     def batch(self, head: Head, x: Array, c: Array, shards: int) -> tuple[Points, Targets]:
         """The points and labels of x, flat, and padded to split into `shards`."""
         # An ignored row may hold anything, and a NaN there would spread through the products.
         origin = lax.stop_gradient(head.from_activations(jnp.zeros(head.dim, c.dtype), c))
-        rows = jnp.where(
-            pad_rows(self.scored, shards)[:, None], pad_rows(x.reshape(-1, head.in_dim), shards), origin
-        )
-        return head.points(rows, c), jax.tree.map(lambda ids: pad_rows(ids, shards, IGNORED), self.targets)
+        scored = pad_rows(self.scored, shards)[:, None]
+        rows = jnp.where(scored, pad_rows(x.reshape(-1, head.in_dim), shards), origin)
+        points = head.points(rows, c)
+        return points, jax.tree.map(lambda ids: pad_rows(ids, shards, IGNORED), self.targets)
 
-    def losses(self, found: Array) -> Array:
-        return jnp.where(self.scored, found[: len(self.valid)], jnp.where(self.valid, 0, jnp.nan))
+    def losses(self, padded: Array) -> Array:
+        """Drops the padding from the rows' losses, and gives ignored rows 0 and invalid ones NaN."""
+        return jnp.where(self.scored, padded[: len(self.valid)], jnp.where(self.valid, 0, jnp.nan))
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "objective", "finish"))
@@ -133,63 +141,80 @@ def streamed_losses(
     objective: Objective,
     finish: Callable[[Array, Terms], Any] | None = None,
 ) -> Any:
-    """The losses of a `Call`; or what `finish` makes of them and their terms, with a number for each row."""
-    layout, shape, size = plan.layout, x.shape[:-1], math.prod(x.shape[:-1])
+    """Computes each row's loss from the fields of a `Call`.
+
+    `finish` may turn the losses and their terms into a pytree of such arrays, which is then the result.
+    """
+    layout = plan.layout
+    shape = x.shape[:-1]
+    size = math.prod(shape)
 
     def device_losses(
         batch: tuple[Points, Targets], shard: Rows, constants: Constants, start: Array
     ) -> Array:
         walk = plan.walk(head)
-        rivals, targets = stream(walk, walk_inputs(walk, *batch, constants, start), shard)
-        terms = shard_terms(walk, objective.margin, *batch, start, rivals, targets)
-        found = objective(terms := terms.over(layout.class_axes))
-        return finish(found, terms) if finish else found
+        other_classes, label_planes = stream(walk, walk_inputs(walk, *batch, constants, start), shard)
+        terms = shard_terms(walk, objective.margin, *batch, start, other_classes, label_planes)
+        terms = terms.all_reduce(layout.class_axes)
+        row_losses = objective(terms)
+        return finish(row_losses, terms) if finish else row_losses
 
     def losses(table: Rows, x: Array, labels: Targets, constants: Constants, sample: Sample | None) -> Array:
         if size == 0:
-            none = jnp.zeros(shape, constants.c.dtype)
-            return finish(none, Terms(Summary.empty(none), none, none, none, none)) if finish else none
+            empty = jnp.zeros(shape, constants.c.dtype)
+            return finish(empty, Terms(Summary.empty(empty), empty, empty, empty, empty)) if finish else empty
         labels = labels.flat(size)
         if sample is not None:
-            found = jax.tree.map(functools.partial(positions, sample.ids), labels)
-            lacking = (found.ids < 0) & (labels.ids != IGNORED)
-            labels = found._replace(ids=jnp.where(lacking, head.num_classes, found.ids))
+            # Ids become positions in the sample. A label that it lacks goes out of range, for a NaN loss.
+            in_sample = jax.tree.map(functools.partial(positions, sample.ids), labels)
+            missing = (in_sample.ids < 0) & (labels.ids != IGNORED)
+            labels = in_sample._replace(ids=jnp.where(missing, head.num_classes, in_sample.ids))
             table = table | {LOG_WEIGHT: pad_rows(sample.log_weights, layout.class_shards)}
-        rows = Scored.of(labels, head, objective)
+        rows = ScoredRows.of(labels, head, objective)
         batch = rows.batch(head, x, constants.c, layout.batch_shards)
-        found = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)
-        return jax.tree.map(lambda one: rows.losses(one).reshape(shape), found)
+        results = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)
+        return jax.tree.map(lambda padded: rows.losses(padded).reshape(shape), results)
 
     return layout.run(losses, head.table(), x, labels, constants, sample, out_spec=spec_of(x)[:-1])
 
 
 def walk_inputs(walk: Walk, points: Points, labels: Targets, constants: Constants, start: Array) -> Inputs:
+    """Packs a device's rows for the kernels. `start` is the id of its first class."""
     queries = walk.formula.queries(points, labels.ids[:, 0], labels.excluded)
     return Inputs(queries, labels.ids.reshape(-1), constants, start)
 
 
 def shard_terms(
-    walk: Walk, margin: Margin, points: Points, given: Targets, start: Array, rivals: Summary, targets: Planes
+    walk: Walk,
+    margin: Margin,
+    points: Points,
+    targets: Targets,
+    start: Array,
+    other_classes: Summary,
+    label_planes: Planes,
 ) -> Terms:
-    """The terms of the classes from `start` on, given the planes of the labels."""
+    """Computes the `Terms` of the shard whose first class is `start`. Labels on other shards add zeros."""
 
-    def among_them(ids: Array) -> Array:
+    def in_shard(ids: Array) -> Array:
         return (start <= ids) & (ids < start + walk.table.local_classes)
 
-    formula, (labels, excluded) = walk.formula, given
-    planes = jax.tree.map(lambda leaf: leaf.reshape(*labels.shape, *leaf.shape[1:]), targets)
-    here = among_them(labels)
+    formula = walk.formula
+    labels, excluded = targets
+    planes = jax.tree.map(lambda leaf: leaf.reshape(*labels.shape, *leaf.shape[1:]), label_planes)
+    here = in_shard(labels)
 
-    own = jax.tree.map(lambda leaf: leaf[:, 0], planes)
-    first = margin.logit(formula.link, points, own)
-    # The further labels stay among the rivals, so they are scored as the tiles scored them.
-    further = formula.paired_logits(
-        formula.queries(points, labels[:, 0]), jax.tree.map(lambda leaf: leaf[:, 1:], planes)
+    first_planes = jax.tree.map(lambda leaf: leaf[:, 0], planes)
+    first = margin.logit(formula.link, points, first_planes)
+    # The further labels also count among the other classes, so they are scored as the tiles scored them.
+    queries = formula.queries(points, labels[:, 0])
+    further = formula.paired_logits(queries, jax.tree.map(lambda leaf: leaf[:, 1:], planes))
+    terms = Terms(
+        other_classes,
+        first_label=jnp.where(here[:, 0], first, 0),
+        further_labels=jnp.sum(jnp.where(here[:, 1:], further, 0), axis=1),
+        num_labels=jnp.sum(here, axis=1, dtype=first.dtype),
+        num_excluded=jnp.zeros_like(first),
     )
-    return Terms(
-        rivals,
-        jnp.where(here[:, 0], first, 0),
-        jnp.sum(jnp.where(here[:, 1:], further, 0), axis=1),
-        jnp.sum(here, axis=1, dtype=first.dtype),
-        jnp.zeros_like(first) if excluded is None else among_them(excluded).sum(axis=1, dtype=first.dtype),
-    )
+    if excluded is None:
+        return terms
+    return terms._replace(num_excluded=in_shard(excluded).sum(axis=1, dtype=first.dtype))

@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows, Table
 from hypdist.kernels.stream import Sink
-from hypdist.kernels.tile import Summary
+from hypdist.kernels.tile import Planes, Summary
 from hypdist.losses.plan import Constants, Plan
-from hypdist.losses.streamed import Call, Objective, Scored, Targets, shard_terms, walk_inputs
+from hypdist.losses.streamed import Call, Objective, ScoredRows, Targets, Terms, shard_terms, walk_inputs
 from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import pad_rows, spec_of, vary, varying_axes
 
@@ -24,13 +24,15 @@ Tables = tuple[Rows, ...]
 
 
 class Update(Protocol):
-    """A pytree of scalars."""
+    """An optimizer's step for some rows. It must be a pytree of scalars, as it is passed through `jit`."""
 
     def __call__(self, tables: Tables, gradient: Rows) -> Tables:
         """The new values of some rows. Classes come first in every array."""
 
 
 class Updated(NamedTuple):
+    """Each row's loss before the step, and the tables after it."""
+
     losses: Array
     tables: Tables
     squared_gradient: Array
@@ -40,9 +42,11 @@ class Updated(NamedTuple):
 def update_while_scoring(
     call: Call, weights: Array | None, tables: Tables, update: Update
 ) -> tuple[Array, Updated]:
-    """Steps `tables` along the gradient of Σ weights · losses: by default, of the scored rows' mean.
+    """Steps `tables` along the gradient of Σ weights · losses, by default the mean over the scored rows.
 
-    The first result stands in for that sum under `grad`: it has its gradient for x and the constants.
+    Returns:
+        A surrogate for that sum, which has its gradient for x and the constants but not its value; and the
+        losses with the updated tables.
     """
     arrays = lax.stop_gradient((call.head, call.x, call.labels, call.constants, weights, tables, update))
     updated, gradients = _update(*arrays, call.plan, call.objective)
@@ -62,7 +66,8 @@ def _update(
     plan: Plan,
     objective: Objective,
 ) -> tuple[Updated, tuple[Array, Constants]]:
-    layout, shape = plan.layout, x.shape[:-1]
+    layout = plan.layout
+    shape = x.shape[:-1]
     specs = tuple({name: plan.table_specs(head)[name] for name in table} for table in tables)
     on_devices = plan.on_each_device(
         functools.partial(_device_update, plan, head, objective),
@@ -74,7 +79,8 @@ def _update(
     def run(
         x: Array, labels: Targets, constants: Constants, weights: Array | None, tables: Tables, update: Update
     ) -> Any:
-        rows, dtype = Scored.of(labels.flat(x.size // head.in_dim), head, objective), constants.c.dtype
+        rows = ScoredRows.of(labels.flat(x.size // head.in_dim), head, objective)
+        dtype = constants.c.dtype
         weights = 1 / jnp.maximum(rows.scored.sum(dtype=dtype), 1) if weights is None else weights.reshape(-1)
         weights = pad_rows(jnp.where(rows.scored, weights, 0).astype(dtype), layout.batch_shards)
         points, pull_back, ids = jax.vjp(
@@ -85,17 +91,20 @@ def _update(
         losses = rows.losses(updated.losses).reshape(shape)
         return updated._replace(losses=losses), (d_x, d_constants._replace(c=d_constants.c + d_c))
 
-    kept_as = jax.tree.map(lambda array: P(*spec_of(array)), tables)
-    out_specs = Updated(P(*spec_of(x)[:-1]), kept_as, P()), (P(*spec_of(x)), P())  # type: ignore[arg-type]
+    stored_specs = jax.tree.map(lambda array: P(*spec_of(array)), tables)
+    out_specs = Updated(P(*spec_of(x)[:-1]), stored_specs, P()), (P(*spec_of(x)), P())  # type: ignore[arg-type]
     return layout.run_as(out_specs, run, x, labels, constants, weights, tables, update)
 
 
 class _Carry(NamedTuple):
+    """What the backward pass carries from one block of classes to the next."""
+
     tables: Tables
     block: Tables
-    """The next block's rows. If a turn read its own, XLA would fuse the read of one array into the write of
-    another, and then copy both whole to keep them apart."""
+    """The next block's rows. If an iteration read its own, XLA would fuse the read of one array into the
+    write of another, and then copy both whole to keep them apart."""
     square: Array
+    """The squared length of the gradient so far."""
 
     @classmethod
     def at(cls, table: Table, tables: Tables, index: Array, square: Array) -> _Carry:
@@ -111,25 +120,34 @@ def _device_update(
     constants: Constants,
     start: Array,
 ) -> tuple[Updated, Points, Constants]:
-    """Both passes of the loss. No collective is differentiated, as the cotangent of each is known."""
-    (points, labels, weights), (tables, update) = batch, state
-    walk, layout = plan.walk(head), plan.layout
-    table, inputs = walk.table, walk_inputs(walk, points, labels, constants, start)
-    targets = walk.targets(inputs, tables[0])
-    rivals, kept = (
-        (Summary.empty(inputs.queries.time), None)
-        if objective.additive
-        else walk.forward(inputs, tables[0], keep=True)
-    )
-    terms, pull_terms = jax.vjp(
-        lambda points, targets: shard_terms(walk, objective.margin, points, labels, start, rivals, targets),
-        points,
-        targets,
-    )
-    losses = objective(terms := terms.over(layout.class_axes))
+    """Runs the loss's forward and backward pass on one device, and updates its shard block by block.
+
+    No collective is differentiated, as the cotangent of each is known.
+    """
+    points, labels, weights = batch
+    tables, update = state
+    layout = plan.layout
+    walk = plan.walk(head)
+    table = walk.table
+    inputs = walk_inputs(walk, points, labels, constants, start)
+
+    label_planes = walk.targets(inputs, tables[0])
+    if objective.additive:  # The backward pass sums the other classes on its way.
+        other_classes, kept = Summary.empty(inputs.queries.time), None
+    else:
+        other_classes, kept = walk.forward(inputs, tables[0], keep=True)
+
+    def local_terms(points: Points, label_planes: Planes) -> Terms:
+        return shard_terms(walk, objective.margin, points, labels, start, other_classes, label_planes)
+
+    terms, pull_terms = jax.vjp(local_terms, points, label_planes)
+    terms = terms.all_reduce(layout.class_axes)
+    losses = objective(terms)
+
     terms = vary(terms, varying_axes(inputs))
-    (d_terms,) = jax.vjp(objective, terms)[1](weights)
-    d_points, d_targets = pull_terms(d_terms)
+    _, pull_losses = jax.vjp(objective, terms)
+    (d_terms,) = pull_losses(weights)
+    d_points, d_label_planes = pull_terms(d_terms)
 
     def write(carry: _Carry, index: Array, _: Rows, gradient: Rows) -> _Carry:
         new = jax.tree.map(functools.partial(table.own, index), update(carry.block, gradient), carry.block)
@@ -139,12 +157,10 @@ def _device_update(
 
     square = vary(jnp.zeros((), losses.dtype), varying_axes(tables))
     carry = _Carry.at(table, tables, jnp.int32(table.count - 1), square)
-    pulled = walk.backward(
-        inputs,
-        kept,
-        (d_terms.rivals._replace(peak=terms.rivals.peak), d_targets),
-        Sink(carry, lambda carry, _: carry.block[0], write, layout.batch_axes),
-    )
+    sink = Sink(carry, lambda carry, _: carry.block[0], write, layout.batch_axes)
+    d_other_classes = d_terms.other_classes._replace(peak=terms.other_classes.peak)
+    pulled = walk.backward(inputs, kept, (d_other_classes, d_label_planes), sink)
+
     d_points = d_points._replace(
         time=d_points.time + pulled.queries.time[:, None], space=d_points.space + pulled.queries.space
     )
