@@ -27,10 +27,31 @@ def assert_same_on_meshes(
     rtol: float = 1e-4,
     atol: float = 1e-6,
 ) -> None:
-    """Calls `function` on a 1×1 mesh and on each (data, model) shape, and compares the pytrees it returns.
+    """Checks that a function gives the same result on several meshes as on one device.
 
-    Build the model inside `function`. Padding differs by mesh, so return a head's `get_weights()` and not
-    its parameters. Call `simulate_devices` first, before any JAX operation.
+    Call `simulate_devices` first, before any JAX operation.
+
+    Args:
+        function: Takes no arguments and returns a pytree of arrays. It is called once under each mesh, so
+            build the model inside it. Padding differs by mesh, so return a head's `get_weights()` and not its
+            parameters.
+        shapes: The (data, model) sizes of the meshes to compare with 1×1. The default needs 8 devices.
+        rtol: The relative tolerance, as in `numpy.testing.assert_allclose`.
+        atol: The absolute tolerance.
+
+    Raises:
+        AssertionError: If a result differs or is NaN. The message names the leaf and the mesh.
+
+    Example:
+        >>> import hypdist
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> len(hypdist.testing.simulate_devices(8))
+        8
+        >>> def logits():
+        ...     head = hypdist.heads.LinearHead(2, 5, rngs=nnx.Rngs(0))
+        ...     return head(np.ones((4, 2)))
+        >>> hypdist.testing.assert_same_on_meshes(logits, shapes=[(2, 4)])
     """
 
     def result(shape: tuple[int, int]) -> list[tuple[jax.tree_util.KeyPath, Array]]:
@@ -52,11 +73,34 @@ def assert_same_gradients(
     rtol: float = 1e-4,
     atol: float = 1e-6,
 ) -> None:
-    """As `assert_same_on_meshes`, for the array `function(build(), *inputs)` and the gradients of its sum.
+    """Checks that a model gives the same values and gradients on several meshes as on one device.
 
-    Those are taken under `jit`, for every parameter, without padding, and for every input that is of floats.
+    The gradients are those of the sum of `function(build(), *inputs)`. They are taken under `jit`, for every
+    parameter and every floating-point input, and compared without padding. Call `simulate_devices` first.
+
+    Args:
+        build: Creates the model. It is called once under each mesh, and must use a fixed seed.
+        function: Maps the model and the inputs to an array, such as each row's loss.
+        *inputs: The further arguments of `function`: arrays, or pytrees of them.
+        shapes: The (data, model) sizes of the meshes to compare with 1×1. The default needs 8 devices.
+        rtol: The relative tolerance, as in `numpy.testing.assert_allclose`.
+        atol: The absolute tolerance.
+
+    Raises:
+        AssertionError: If a value or gradient differs or is NaN. The message names it and the mesh.
+
+    Example:
+        >>> import hypdist
+        >>> import numpy as np
+        >>> from flax import nnx
+        >>> len(hypdist.testing.simulate_devices(8))
+        8
+        >>> def build():
+        ...     return hypdist.heads.LinearHead(2, 5, rngs=nnx.Rngs(0))
+        >>> x, labels = np.eye(2, dtype=np.float32), np.array([4, 0])
+        >>> hypdist.testing.assert_same_gradients(build, hypdist.cross_entropy, x, labels, shapes=[(2, 4)])
     """
-    floats = [i for i, x in enumerate(inputs, 1) if _is_float(x)]
+    float_argnums = [i for i, x in enumerate(inputs, 1) if _is_float(x)]
 
     def total(*arguments: object) -> tuple[Array, object]:
         values = function(*arguments)
@@ -64,9 +108,8 @@ def assert_same_gradients(
 
     def results() -> dict[str, object]:
         model = build()
-        (d_model, *d_inputs), values = nnx.jit(nnx.grad(total, argnums=(0, *floats), has_aux=True))(
-            model, *inputs
-        )
+        gradients = nnx.jit(nnx.grad(total, argnums=(0, *float_argnums), has_aux=True))
+        (d_model, *d_inputs), values = gradients(model, *inputs)
         named = {".".join(map(str, path)): leaf[...] for path, leaf in nnx.to_flat_state(d_model)}
         return {"values": values, "parameters": unpadded(model, named), "inputs": d_inputs}
 

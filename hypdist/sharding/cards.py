@@ -1,4 +1,4 @@
-"""GPUs that are not there, to compile for. It needs JAX's CUDA plugin, but neither a card nor a driver."""
+"""Compiling for GPUs that this machine lacks. It needs JAX's CUDA plugin, but no GPU or driver."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from hypdist.choices import CardName
 
 
 class Card(NamedTuple):
+    """The specifications of one GPU model, as far as XLA's compiler needs them."""
+
     kind: str
     capability: tuple[int, int]
     multiprocessors: int
@@ -19,12 +21,15 @@ class Card(NamedTuple):
     """float32 units in a multiprocessor."""
     shared_kib: int
     cache_mib: int
-    bytes_a_second: int
+    bytes_per_second: int
     gigahertz: float
     memory_gib: float
 
     def description(self) -> str:
-        """XLA's GpuTargetConfigProto. A program's shared memory is the multiprocessor's, less 1 KiB."""
+        """The card as the text of XLA's GpuTargetConfigProto.
+
+        A program's shared memory is the multiprocessor's, less 1 KiB.
+        """
         facts = {
             "threads_per_warp": 32,
             "threads_per_block_limit": 1024,
@@ -40,7 +45,7 @@ class Card(NamedTuple):
             "core_count": self.multiprocessors,
             "fpus_per_core": self.lanes,
             "l2_cache_size": self.cache_mib * 2**20,
-            "memory_bandwidth": self.bytes_a_second,
+            "memory_bandwidth": self.bytes_per_second,
             "clock_rate_ghz": self.gigahertz,
             "device_memory_size": int(self.memory_gib * 2**30),
             "cuda_compute_capability": f"{{ major: {self.capability[0]} minor: {self.capability[1]} }}",
@@ -61,7 +66,7 @@ CARDS: dict[CardName, Card] = {
 
 
 def absent_devices(name: CardName, count: int) -> Sequence[Device] | None:
-    """That many such cards, or None without the plugin."""
+    """Makes `count` compile-only devices of this GPU model. Returns None without the CUDA plugin."""
     try:
         described = topologies.get_topology_desc(
             platform="cuda", target_config=CARDS[name].description(), topology=f"1x1x{count}"

@@ -22,13 +22,17 @@ class Draw(NamedTuple):
 
 
 def class_spec(class_axis: Axes, class_dim: int, ndim: int) -> tuple[Axes, ...]:
+    """The partition spec of an array with `ndim` axes, whose axis `class_dim` is split over `class_axis`."""
     return tuple(class_axis if dim == class_dim else None for dim in range(ndim))
 
 
 def draw_table(
     key: Array, draw: Draw, shape: tuple[int, ...], class_dim: int, class_axis: Axes, dtype: DTypeLike
 ) -> Array:
-    """An array of `shape`, its class axis padded with zeros to fit the mesh. A device draws only its part."""
+    """Draws an array of `shape`, its class axis padded with zeros to fit the mesh.
+
+    Each device draws only its own part.
+    """
     layout = Layout.on(jax.sharding.get_abstract_mesh(), class_axis)
     return _draw_table(key, draw.size, draw.kind, shape, class_dim, class_axis, jnp.dtype(dtype), layout)
 
@@ -44,19 +48,18 @@ def _draw_table(
     dtype: DTypeLike,
     layout: Layout,
 ) -> Array:
-    classes, spec = shape[class_dim], class_spec(class_axis, class_dim, len(shape))
+    classes = shape[class_dim]
+    spec = class_spec(class_axis, class_dim, len(shape))
     # Drawn classes first, which gives a class the same values under any padding.
     padded = (round_up(classes, layout.class_shards), *shape[:class_dim], *shape[class_dim + 1 :])
 
     def create(key: Array, size: Array) -> Array:
         if kind == "constant":
             rows = jnp.ones(padded, dtype)
+        elif kind == "normal":
+            rows = jax.random.normal(key, padded, dtype)
         else:
-            rows = (
-                jax.random.normal(key, padded, dtype)
-                if kind == "normal"
-                else jax.random.uniform(key, padded, dtype, -1)
-            )
+            rows = jax.random.uniform(key, padded, dtype, -1)
         real = lax.broadcasted_iota(jnp.int32, padded, 0) < classes
         value = jnp.moveaxis(jnp.where(real, size * rows, 0).astype(dtype), 0, class_dim)
         return value if layout.mesh.empty else lax.with_sharding_constraint(value, P(*spec))

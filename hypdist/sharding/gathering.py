@@ -13,12 +13,16 @@ _PIECE_WORDS = 2**24
 
 
 def from_host(array: np.ndarray, sharding: jax.sharding.Sharding) -> Array:
-    """Each device takes its own part. Every process must have the whole array."""
+    """Shards a host array, giving each device only its own part. Every process must have the whole array."""
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def on_host(array: Array, keep: bool = True) -> np.ndarray:
-    """The whole array. If it spans processes all of them must ask; those that do not `keep` it only help."""
+    """Gathers a sharded array into a NumPy array.
+
+    If it spans processes, all of them must call this. Those that pass `keep=False` only send their shards,
+    and get an empty array.
+    """
     if array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     whole = np.empty(array.shape if keep else (0,) * array.ndim, array.dtype)
@@ -36,7 +40,10 @@ def on_host(array: Array, keep: bool = True) -> np.ndarray:
 
 
 def _broadcast(shard: np.ndarray, is_source: bool) -> np.ndarray:
-    """In pieces of at most a quarter, and as bits, since a broadcast is a sum and would turn −0 into 0."""
+    """Sends a shard from one process to all, in pieces of about a quarter at most, to bound device memory.
+
+    It goes as integer bits, since a broadcast is a sum and would turn −0 into 0.
+    """
     content = shard.reshape(-1).view(np.uint8)
     size = min(_PIECE_WORDS, len(content) // 16 + 1)
     pieces = np.pad(content, (0, -len(content) % (4 * size))).view(np.uint32).reshape(-1, size)

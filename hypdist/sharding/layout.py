@@ -23,7 +23,10 @@ Result = TypeVar("Result")
 
 
 def axis_names(axes: Axes) -> tuple[str, ...]:
-    return () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+    """Converts None, one name or several names to a tuple of names."""
+    if axes is None:
+        return ()
+    return (axes,) if isinstance(axes, str) else tuple(axes)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -31,11 +34,11 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def pad_rows(array: Array, multiple: int, fill: float = 0) -> Array:
-    """`array`, with its first axis padded to a multiple of `multiple`."""
+    """Pads the first axis of `array` with `fill`, to a multiple of `multiple`."""
     extra = -array.shape[0] % multiple
-    return (
-        jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), constant_values=fill) if extra else array
-    )
+    if not extra:
+        return array
+    return jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1), constant_values=fill)
 
 
 def mesh_of(array: ArrayLike) -> AbstractMesh:
@@ -51,7 +54,7 @@ def spec_of(array: ArrayLike) -> tuple[Axes, ...]:
 
 
 def checked_axes(mesh: AbstractMesh, axes: Axes, argument: str) -> tuple[str, ...]:
-    """The names in `axes`, all of which the mesh has. Without a mesh there are none."""
+    """Returns the names in `axes`, and raises if the mesh lacks one. Without a mesh there are none."""
     names = () if mesh.empty else axis_names(axes)
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     if not set(names) <= set(free):
@@ -86,7 +89,7 @@ class Layout:
 
     @classmethod
     def on(cls, mesh: AbstractMesh, class_axis: Axes, batch_axes: Axes = None) -> Layout:
-        """With `batch_axes=None`, every axis that does not split the classes splits the batch."""
+        """Assigns the axes of `mesh`. By default, each that does not split the classes splits the batch."""
         classes = checked_axes(mesh, class_axis, "class_axis")
         if batch_axes is None:
             batch_axes = tuple(name for name in mesh.axis_names if name not in (*classes, *mesh.manual_axes))
@@ -120,7 +123,7 @@ class Layout:
     def shard_map(
         self, function: Callable[..., Result], in_specs: object, out_specs: object, *, check_vma: bool = True
     ) -> Callable[..., Result]:
-        """`jax.shard_map` over the whole mesh; the function itself where there is one device."""
+        """Wraps `function` in `jax.shard_map` over the whole mesh. On one device it is returned as it is."""
         free = frozenset(self.mesh.axis_names) - frozenset(self.mesh.manual_axes)
         if all(self.mesh.shape[name] == 1 for name in free):
             return function
@@ -136,7 +139,7 @@ class Layout:
         return self.run_as(P(*out_spec), function, *args)
 
     def run_as(self, out_specs: object, function: Callable[..., Result], *args: object) -> Result:
-        """`run`, for results that are laid out differently: `out_specs` is a pytree of specs."""
+        """Like `run`, for results that are laid out differently: `out_specs` is a pytree of specs."""
         if self.mesh.empty:
             return function(*args)
         with jax.sharding.use_abstract_mesh(self.mesh):

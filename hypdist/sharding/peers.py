@@ -36,8 +36,11 @@ def _store() -> Any:
     return global_state.client
 
 
-class _Talk:
-    """All processes count their exchanges alike. A failure ends the count, and a new talk begins another."""
+class _Channel:
+    """A namespace in the coordinator's store, in which all processes number their exchanges alike.
+
+    A failure leaves those numbers out of step, so `together` opens a new channel on entry and on exit.
+    """
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -45,6 +48,7 @@ class _Talk:
         self.watched = False
 
     def failure(self) -> Exception | None:
+        """The error that some process has reported on this channel, if any."""
         reports = sorted(_store().key_value_dir_get(f"hypdist/{self.number}/failed/"))
         if not reports:
             return None
@@ -52,59 +56,63 @@ class _Talk:
         return _ERRORS[kind](message)
 
 
-_talk = _Talk(0)
+_channel = _Channel(0)
 _leaving = threading.Lock()
 
 
 def count() -> int:
-    """Of the joined processes. Unlike `jax.process_count`, it does not start the devices."""
+    """The number of processes in the job. Unlike `jax.process_count`, it does not start the devices."""
     return global_state.num_processes if global_state.client else 1
 
 
 def index() -> int:
-    """As `--process-id` gives it. On a TPU pod `jax.process_index` is another number."""
+    """This process's number, as `--process-id` gives it. On a TPU pod `jax.process_index` differs."""
     return global_state.process_id
 
 
 def is_leader() -> bool:
-    """The first process writes the run folder's own files, and prints."""
+    """Whether this is the first process, which writes the run folder's own files and prints."""
     return index() == 0 if global_state.client else jax.process_index() == 0
 
 
 def from_each(value: Json, among: Sequence[int] | None = None) -> list[Json]:
-    """Every process's value, in order. All of them must ask, or all that are `among` these."""
+    """Gathers a JSON value from every process, in order. All must call it, or all that are `among` these."""
     group = tuple(range(count()) if among is None else among)
     if len(group) <= 1:
         return [value]
-    client, talk, pause = _store(), _talk, 0.001
-    talk.rounds[group] += 1
-    folder, turn = f"hypdist/{talk.number}/{hash(group)}", talk.rounds[group]
+    client = _store()
+    channel = _channel
+    channel.rounds[group] += 1
+    turn = channel.rounds[group]
+    folder = f"hypdist/{channel.number}/{hash(group)}"
     client.key_value_set(f"{folder}/{turn}/{index()}", json.dumps(value))
+    pause = 0.001
     while len(found := client.key_value_dir_get(f"{folder}/{turn}/")) < len(group):
-        if failure := talk.failure():
+        if failure := channel.failure():
             raise failure
-        time.sleep(pause := min(2 * pause, 0.1))
+        pause = min(2 * pause, 0.1)
+        time.sleep(pause)
     client.key_value_delete(f"{folder}/{turn - 1}/{index()}")  # All have read it, as they have come here.
     values = {int(key.rpartition("/")[2]): json.loads(text) for key, text in found}
     return [values[member] for member in group]
 
 
 def on_leader(function: Callable[[], Result]) -> Result:
-    """The leader calls `function` while the rest wait. All get its JSON result, or its `UsageError`."""
+    """Calls `function` on the leader while the rest wait. All get its JSON result, or its `UsageError`."""
     if count() == 1:
         return function()
     try:
         outcome: dict[str, object] = {"result": function() if is_leader() else None}
     except UsageError as error:
         outcome = {"error": str(error)}
-    heard = from_each(outcome)[0]
-    if "error" in heard:
-        raise UsageError(heard["error"])
-    return heard["result"]
+    leader_outcome = from_each(outcome)[0]
+    if "error" in leader_outcome:
+        raise UsageError(leader_outcome["error"])
+    return leader_outcome["result"]
 
 
 def agree(facts: Mapping[str, object]) -> None:
-    """Raises on every process, unless all have these same facts."""
+    """Checks that all processes have the same facts. If they differ, it raises on every process."""
     if count() == 1:
         return
     first, *others = from_each({name: str(value) for name, value in facts.items()})
@@ -127,35 +135,38 @@ def together() -> Iterator[None]:
 
     A process that is waiting for the others raises it. One that is busy or in a collective cannot, and exits.
     """
-    global _talk
-    if count() == 1 or _talk.watched:
+    global _channel
+    if count() == 1 or _channel.watched:
         yield
         return
-    _talk = talk = _Talk(_talk.number + 1)
-    talk.watched, left = True, threading.Event()
+    _channel = channel = _Channel(_channel.number + 1)
+    channel.watched = True
+    left = threading.Event()
 
     def watch() -> None:
         while not left.wait(1):
-            if (failure := talk.failure()) and not left.wait(_GRACE_SECONDS):
+            if (failure := channel.failure()) and not left.wait(_GRACE_SECONDS):
                 leave(f"error: {failure}", 2 if isinstance(failure, UsageError) else 1)
 
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         yield
-        from_each(None)  # None has succeeded until all have.
+        from_each(None)  # A barrier: no process has succeeded until all have.
     except Exception as error:
         kind = next((name for name, base in _ERRORS.items() if isinstance(error, base)), "other")
-        if not (earlier := talk.failure()):
+        earlier = channel.failure()
+        if not earlier:
             cause = f"{type(error).__name__}: {error}" if kind == "other" else error
             report = json.dumps([kind, f"process {index()}, on {socket.gethostname()}: {cause}"])
-            _store().key_value_set(f"hypdist/{talk.number}/failed/{index()}", report)
+            _store().key_value_set(f"hypdist/{channel.number}/failed/{index()}", report)
         elif kind == "other":  # Most likely a connection that the first failure broke.
             raise earlier from None
         raise
     finally:
         left.set()
         watcher.join()
-        _talk = _Talk(talk.number + 1)
+        _channel = _Channel(channel.number + 1)
 
 
 def leave(message: str, status: int) -> NoReturn:
@@ -164,5 +175,6 @@ def leave(message: str, status: int) -> NoReturn:
         print(message, file=sys.stderr, flush=True)
         with contextlib.suppress(RuntimeError):
             _store().shutdown()  # A barrier. Without it JAX aborts those that are still there.
-        time.sleep(0.5 * is_leader())  # The coordinator goes last.
+        if is_leader():  # It hosts the coordinator, which must exit last.
+            time.sleep(0.5)
         os._exit(status)

@@ -19,7 +19,7 @@ from hypdist.sharding.visible import own_gpus
 def start(
     coordinator: str | None, count: int | None, index: int | None, cluster: str | None, timeout: int
 ) -> None:
-    """Joins the other processes, once. Only `cluster` lets JAX look around for them."""
+    """Joins the other processes, unless it has already. JAX detects a cluster only if `cluster` is given."""
     if jax.distributed.is_initialized():
         return
     if cluster == "k8s" and importlib.util.find_spec("kubernetes") is None:
@@ -46,16 +46,21 @@ def start(
 
 
 def avoid_cached_programs() -> None:
-    """On CPUs only the leader finds its programs in JAX's persistent cache, and the first step then hangs."""
+    """Turns off JAX's persistent compilation cache in a CPU job of several processes.
+
+    There only the leader finds its programs in the cache, and the first step then hangs.
+    """
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         jax.config.update("jax_enable_compilation_cache", False)
 
 
 class Share(NamedTuple):
-    """The parts of a batch, cut in one part for each device of a mesh, that this process's devices take."""
+    """This process's share of a batch, which is cut into one part for each device of the mesh."""
 
     parts: tuple[int, ...] = (0,)
+    """The positions of this process's devices in the mesh."""
     devices: int = 1
+    """The number of devices in the mesh."""
 
     @classmethod
     def on(cls, mesh: Mesh) -> Share:
@@ -68,15 +73,14 @@ class Share(NamedTuple):
         return cls(tuple(i for i, owner in enumerate(owners) if owner == jax.process_index()), len(owners))
 
     def of(self, array: np.ndarray) -> np.ndarray:
-        return (
-            array
-            if len(self.parts) == self.devices
-            else array.reshape(self.devices, -1)[[*self.parts]].ravel()
-        )
+        """Selects this process's entries from an array with one for each row of the batch."""
+        if len(self.parts) == self.devices:
+            return array
+        return array.reshape(self.devices, -1)[list(self.parts)].ravel()
 
 
 def to_devices(mesh: Mesh, share: Tree) -> Tree:
-    """Global arrays, split over every device of the mesh, from each process's share of their rows."""
+    """Builds global arrays, split over every device of the mesh, from each process's share of the rows."""
     sharding = NamedSharding(mesh, P(mesh.axis_names))
     if jax.process_count() == 1:
         return jax.device_put(share, sharding)

@@ -12,31 +12,31 @@ from jax.sharding import PartitionSpec as P
 from hypdist.sharding.layout import Layout, pad_rows
 
 NO_ROW = 2**31 - 1
-"""Fills an array of ids up to its static size. It sorts last."""
+"""Pads an array of ids to its static size. It sorts last."""
 
 
 def distinct(ids: Array, size: int) -> Array:
-    """The ids that are not negative, each once and in order, then `NO_ROW` up to `size`."""
+    """Sorts the ids that are not negative, drops repeats, and pads them to `size` with `NO_ROW`."""
     ids = jnp.sort(jnp.where(ids < 0, NO_ROW, ids.astype(jnp.int32)).reshape(-1))
     position = jnp.cumsum(jnp.diff(ids, prepend=ids[:1]) > 0, dtype=jnp.int32)
     return jnp.full(size, NO_ROW, jnp.int32).at[position].set(ids, mode="drop")
 
 
 def positions(sorted_ids: Array, ids: Array) -> Array:
-    """Where each id stands among `sorted_ids`, or −1."""
+    """Finds each id's position in `sorted_ids`, or −1 if it is not there."""
     found = jnp.minimum(jnp.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
     return jnp.where(sorted_ids[found] == ids, found, -1)
 
 
 def _index(layout: Layout, shard: Array, dim: int, ids: Array) -> tuple[slice | Array, ...]:
-    """Another device's rows get a position past the shard's end."""
+    """The index that selects these ids from a shard. Other devices' rows get a position past its end."""
     size = shard.shape[dim]
     local = ids - layout.first_class(size)
     return (*[slice(None)] * dim, jnp.where((ids >= 0) & (local >= 0), local, size))
 
 
 def take_rows(layout: Layout, table: Array, dim: int, ids: Array) -> Array:
-    """A table of these rows, padded and sharded like `table`. An id out of range gives zeros."""
+    """Gathers these rows into a table that is padded and sharded like `table`. Ids out of range give 0."""
 
     def take(shard: Array, ids: Array) -> Array:
         rows = shard.at[_index(layout, shard, dim, ids)].get(mode="fill", fill_value=0)
@@ -51,7 +51,7 @@ def take_rows(layout: Layout, table: Array, dim: int, ids: Array) -> Array:
 
 
 def put_rows(layout: Layout, table: Array, dim: int, ids: Array, rows: Array) -> Array:
-    """Undoes `take_rows`, for ids without repeats. It works in place if `table` is donated."""
+    """Writes back rows from `take_rows`, for ids without repeats. It is in place if `table` is donated."""
 
     def put(shard: Array, ids: Array, rows: Array) -> Array:
         if layout.class_axes:

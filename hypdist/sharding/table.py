@@ -48,7 +48,7 @@ class ShardedTable(nnx.Module):
         dtype: DTypeLike,
         variable: Callable[..., nnx.Param] = nnx.Param,
     ) -> nnx.Param:
-        """A sharded, annotated parameter with an array of shape `entry` for each class."""
+        """Creates a sharded, annotated parameter with an array of shape `entry` for each class."""
         dim = self.class_dims[name]
         shape = (*entry[:dim], self.num_classes, *entry[dim:])
         value = draw_table(rngs.params(), draw, shape, dim, self.class_axis, dtype)
@@ -72,10 +72,12 @@ class ShardedTable(nnx.Module):
 
     @property
     def padded_classes(self) -> int:
+        """The number of rows that are stored, padding included."""
         name, dim = next(iter(self.class_dims.items()))
         return getattr(self, name).shape[dim]
 
     def layout(self, batch_axes: Axes = None) -> Layout:
+        """The mesh axes that split this table and the batch. Raises if its rows do not fit the mesh."""
         layout = Layout.on(mesh_of(next(iter(self._stored().values()))), self.class_axis, batch_axes)
         if self.padded_classes % layout.class_shards:
             raise UsageError(
@@ -85,43 +87,94 @@ class ShardedTable(nnx.Module):
         return layout
 
     def rows(self, ids: Array) -> dict[str, Array]:
-        """`table`, for the classes `ids` (count,) alone. A row that is not at hand is NaN; −1 gives zeros."""
+        """Like `table`, for the classes `ids` (count,) alone.
+
+        The id −1 gives zeros. An id out of range, or one that `touched_rows` has left out, gives NaN.
+        """
         return _rows(self, ids, self.layout())
 
     def classes_first(self, ids: Array) -> dict[str, Array]:
-        """`rows`, in float32 at least and with the class axis first. The count must fit the shards."""
-        return {
-            name: jnp.moveaxis(rows, self.class_dims[name], 0).astype(
-                jnp.promote_types(rows.dtype, jnp.float32)
-            )
-            for name, rows in self.rows(ids).items()
-        }
+        """Like `rows`, in float32 at least and with the class axis first. The count must fit the shards."""
+        result = {}
+        for name, rows in self.rows(ids).items():
+            dtype = jnp.promote_types(rows.dtype, jnp.float32)
+            result[name] = jnp.moveaxis(rows, self.class_dims[name], 0).astype(dtype)
+        return result
 
     def put(self, ids: Array, rows: Mapping[str, Array]) -> None:
-        """Undoes `classes_first`, on Auto axes. −1 is no class."""
+        """Writes back rows that `classes_first` gave. It needs Auto axes, and skips the id −1."""
         at = ids if self.touched is None else positions(self.touched, ids)
         for name, values in rows.items():
-            dim, old = self.class_dims[name], getattr(self, name)[...]
+            dim = self.class_dims[name]
+            old = getattr(self, name)[...]
             new = put_rows(self.layout(), old, dim, at, jnp.moveaxis(values, 0, dim).astype(old.dtype))
             getattr(self, name).set_value(new)
 
     def lookup(self, name: str, ids: ArrayLike) -> Array:
-        """The rows of one parameter (classes, width) for ids (...): (..., width), sharded like the ids."""
+        """Reads some rows of one parameter, without gathering the whole of it. Gradients flow back to them.
+
+        Args:
+            name: A parameter of shape (classes, width), such as "kernel" or "prototypes".
+            ids: Class ids, (...). The id −1 gives zeros, and any other id out of range NaN.
+
+        Returns:
+            The rows, (..., width), sharded like the ids.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> from flax import nnx
+            >>> from hypdist.heads import LinearHead
+            >>> head = LinearHead(4, 10, rngs=nnx.Rngs(0))
+            >>> head.lookup("kernel", jnp.array([[7, 2, -1]])).shape
+            (1, 3, 4)
+        """
         return _lookup(self, name, jnp.asarray(ids), self.layout())
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        shape, dim = getattr(self, name).shape, self.class_dims[name]
+        """The shape of a parameter without its padding."""
+        shape = getattr(self, name).shape
+        dim = self.class_dims[name]
         return (*shape[:dim], self.num_classes, *shape[dim + 1 :])
 
     def get_weights(self) -> dict[str, np.ndarray]:
-        """The class-indexed parameters on the host, unpadded, in hyperbolix's names and shapes."""
+        """Copies the parameters that have a row for each class to the host, without their padding.
+
+        The result does not depend on the mesh. If the parameters span processes, all of them must call this.
+
+        Returns:
+            A NumPy array for each parameter, by name. The names and shapes are those of hyperbolix.
+
+        Example:
+            >>> from flax import nnx
+            >>> from hypdist.heads import LinearHead
+            >>> weights = LinearHead(4, 10, rngs=nnx.Rngs(0)).get_weights()
+            >>> weights["kernel"].shape, weights["bias"].shape
+            ((10, 4), (10,))
+        """
         return {
             name: np.array(on_host(value)[tuple(map(slice, self._shape(name)))])
             for name, value in self.table().items()
         }
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        """Takes what `get_weights` gives, from a module on any mesh or from hyperbolix."""
+        """Replaces the parameters that have a row for each class, keeping their type and sharding.
+
+        Args:
+            weights: An unpadded array for each parameter, by name, as `get_weights` gives them. They may come
+                from a module on any mesh, or from hyperbolix.
+
+        Raises:
+            ValueError: If a name is missing or unknown, or a shape is wrong.
+
+        Example:
+            >>> import numpy as np
+            >>> from flax import nnx
+            >>> from hypdist.heads import LinearHead
+            >>> head = LinearHead(2, 3, rngs=nnx.Rngs(0))
+            >>> head.set_weights({"kernel": np.zeros((3, 2)), "bias": np.arange(3)})
+            >>> head(np.ones(2)).tolist()
+            [0.0, 1.0, 2.0]
+        """
         shapes = {name: np.shape(value) for name, value in weights.items()}
         expected = {name: self._shape(name) for name in self.class_dims}
         if shapes != expected:
@@ -137,6 +190,7 @@ class ShardedTable(nnx.Module):
 
 
 def _take(module: ShardedTable, layout: Layout, dim: int, table: Array, ids: Array) -> Array:
+    """Gathers rows from one of the module's arrays. Padding ids give zeros, and rows that it lacks NaN."""
     found = ids if module.touched is None else positions(module.touched, ids)
     rows = take_rows(layout, table, dim, found)
     missing = (ids != -1) & (ids != NO_ROW) & ((found < 0) | (ids >= module.num_classes))
@@ -169,9 +223,27 @@ def _lookup(module: ShardedTable, name: str, ids: Array, layout: Layout) -> Arra
 
 
 class Embedding(ShardedTable):
-    """`embedding` (num_embeddings, dim), drawn N(0, scale²), with its rows split over the axes `row_axis`.
+    """An embedding table whose rows are split over the mesh, as a head's classes are.
 
-    Calling it maps ids (...) to rows (..., dim). −1 gives zeros, and any other id out of range NaN.
+    It works with `touched_rows`, and the losses and `top_k` take it in place of a head, for tied embeddings.
+
+    Args:
+        num_embeddings: The number of rows, over all devices.
+        dim: The width of a row.
+        rngs: The random streams that initialise the rows.
+        scale: The standard deviation of the initial values, which are normal.
+        row_axis: The mesh axis, or axes, that split the rows. None replicates them.
+
+    Attributes:
+        embedding: The float32 table, (num_embeddings, dim), with its rows padded to fit the mesh.
+
+    Example:
+        >>> import hypdist
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> words = hypdist.Embedding(1000, 8, rngs=nnx.Rngs(0))
+        >>> words(jnp.array([[5, 999, -1]])).shape
+        (1, 3, 8)
     """
 
     class_dims: ClassVar[dict[str, int]] = {"embedding": 0}
@@ -184,6 +256,20 @@ class Embedding(ShardedTable):
         self.embedding = self.class_param("embedding", Draw("normal", scale), (dim,), rngs, jnp.float32)
 
     def __call__(self, ids: ArrayLike) -> Array:
+        """Looks up rows.
+
+        Args:
+            ids: Row ids, (...). The id −1 is padding and gives zeros; any other id out of range gives NaN.
+
+        Returns:
+            The rows, (..., dim), sharded like the ids.
+
+        Example:
+            >>> import hypdist
+            >>> from flax import nnx
+            >>> hypdist.Embedding(10, 2, rngs=nnx.Rngs(0))([-1, 10]).tolist()
+            [[0.0, 0.0], [nan, nan]]
+        """
         return self.lookup("embedding", ids)
 
 
@@ -193,7 +279,7 @@ def tables_in(model: nnx.Module) -> dict[tuple[str | int, ...], ShardedTable]:
 
 
 def unpadded(model: nnx.Module, arrays: Mapping[str, Array], keep: bool = True) -> dict[str, np.ndarray]:
-    """Arrays that are named by their dotted paths in `model`, on the host and without its tables' padding."""
+    """Copies arrays to the host and drops the tables' padding. Their keys are dotted paths in `model`."""
     whole = {name: on_host(array, keep) for name, array in arrays.items()}
     for path, table in tables_in(model).items():
         for parameter in table.class_dims:

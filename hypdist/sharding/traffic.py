@@ -12,24 +12,31 @@ _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTIL
 _COLLECTIVE = re.compile(
     r" = (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 )
+_ARRAY = re.compile(r"(?:[a-z]+(\d+)|pred)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:body|calls|to_apply)=%?([\w.-]+)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
 def collective_bytes(compiled: Compiled) -> int:
-    """The summed size of every collective's result on one device, counting each turn of a loop."""
-    found = _COMPUTATION.findall(compiled.as_text() or "")
-    bodies = {name: body for _, name, body in found}
+    """The summed size of every collective's result on one device, counting each loop iteration."""
+    computations = _COMPUTATION.findall(compiled.as_text() or "")
+    bodies = {name: body for _, name, body in computations}
 
     @functools.cache
     def total(name: str) -> int:
-        arrays = re.findall(r"(?:[a-z]+(\d+)|pred)\[([\d,]*)\]", " ".join(_COLLECTIVE.findall(bodies[name])))
-        size = sum(
-            int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape))) for bits, shape in arrays
-        )
+        size = sum(map(_type_bytes, _COLLECTIVE.findall(bodies[name])))
         for line in bodies[name].splitlines():
             trips = _TRIPS.search(line)
             size += (int(trips[1]) if trips else 1) * sum(map(total, _CALLED.findall(line)))
         return size
 
-    return total(next(name for entry, name, _ in found if entry))
+    return total(next(name for entry, name, _ in computations if entry))
+
+
+def _type_bytes(hlo_type: str) -> int:
+    """The size of an HLO type, such as `f32[8,16]` or a tuple of those."""
+    size = 0
+    for bits, shape in _ARRAY.findall(hlo_type):
+        entries = math.prod(map(int, re.findall(r"\d+", shape)))
+        size += int(bits or 8) // 8 * entries
+    return size

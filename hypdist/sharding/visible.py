@@ -7,7 +7,11 @@ from collections.abc import Mapping
 
 
 def own_gpus(environment: Mapping[str, str]) -> str | None:
-    """Positions among the visible GPUs with commas between, or `all`. None leaves JAX's choice as it is."""
+    """Chooses this process's GPUs from the launcher's environment variables.
+
+    Returns:
+        Their positions among the visible GPUs, separated by commas; or "all"; or None, to leave it to JAX.
+    """
     place = _place_on_node(environment)
     if place is None or "JAX_LOCAL_DEVICE_IDS" in environment:
         return None

@@ -16,29 +16,34 @@ LARGE = 2**22
 
 
 def sliced(shape: tuple[int, ...]) -> tuple[Axes, ...]:
-    """Over all devices, along a matrix's longest axis that they divide. Vectors stay whole."""
+    """The spec that splits a weight over all devices, along the longest axis that their count divides.
+
+    Vectors, and weights with no such axis, are replicated.
+    """
     mesh = jax.sharding.get_abstract_mesh()
-    even = [axis for axis, size in enumerate(shape) if size % math.prod(mesh.axis_sizes) == 0]
-    chosen = max(even, key=shape.__getitem__) if len(shape) > 1 and even and not mesh.empty else None
-    return tuple(mesh.axis_names if axis == chosen else None for axis in range(len(shape)))
+    divisible = [axis for axis, size in enumerate(shape) if size % math.prod(mesh.axis_sizes) == 0]
+    if mesh.empty or len(shape) < 2 or not divisible:
+        return (None,) * len(shape)
+    longest = max(divisible, key=lambda axis: shape[axis])
+    return tuple(mesh.axis_names if axis == longest else None for axis in range(len(shape)))
 
 
 def annotate(module: nnx.Module) -> None:
-    """Gives that layout to each of its parameters that has none. The optimizer's state follows."""
+    """Gives the `sliced` sharding to each parameter that has none. The optimizer's state follows it."""
     for _, node in nnx.iter_graph(module):
-        if (
-            type(node) is nnx.Param
-            and not node.get_metadata().get("out_sharding")
-            and any(sliced(node.shape))
-        ):
-            node.set_metadata(out_sharding=sliced(node.shape))
+        if type(node) is not nnx.Param or node.get_metadata().get("out_sharding"):
+            continue
+        spec = sliced(node.shape)
+        if any(spec):
+            node.set_metadata(out_sharding=spec)
 
 
 def whole(tree: Tree) -> Tree:
-    """On every device. Left alone, XLA might move the activations to the weights instead."""
+    """Gathers weights onto every device. Left alone, XLA might move the activations to them instead."""
     return tree if jax.sharding.get_abstract_mesh().empty else jax.lax.with_sharding_constraint(tree, P())
 
 
 def by_rows(x: Array) -> Array:
+    """Splits the first axis of x over all devices."""
     mesh = jax.sharding.get_abstract_mesh()
     return x if mesh.empty else jax.lax.with_sharding_constraint(x, P(mesh.axis_names))
