@@ -52,6 +52,7 @@ def train(
 
     Example:
         >>> from pathlib import Path
+        >>> import hypdist
         >>> _ = Path("pets.tsv").write_text("label\\ttext\\ncat\\tit purrs\\ndog\\tit barks\\n")
         >>> config = hypdist.Config(train="pets.tsv", out="runs/pets", dim=4, steps=20, mesh="1x1")
         >>> hypdist.train(config).predict(["barks"], top_k=1)[0].labels

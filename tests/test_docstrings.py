@@ -7,10 +7,8 @@ import re
 import pytest
 
 import hypdist
+from hypdist.inference.classifier import Classifier
 from hypdist.manifolds import Manifold, isometry_mappings
-
-NOT_CHECKED = {"Config", "train", "load"}
-"""The trainer's names. Its classifier is not exported, so nothing here reaches it."""
 
 TABLE_METHODS = ("__call__", "get_weights", "set_weights", "take", "lookup")
 
@@ -18,12 +16,7 @@ TABLE_METHODS = ("__call__", "get_weights", "set_weights", "take", "lookup")
 def exported():
     """The public functions and classes, by name."""
     modules = hypdist, hypdist.heads, hypdist.manifolds, hypdist.optim, hypdist.testing
-    found = {
-        name: getattr(module, name)
-        for module in modules
-        for name in module.__all__
-        if name not in NOT_CHECKED
-    }
+    found = {name: getattr(module, name) for module in modules for name in module.__all__}
     for name, function in inspect.getmembers(isometry_mappings, inspect.isfunction):
         if function.__module__ == isometry_mappings.__name__:
             found[name] = function
@@ -52,6 +45,11 @@ EXPORTED = exported()
 CLASSES = [thing for thing in EXPORTED.values() if inspect.isclass(thing)]
 WITH_EXAMPLES = EXPORTED | table_methods(CLASSES) | {"isometry_mappings": isometry_mappings}
 CALLABLES = EXPORTED | table_methods(CLASSES) | manifold_methods(CLASSES)
+CALLABLES |= {
+    f"Classifier.{name}": getattr(Classifier, name)
+    for name in ("predict", "evaluate", "embed", "add_classes", "export")
+}
+del CALLABLES["Config"]  # Each field has a docstring of its own, which is also its option's help.
 
 
 def section(thing, title):
@@ -90,7 +88,8 @@ def test_there_is_an_example(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_example_runs(name):
+def test_the_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     # With no globals, each example must import what it uses, as a reader who pastes it would.
     test = doctest.DocTestParser().get_doctest(inspect.getdoc(WITH_EXAMPLES[name]), {}, name, None, 0)
     report = []

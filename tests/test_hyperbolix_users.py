@@ -5,7 +5,7 @@ from flax import nnx
 
 import hypdist
 from hypdist.heads import HypRegressionPoincare, HypRegressionPoincarePP
-from hypdist.manifolds import Hyperboloid, Poincare
+from hypdist.manifolds import Poincare
 from hypdist.testing import assert_same_on_meshes
 
 X, LABELS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32) / 4, np.arange(8)
@@ -16,18 +16,12 @@ def hyperbolix():
     return pytest.importorskip("hyperbolix")
 
 
-def test_its_spellings_work_or_name_ours():
+def test_its_arguments_work_or_name_ours():
     ball = Poincare(c=0.5)
     assert ball.dist(X[0], X[1], ball.c, version_idx=ball.VERSION_MOBIUS) == Poincare().dist(X[0], X[1], 0.5)
     assert hypdist.LearnableCurvature(2.0, parameterization="log", c_min=None)() == pytest.approx(2)
     with pytest.raises(TypeError, match=r"hypdist's is LearnableCurvature\(init_c\)"):
         hypdist.LearnableCurvature(parameterization="softplus")
-    with pytest.raises(ImportError, match=r"in hypdist, ManifoldParam\(param"):
-        from hypdist.optim import mark_manifold_param  # noqa: F401
-    with pytest.raises(ImportError, match=r"take HypLinearPoincare from hyperbolix"):
-        from hypdist.nn_layers import HypLinearPoincare  # noqa: F401
-    with pytest.raises(AttributeError, match="use origin_like"):
-        Hyperboloid().create_origin(1.0, 3)
     with pytest.raises(ValueError, match="pass c= to each call"):
         HypRegressionPoincarePP(ball, 4, 9, rngs=nnx.Rngs(0))(X)
 

@@ -59,9 +59,9 @@ def _expected(name: str, head: Head, x: Array, labels: np.ndarray) -> list[np.nd
 
 
 def check_back_ends(implementations: dict[str, str], dim: int) -> set[str]:
-    """Prints the largest relative error of the loss or any gradient, and returns the back ends that fail.
+    """Prints the largest relative error of the loss or any gradient, and returns the backends that fail.
 
-    `implementations` maps each back end to its caption.
+    `implementations` maps each backend to its caption.
     """
     rng, rows, failed = np.random.default_rng(0), [], set()
     drawn = rng.integers(-1, 1100, 300)

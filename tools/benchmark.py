@@ -1,4 +1,4 @@
-"""Checks every back end on the device at hand, then times the heads. It prints Markdown.
+"""Checks every backend on the device at hand, then times the heads. It prints Markdown.
 
     python -m tools.benchmark [--plot docs/scaling.png]
 
@@ -33,8 +33,8 @@ from hypdist.errors import UsageError
 from hypdist.heads.hyperplane import ClampedHead
 from hypdist.kernels import selection
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.job import Device, Job
 from hypdist.kernels.tile import Formula
+from hypdist.kernels.workload import Device, Workload
 from hypdist.model.kinds import HEADS
 from hypdist.sharding.cards import absent_devices
 from hypdist.sharding.mesh import with_auto_axes
@@ -159,7 +159,7 @@ class Benchmark:
         if "pallas" in self.implementations:
             work, formula = Shape(problem.batch, problem.classes), Formula(head.link, problem.precision)
             with contextlib.suppress(selection.Unavailable):
-                job = Job(device, work, problem.dim, formula, np.dtype("float32"))
+                job = Workload(device, work, problem.dim, formula, np.dtype("float32"))
                 tiles += [(kernel.name, kernel.tile) for kernel in selection.kernels("pallas", job, None)]
         for name, tile in tiles:
             contenders[f"{name} {tile[0]} × {tile[1]}"] = problem.streamed(

@@ -94,9 +94,7 @@ class Launch:
         lines = [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
         command = shlex.join([sys.executable, "-m", "hypdist", "train", *self.training])
         folder = f"cd {shlex.quote(str(Path.cwd()))} || exit 2"
-        return "\n".join(
-            ["#!/bin/bash", *lines, "#SBATCH --requeue", "", folder, _body(command)]
-        )
+        return "\n".join(["#!/bin/bash", *lines, "#SBATCH --requeue", "", folder, _body(command)])
 
 
 def _body(command: str) -> str:

@@ -139,7 +139,7 @@ class Architecture:
     precision: Annotated[Precision | None, _BY_DEVICE] = None
     """Of the batch x classes products in training."""
     implementation: Implementation = "auto"
-    """The loss's back end. auto times several on this device, and takes the fastest that is right."""
+    """The loss's backend. auto times several on this device, and takes the fastest that is right."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -281,6 +281,7 @@ class Config(ReadingOptions, Settings):
     A field that is None is open: `train` gives it a value that suits the data, and stores that in the run.
 
     Example:
+        >>> import hypdist
         >>> config = hypdist.Config(train="rows.tsv", out="runs/first", head="fgg")
         >>> config.head, config.dim
         ('fgg', None)

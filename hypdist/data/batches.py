@@ -32,7 +32,7 @@ class Overflow(NamedTuple):
     """(parts, width), as the batch's."""
 
 
-class Chosen(NamedTuple):
+class ClassTexts(NamedTuple):
     """The classes whose texts a step encodes. The first two fields are a `Sample`'s."""
 
     ids: np.ndarray | Array
@@ -50,7 +50,7 @@ class Batch(NamedTuple):
     overflow: Overflow | None = None
     excluded: np.ndarray | Array | None = None
     """The classes that each row leaves out, filled up like the labels."""
-    classes: Chosen | None = None
+    classes: ClassTexts | None = None
 
 
 class Source(Protocol):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from hypdist.data import corpus, formats
-from hypdist.data.batches import Batch, Chosen, Dataset
+from hypdist.data.batches import Batch, ClassTexts, Dataset
 from hypdist.data.cache import Cache, digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
@@ -86,12 +86,14 @@ class WithTexts:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def chosen(self, ids: np.ndarray, size: int, share: Share, weights: np.ndarray | None = None) -> Chosen:
+    def chosen(
+        self, ids: np.ndarray, size: int, share: Share, weights: np.ndarray | None = None
+    ) -> ClassTexts:
         def filled(values: np.ndarray, fill: float) -> np.ndarray:
             return share.of(np.pad(values, (0, size - len(ids)), constant_values=fill))
 
         logarithms = np.log(np.ones(len(ids)) if weights is None else weights).astype(np.float32)
-        return Chosen(
+        return ClassTexts(
             filled(ids.astype(np.int32), NO_ROW),
             filled(logarithms, NO_LOGIT),
             filled(self.classes.has_text[ids], False),

@@ -45,6 +45,7 @@ def read_corpus(
     def rows() -> Iterator[Row]:
         yield from elements.as_rows(elements.understood(map(elements.split, dataset), reading.literal))
 
+    # With no stamp the entry is made anew each time. This process alone reads the data set, with no peers.
     stamp = key and elements.outline(dataset)
     return corpus.from_rows(Cache(cache.folder), rows(), elements.SOURCE, key if stamp else role, stamp)
 

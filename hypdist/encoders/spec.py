@@ -46,7 +46,7 @@ class Fitted(NamedTuple):
     """The length that the outputs have in training."""
 
 
-class Trained(NamedTuple):
+class Featurized(NamedTuple):
     """An encoder, with the featurizer that its weights belong to."""
 
     encoder: Any
@@ -162,7 +162,7 @@ class EncoderSpec(Part):
         """Fits a `fresh` encoder's first weights to the training rows. `members` is classes × rows."""
         raise NotImplementedError
 
-    def take_over(self, earlier: Trained, new: Trained) -> str | None:
+    def take_over(self, earlier: Featurized, new: Featurized) -> str | None:
         """Copies the weights of the run that this one starts from. It may say what it kept."""
         kept = nnx.state(earlier.encoder, nnx.Not(nnx.RngState))
         nnx.update(new.encoder, jax.tree.map(jnp.copy, nnx.to_pure_dict(kept)))

@@ -19,7 +19,7 @@ Forward = Callable[[EncoderInput], Array]
 class EncoderUpdate:
     """The usual way: the encoder is differentiated whole, and the optimizer applies its gradient.
 
-    A step makes one, differentiates `output`, lets the optimizer update the model, and calls `finish`.
+    A step makes one, differentiates `output`, lets the optimizer update the model, and calls `apply`.
     """
 
     summary: ClassVar[str] = ""
@@ -32,7 +32,7 @@ class EncoderUpdate:
         self.touched: dict[ShardedTable, Array] = {}
         """The tables of which the step needs only these rows."""
         self.in_place: ShardedTable | None = None
-        """A table that `finish` updates, and whose gradient the step leaves alone."""
+        """A table that `apply` updates, and whose gradient the step leaves alone."""
         self.computed: Array | None = None
         """What it has worked out beforehand. The step differentiates with respect to that too."""
 
@@ -40,6 +40,6 @@ class EncoderUpdate:
         """For the rows of all the inputs, one after another."""
         return jnp.concatenate([forward(features) for features in self.inputs])
 
-    def finish(self, d_computed: Array | None) -> Array:
+    def apply(self, d_computed: Array | None) -> Array:
         """Updates `in_place`, and gives the squared length of its gradient."""
         return jnp.zeros(())

@@ -176,7 +176,8 @@ def load(
     Args:
         run_dir: the folder. It is only read.
         mesh: from `make_mesh`. By default the classes are split over all devices.
-        encoder, featurize: as given to `train`, if they were. The encoder's weights come from the run.
+        encoder: as given to `train`, if it was. Its weights come from the run.
+        featurize: as given to `train`, if it was.
         checkpoint: "latest", "best", or a step.
 
     Returns:
@@ -184,6 +185,7 @@ def load(
 
     Example:
         >>> from pathlib import Path
+        >>> import hypdist
         >>> _ = Path("pets.tsv").write_text("label\\ttext\\ncat\\tit purrs\\ndog\\tit barks\\n")
         >>> config = hypdist.Config(train="pets.tsv", out="runs/pets", dim=4, steps=20, mesh="1x1")
         >>> _ = hypdist.train(config)

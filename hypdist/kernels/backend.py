@@ -1,4 +1,4 @@
-"""What a back end is. Each has a package: `xla`, `gpu` and `tpu`."""
+"""What a backend is. Each has a package: `xla`, `gpu` and `tpu`."""
 
 from __future__ import annotations
 
@@ -47,14 +47,14 @@ class Backend(abc.ABC):
         return False
 
     def spelled(self, formula: Formula) -> Formula:
-        """The same mathematics, as this back end's compiler likes it."""
+        """The same mathematics, as this backend's compiler likes it."""
         return formula
 
     @abc.abstractmethod
     def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary: ...
 
     def linearize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Linearized:
-        """`summarize`, with the sums' derivatives if this back end `linearizes`."""
+        """`summarize`, with the sums' derivatives if this backend `linearizes`."""
         return Linearized(self.summarize(formula, queries, planes, ids), None, None)
 
     @abc.abstractmethod

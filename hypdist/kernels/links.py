@@ -1,4 +1,4 @@
-"""The links and their derivatives, defined once for every back end.
+"""The links and their derivatives, defined once for every backend.
 
 They use only operations that lower in XLA and in Mosaic, and are never differentiated by JAX.
 """

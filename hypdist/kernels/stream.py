@@ -19,7 +19,7 @@ from hypdist.sharding.layout import Tree, vary, varying_axes
 Carry = TypeVar("Carry")
 
 
-class Inputs(NamedTuple):
+class ShardInputs(NamedTuple):
     """What a device has besides its shard. Under `shard_map`, all must vary along the same axes."""
 
     queries: Queries
@@ -62,10 +62,10 @@ class Walk:
     formula: Formula
     table: Table
 
-    def _positions(self, inputs: Inputs) -> Array:
+    def _positions(self, inputs: ShardInputs) -> Array:
         return jnp.clip(inputs.labels - inputs.first, 0, self.table.local_classes - 1)
 
-    def targets(self, inputs: Inputs, shard: Rows) -> Planes:
+    def targets(self, inputs: ShardInputs, shard: Rows) -> Planes:
         """The planes of the labels. A label that is elsewhere gets some class's plane."""
         rows = self.table.take(vary(shard, varying_axes(inputs.queries)), self._positions(inputs))
         return self.table.planes(rows, inputs.constants)
@@ -80,7 +80,7 @@ class Walk:
             zeros if linearize and (formula.binary or formula.smoothing) else None,
         )
 
-    def forward(self, inputs: Inputs, shard: Rows, *, keep: bool) -> tuple[Summary, Kept]:
+    def forward(self, inputs: ShardInputs, shard: Rows, *, keep: bool) -> tuple[Summary, Kept]:
         """Each row's summary of the classes other than its own label. `keep` prepares for a backward pass."""
         backend, formula, table, axes = self.backend, self.formula, self.table, varying_axes(inputs.queries)
         batch = stack_queries(formula.rounded(inputs.queries), backend.block.rows)
@@ -106,7 +106,7 @@ class Walk:
         return unstack(found.summary, len(inputs.queries.time)), Kept(products, found)
 
     def backward(
-        self, inputs: Inputs, kept: Kept | None, cotangents: tuple[Summary, Planes], sink: Sink[Carry]
+        self, inputs: ShardInputs, kept: Kept | None, cotangents: tuple[Summary, Planes], sink: Sink[Carry]
     ) -> Pulled[Carry]:
         """Pulls back the cotangents of `forward` and `targets`. The first has the forward pass's `peak`.
 
@@ -182,20 +182,22 @@ def _zeros_like(tree: Tree) -> Tree:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def stream(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[Summary, Planes]:
+def stream(walk: Walk, inputs: ShardInputs, shard: Rows) -> tuple[Summary, Planes]:
     """`Walk.forward` and `Walk.targets`, differentiable. `peak` is a constant to the VJP."""
     return walk.forward(inputs, shard, keep=False)[0], walk.targets(inputs, shard)
 
 
-_Residuals = tuple[Inputs, Rows, Array, Kept]
+_Residuals = tuple[ShardInputs, Rows, Array, Kept]
 
 
-def _forward(walk: Walk, inputs: Inputs, shard: Rows) -> tuple[tuple[Summary, Planes], _Residuals]:
+def _forward(walk: Walk, inputs: ShardInputs, shard: Rows) -> tuple[tuple[Summary, Planes], _Residuals]:
     summary, kept = walk.forward(inputs, shard, keep=True)
     return (summary, walk.targets(inputs, shard)), (inputs, shard, summary.peak, kept)
 
 
-def _backward(walk: Walk, residuals: _Residuals, cotangents: tuple[Summary, Planes]) -> tuple[Inputs, Rows]:
+def _backward(
+    walk: Walk, residuals: _Residuals, cotangents: tuple[Summary, Planes]
+) -> tuple[ShardInputs, Rows]:
     inputs, shard, peak, kept = residuals
     sink = Sink(
         _zeros_like(shard),
@@ -204,7 +206,7 @@ def _backward(walk: Walk, residuals: _Residuals, cotangents: tuple[Summary, Plan
         tuple(sorted(varying_axes(inputs.queries) - varying_axes(shard))),
     )
     pulled = walk.backward(inputs, kept, (cotangents[0]._replace(peak=peak), cotangents[1]), sink)
-    d_inputs = Inputs(pulled.queries, None, pulled.constants, None)  # type: ignore[arg-type]
+    d_inputs = ShardInputs(pulled.queries, None, pulled.constants, None)  # type: ignore[arg-type]
     return d_inputs, pulled.carry
 
 

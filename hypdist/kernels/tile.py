@@ -1,4 +1,4 @@
-"""The mathematics of one tile of rows × classes. Every back end runs these same functions.
+"""The mathematics of one tile of rows × classes. Every backend runs these same functions.
 
     logit[b, k] = scale[k] · link(time[k] · X₀[b] + space[k] · X_s[b]) + offset[k]
 
@@ -116,7 +116,7 @@ class Gradients(NamedTuple):
     """A tile's share of the gradient."""
 
     rows: Slopes | None
-    """None from a back end that has found them in its forward pass."""
+    """None from a backend that has found them in its forward pass."""
     planes: Planes
 
 

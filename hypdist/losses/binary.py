@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.heads.matrix import HeadLike, as_head
 from hypdist.kernels.selection import Implementation
-from hypdist.losses.plan import Options, Plan, as_constants
+from hypdist.losses.plan import LossPlan, Options, as_constants
 from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
 from hypdist.sharding.layout import Axes
 
@@ -103,7 +103,7 @@ def binary_call(
     head = as_head(head)
     x, c = head.checked_input(x, c)
     targets = Targets.checked(labels, exclude, x, head)
-    plan = Plan.make(head, x, binary=True, **options)
+    plan = LossPlan.make(head, x, binary=True, **options)
     return Call(head, x, targets, as_constants(c, logit_scale, logit_bias), None, plan, Binary())
 
 

@@ -18,10 +18,10 @@ from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head, planes_in
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shape, Table
-from hypdist.kernels.job import Device, Job
 from hypdist.kernels.selection import Implementation, select
 from hypdist.kernels.stream import Walk
 from hypdist.kernels.tile import Formula, Planes
+from hypdist.kernels.workload import Device, Workload
 from hypdist.sharding.layout import Axes, Layout, Result, vary, varying_axes
 
 LOG_WEIGHT = "log_weight"
@@ -54,7 +54,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class LossPlan:
     """The mesh axes, backend and formula of one loss or `top_k`. It is a static argument of `jit`."""
 
     layout: Layout
@@ -76,7 +76,7 @@ class Plan:
         binary: bool = False,
         sampled: bool = False,
         k: int = 0,
-    ) -> Plan:
+    ) -> LossPlan:
         """Chooses the backend and tile for scoring x with this head. `k` is `top_k`'s, or 0 for a loss."""
         require_choice("precision", precision, get_args(Precision))
         layout = head.layout(batch_axes)
@@ -87,8 +87,8 @@ class Plan:
         spans_processes = jax.process_count() > 1 and layout.mesh.size > jax.local_device_count()
         devices = device.working_at_once(layout.mesh.size)
         dtype = jnp.dtype(head.compute_dtype(x))
-        job = Job(device, work, head.dim, formula, dtype, spans_processes, k, devices)
-        backend = select(implementation, job, tile)
+        workload = Workload(device, work, head.dim, formula, dtype, spans_processes, k, devices)
+        backend = select(implementation, workload, tile)
         return cls(layout, backend, backend.spelled(formula), sampled)
 
     def _class_dims(self, head: Head) -> dict[str, int]:

@@ -20,7 +20,7 @@ from hypdist.kernels.ranking import best_of, shard_top_k
 from hypdist.kernels.selection import Implementation
 from hypdist.kernels.tile import Ranking
 from hypdist.losses.labels import IGNORED, checked_exclusions
-from hypdist.losses.plan import Constants, Options, Plan, as_constants
+from hypdist.losses.plan import Constants, LossPlan, Options, as_constants
 from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import Axes, pad_rows, spec_of
 
@@ -88,13 +88,19 @@ def ranked(
     if not 1 <= k <= head.num_classes:
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
     excluded = checked_exclusions(exclude, x.shape[:-1], head.num_classes)
-    plan = Plan.make(head, x, k=k, **options)
+    plan = LossPlan.make(head, x, k=k, **options)
     return _top_k(head, x, excluded, as_constants(c, logit_scale), plan, k, normalize)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "k", "normalize"))
 def _top_k(
-    head: Head, x: Array, excluded: Array | None, constants: Constants, plan: Plan, k: int, normalize: bool
+    head: Head,
+    x: Array,
+    excluded: Array | None,
+    constants: Constants,
+    plan: LossPlan,
+    k: int,
+    normalize: bool,
 ) -> Ranking:
     layout = plan.layout
     shape = (*x.shape[:-1], k)

@@ -16,7 +16,7 @@ from hypdist.heads.matrix import HeadLike, as_head
 from hypdist.kernels.selection import Implementation
 from hypdist.losses.labels import mask_ignored
 from hypdist.losses.margins import Margin
-from hypdist.losses.plan import Options, Plan, as_constants
+from hypdist.losses.plan import LossPlan, Options, as_constants
 from hypdist.losses.sampling import Sample
 from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
 from hypdist.sharding.layout import Axes
@@ -155,7 +155,7 @@ def softmax_call(
         if label_smoothing:
             raise UsageError("label smoothing needs every class's logit; use it or sampling, not both")
         head = head.take(sample.ids)
-    plan = Plan.make(head, x, smoothing=label_smoothing > 0, sampled=sample is not None, **options)
+    plan = LossPlan.make(head, x, smoothing=label_smoothing > 0, sampled=sample is not None, **options)
     objective = Softmax(float(label_smoothing), head.num_classes, Margin(float(margin), margin_kind))
     return Call(head, x, targets, as_constants(c, logit_scale), sample, plan, objective)
 

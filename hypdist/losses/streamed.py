@@ -15,11 +15,11 @@ from jax.typing import ArrayLike
 
 from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows
-from hypdist.kernels.stream import Inputs, Walk, stream
+from hypdist.kernels.stream import ShardInputs, Walk, stream
 from hypdist.kernels.tile import Planes, Summary
 from hypdist.losses.labels import IGNORED, checked_exclusions, checked_labels, label_sets
 from hypdist.losses.margins import Margin
-from hypdist.losses.plan import LOG_WEIGHT, Constants, Plan
+from hypdist.losses.plan import LOG_WEIGHT, Constants, LossPlan
 from hypdist.losses.sampling import Sample
 from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import pad_rows, spec_of
@@ -90,7 +90,7 @@ class Call(NamedTuple):
     labels: Targets
     constants: Constants
     sample: Sample | None
-    plan: Plan
+    plan: LossPlan
     objective: Objective
 
 
@@ -137,7 +137,7 @@ def streamed_losses(
     labels: Targets,
     constants: Constants,
     sample: Sample | None,
-    plan: Plan,
+    plan: LossPlan,
     objective: Objective,
     finish: Callable[[Array, Terms], Any] | None = None,
 ) -> Any:
@@ -178,10 +178,12 @@ def streamed_losses(
     return layout.run(losses, head.table(), x, labels, constants, sample, out_spec=spec_of(x)[:-1])
 
 
-def walk_inputs(walk: Walk, points: Points, labels: Targets, constants: Constants, start: Array) -> Inputs:
+def walk_inputs(
+    walk: Walk, points: Points, labels: Targets, constants: Constants, start: Array
+) -> ShardInputs:
     """Packs a device's rows for the kernels. `start` is the id of its first class."""
     queries = walk.formula.queries(points, labels.ids[:, 0], labels.excluded)
-    return Inputs(queries, labels.ids.reshape(-1), constants, start)
+    return ShardInputs(queries, labels.ids.reshape(-1), constants, start)
 
 
 def shard_terms(

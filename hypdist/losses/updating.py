@@ -14,7 +14,7 @@ from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows, Table
 from hypdist.kernels.stream import Sink
 from hypdist.kernels.tile import Planes, Summary
-from hypdist.losses.plan import Constants, Plan
+from hypdist.losses.plan import Constants, LossPlan
 from hypdist.losses.streamed import Call, Objective, ScoredRows, Targets, Terms, shard_terms, walk_inputs
 from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import pad_rows, spec_of, vary, varying_axes
@@ -63,7 +63,7 @@ def _update(
     weights: Array | None,
     tables: Tables,
     update: Update,
-    plan: Plan,
+    plan: LossPlan,
     objective: Objective,
 ) -> tuple[Updated, tuple[Array, Constants]]:
     layout = plan.layout
@@ -112,7 +112,7 @@ class _Carry(NamedTuple):
 
 
 def _device_update(
-    plan: Plan,
+    plan: LossPlan,
     head: Head,
     objective: Objective,
     batch: tuple[Points, Targets, Array],

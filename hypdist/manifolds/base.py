@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,13 +13,6 @@ from jax.typing import ArrayLike, DTypeLike
 from hypdist.errors import UsageError
 from hypdist.manifolds import unit
 from hypdist.manifolds.vectors import MIN_NORM, as_curvature
-
-_HYPERBOLIX_EQUIVALENTS = {
-    "proj_batch": "proj, which takes a batch",
-    "create_origin": "origin_like(x, c)",
-    "sqdist": "dist, squared",
-    "is_in_tangent_space": "tangent_proj, and compare",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +56,6 @@ class Manifold(abc.ABC):
                 f"a manifold computes in float32 or float64, not {self.dtype}; "
                 "for narrow products pass precision='bfloat16' to the loss"
             )
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> None:
-            fallback = "hyperbolix's own manifold, which our heads and optimizers take too"
-            remedy = _HYPERBOLIX_EQUIVALENTS.get(name, fallback)
-            raise AttributeError(f"hypdist's {type(self).__name__} has no {name}; use {remedy}")
 
     def _cast(self, c: ArrayLike, *arrays: ArrayLike) -> tuple[Array, ...]:
         """Checks c, and returns it and then the arrays in the compute type."""

@@ -1,4 +1,4 @@
-"""A run's back end and tile: autotuning chooses once, and a resumed run keeps what it had."""
+"""A run's backend and tile: autotuning chooses once, and a resumed run keeps what it had."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from hypdist.choices import Json
 from hypdist.data.batches import Batch
 from hypdist.kernels.autotuning.choices import Autotuner, Choice
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.job import Device
-from hypdist.kernels.job import Job as KernelJob
 from hypdist.kernels.links import Logarithm
 from hypdist.kernels.selection import faster_in_bfloat16
 from hypdist.kernels.tile import Formula
+from hypdist.kernels.workload import Device, Workload
 from hypdist.model.blueprint import Blueprint
 from hypdist.sharding.peers import on_leader
 from hypdist.training.job import Job
@@ -70,7 +69,7 @@ def bfloat16_pays(cache: Path | None, logits: Shape, dim: int) -> bool:
     """Whether the first process's CPU takes a step of rows × classes faster with bfloat16 products."""
     device, shards = Device("cpu", "cpu"), jax.device_count()
     work = Shape(logits.rows, -(-logits.classes // shards))
-    job = KernelJob(
+    workload = Workload(
         device, work, dim, Formula(Logarithm()), np.dtype("float32"), devices=device.working_at_once(shards)
     )
-    return on_leader(lambda: faster_in_bfloat16(job, Autotuner(cache)))
+    return on_leader(lambda: faster_in_bfloat16(workload, Autotuner(cache)))

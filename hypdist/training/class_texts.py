@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from hypdist.data.batches import Chosen
+from hypdist.data.batches import ClassTexts
 from hypdist.data.class_texts import WithTexts
 from hypdist.heads.base import Head
 from hypdist.manifolds.vectors import norm
@@ -42,7 +42,7 @@ class TextParts(TextPartsTuple):
     parts: Array
 
     @classmethod
-    def of(cls, chosen: Chosen, texts: Embedding) -> TextParts:
+    def of(cls, chosen: ClassTexts, texts: Embedding) -> TextParts:
         ids = lax.with_sharding_constraint(jnp.where(chosen.has_text, chosen.ids, -1), P())
         return cls(ids, texts(ids))
 
@@ -93,7 +93,7 @@ class Refresher:
 
     @functools.cached_property
     def _step(self) -> jax.stages.Wrapped:
-        def refresh(state: nnx.State, chosen: Chosen, pull: Array, lean: Array) -> nnx.State:
+        def refresh(state: nnx.State, chosen: ClassTexts, pull: Array, lean: Array) -> nnx.State:
             parts = nnx.merge(self.blueprint.graph, state)
             model, named = parts["model"], TextParts.of(chosen, parts["texts"])
             text, pull, lean = model.embedded(chosen.features), pull[:, None], lean[:, None]

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
 
-from hypdist.data.batches import Batch, Chosen
+from hypdist.data.batches import Batch, ClassTexts
 from hypdist.encoders.updates import EncoderUpdate
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
@@ -132,7 +132,7 @@ def compiled_step(
             if texts is not None:
                 texts.keep(model, parts["texts"], *forward.moved)
             optimizer.update(model, grads)
-        square = head.finish(forward.scored) + encoder.finish(d_computed)
+        square = head.apply(forward.scored) + encoder.apply(d_computed)
         square += _squared_length(grads, without={"head": head.in_place, "encoder": encoder.in_place})
         return nnx.state(parts), _report(rows, forward, jnp.sqrt(square), model, signals)
 
@@ -143,7 +143,9 @@ def _replicated(tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, P())
 
 
-def _sample(run: RunSpec, classes: int, labels: Array, chosen: Chosen | None, step: Array) -> Sample | None:
+def _sample(
+    run: RunSpec, classes: int, labels: Array, chosen: ClassTexts | None, step: Array
+) -> Sample | None:
     if not run.model.loss.sampled_classes:
         return None
     if chosen:  # The host drew them, as it has their texts.

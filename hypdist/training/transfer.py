@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from hypdist.encoders.spec import Trained
+from hypdist.encoders.spec import Featurized
 from hypdist.errors import UsageError
 from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint
@@ -22,7 +22,7 @@ def transfer(parent: Ranker, path: Path, new: Record, blueprint: Blueprint) -> t
     both = nnx.merge(blueprint.graph, blueprint.initial())
     model = both["model"]
     summary = f"classes: {copy_rows(parent.model.head, model.head, old.classes.ids(new.classes.labels))}"
-    encoders = Trained(parent.model.encoder, old.featurizer), Trained(model.encoder, new.featurizer)
+    encoders = Featurized(parent.model.encoder, old.featurizer), Featurized(model.encoder, new.featurizer)
     if kept := old.spec.model.encoder.take_over(*encoders):
         summary += f"; {kept}"
     if isinstance(parent.model.curvature, nnx.Module):

@@ -26,21 +26,21 @@ class Scored(NamedTuple):
 class HeadUpdate:
     """The usual way: the optimizer applies the head's gradient, which with a sample has only its rows.
 
-    A step makes one, differentiates `score`, lets the optimizer update the model, and calls `finish`.
+    A step makes one, differentiates `score`, lets the optimizer update the model, and calls `apply`.
     """
 
     def __init__(self, model: Model, optimizer: nnx.Optimizer, sample: Sample | None) -> None:
         self.touched: dict[ShardedTable, Array] = {} if sample is None else {model.head: sample.ids}
         """The tables of which the step needs only these rows."""
         self.in_place: ShardedTable | None = None
-        """A table that `finish` updates, and whose gradient the step leaves alone."""
+        """A table that `apply` updates, and whose gradient the step leaves alone."""
 
     def score(self, call: Call, weights: Array) -> tuple[Array, Scored]:
         """The first result has the gradient of Σ weights · losses."""
         losses = streamed_losses(*call)
         return jnp.sum(jnp.where(weights != 0, weights * losses, 0)), Scored(losses)
 
-    def finish(self, scored: Scored) -> Array:
+    def apply(self, scored: Scored) -> Array:
         """Updates `in_place`, and gives the squared length of its gradient."""
         return jnp.zeros(())
 
@@ -57,7 +57,7 @@ class FusedUpdate(HeadUpdate):
         stand_in, updated = update_while_scoring(call, weights, self._rows.tables, self._rows.update)
         return stand_in, Scored(updated.losses, updated)
 
-    def finish(self, scored: Scored) -> Array:
+    def apply(self, scored: Scored) -> Array:
         assert scored.updated is not None
         self._rows.commit(scored.updated.tables)
         return scored.updated.squared_gradient

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from hypdist.cli import main
-from hypdist.cli.launch import BODY
 from hypdist.runs.folder import RunFolder
 from tests.processes import HYPDIST, assert_like, eventually, training
 from tests.small_run import logged
@@ -176,7 +175,7 @@ def test_the_script_has_what_was_asked_for(folder, capsys):
     script = capsys.readouterr().out
     asked = ["nodes=1-4", "ntasks-per-node=8", "gpus-per-node=8", "cpus-per-task=6", "mem=64G"]
     assert all(f"#SBATCH --{one}\n" in script for one in asked) and f"--out '{folder}/a b' --dim 4" in script
-    assert TEMPLATE.read_text().endswith(BODY.replace("COMMAND", '"$@"'))
+    assert script.endswith(TEMPLATE.read_text().partition('"$@"')[2]) and "\ntrap " in script
 
 
 @pytest.mark.parametrize(

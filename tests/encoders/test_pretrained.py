@@ -13,7 +13,7 @@ from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Row
 from hypdist.encoders.pretrained.models import describe, hub, load_weights
 from hypdist.encoders.pretrained.tokens import TokenRows
-from hypdist.encoders.pretrained.transformer import Shape, Transformer
+from hypdist.encoders.pretrained.transformer import TextShape, Transformer
 from hypdist.sharding.processes import Share
 from tests.tiny_model import write_model
 
@@ -21,7 +21,7 @@ from tests.tiny_model import write_model
 def embed(source, texts, **options):
     """The texts' token ids, and their pooled outputs."""
     tokenizer = describe(str(source))
-    body = Transformer(Shape(**tokenizer.network), nnx.Rngs(0))
+    body = Transformer(TextShape(**tokenizer.network), nnx.Rngs(0))
     load_weights(body, str(source), tokenizer)
     rows = tokenizer.features(Cache(), Corpus.of([Row([], text) for text in texts], "texts"))
     tokens = rows.read(np.arange(len(texts)), len(texts), Share())

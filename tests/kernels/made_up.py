@@ -7,7 +7,7 @@ import jax
 from hypdist.kernels import selection
 from hypdist.kernels.autotuning import accelerators, cache, choices
 from hypdist.kernels.autotuning import clock as real_clock
-from hypdist.kernels.job import Device
+from hypdist.kernels.workload import Device
 from hypdist.kernels.xla.backend import Xla
 
 clock = types.SimpleNamespace(now=0.0, measurements=0)
@@ -77,7 +77,7 @@ def install(monkeypatch, *kernels, platform="gpu"):
 
     def made(_, job, tile):
         found = [
-            kernel(job.work._replace(rows=job.work.rows + extra)) for extra, kernel in enumerate(kernels)
+            kernel(job.size._replace(rows=job.size.rows + extra)) for extra, kernel in enumerate(kernels)
         ]
         return found if tile is None else [min(found, key=lambda one: abs(one.tile.rows - tile.rows))]
 
@@ -85,7 +85,7 @@ def install(monkeypatch, *kernels, platform="gpu"):
         monkeypatch.setattr(accelerators, "best_backend", counted)
     monkeypatch.setattr(Device, "of", lambda mesh: Device(platform, "cpu"))
     monkeypatch.setattr(selection, "kernels", made)
-    monkeypatch.setattr(selection.tiles, "worth_timing", lambda job: [job.work])
+    monkeypatch.setattr(selection.tiles, "worth_timing", lambda job: [job.size])
     monkeypatch.setattr(real_clock, "time", types.SimpleNamespace(perf_counter=_read_clock))
     restart(monkeypatch)
 

@@ -18,16 +18,18 @@ from hypdist.kernels import selection
 from hypdist.kernels.autotuning import accelerators, processors
 from hypdist.kernels.autotuning.choices import Autotuner, Choice
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.job import Device, Job
 from hypdist.kernels.links import Acosh, Asinh, Logarithm
 from hypdist.kernels.tile import Formula
+from hypdist.kernels.workload import Device, Workload
 from hypdist.kernels.xla.backend import Xla
 from tests.cases import Case, assert_close, on_mesh
 from tests.kernels import made_up
 from tests.small_run import config, logged
 from tools import launch
 
-JOB = Job(Device("gpu", "cpu"), Shape(12, 50), 4, Formula(Logarithm(), "highest"), jnp.dtype("float32"))
+WORKLOAD = Workload(
+    Device("gpu", "cpu"), Shape(12, 50), 4, Formula(Logarithm(), "highest"), jnp.dtype("float32")
+)
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +37,7 @@ def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def decide(job=JOB, **options):
+def decide(job=WORKLOAD, **options):
     with Autotuner(**options).active() as autotuner:
         backend = selection.select("auto", job, None)
     return type(backend), autotuner.choice.reason
@@ -54,7 +56,7 @@ def decide(job=JOB, **options):
 )
 def test_only_a_kernel_that_is_right_and_faster_is_taken(monkeypatch, kernel, platform, reason):
     made_up.install(monkeypatch, kernel, platform=platform)
-    backend, found = decide(JOB._replace(device=Device(platform, "cpu")))
+    backend, found = decide(WORKLOAD._replace(device=Device(platform, "cpu")))
     assert backend is (kernel if kernel is made_up.Quick else Xla)
     assert re.search(reason, found)
 
@@ -63,7 +65,7 @@ def test_only_a_kernel_that_is_right_and_faster_is_taken(monkeypatch, kernel, pl
 def test_the_fastest_of_several_that_is_right_is_taken(monkeypatch):
     quickest = type("Quickest", (made_up.WrongSum,), {"seconds": 0.1})
     made_up.install(monkeypatch, made_up.Slow, quickest, made_up.Quick)
-    backend, reason = decide(JOB._replace(work=Shape(15, 50)))
+    backend, reason = decide(WORKLOAD._replace(size=Shape(15, 50)))
     assert backend is made_up.Quick and "disagrees" in reason
 
 
@@ -71,7 +73,7 @@ def test_the_fastest_of_several_that_is_right_is_taken(monkeypatch):
 @pytest.mark.slow
 def test_top_k_is_autotuned_too(monkeypatch, kernel, taken):
     made_up.install(monkeypatch, kernel)
-    assert type(selection.select("auto", JOB._replace(k=3), None)) is taken
+    assert type(selection.select("auto", WORKLOAD._replace(k=3), None)) is taken
 
 
 @pytest.mark.parametrize(
@@ -88,8 +90,8 @@ def test_the_real_kernels_are_found_right(request, monkeypatch, implementation, 
     if implementation != "pallas-tpu":
         request.getfixturevalue("gpu_interpreter")
     monkeypatch.setattr(accelerators, "seconds", lambda _: 1)
-    job = JOB._replace(
-        device=Device("cpu", "cpu"), formula=Formula(link, precision), work=Shape(63, 127), k=k
+    job = WORKLOAD._replace(
+        device=Device("cpu", "cpu"), formula=Formula(link, precision), size=Shape(63, 127), k=k
     )
     kernels = selection.kernels(implementation, job, None)[:1]
     assert "is right" in accelerators.best_backend(job, selection.xla(job, None), kernels).reason
@@ -98,7 +100,7 @@ def test_the_real_kernels_are_found_right(request, monkeypatch, implementation, 
 def test_a_choice_is_kept_for_its_device_version_and_shape(monkeypatch, tmp_path):
     tried = []
 
-    def measured_in_a_new_process(job=JOB, **options):
+    def measured_in_a_new_process(job=WORKLOAD, **options):
         made_up.install(monkeypatch, made_up.Quick)
         tried.clear()
         monkeypatch.setattr(
@@ -108,10 +110,10 @@ def test_a_choice_is_kept_for_its_device_version_and_shape(monkeypatch, tmp_path
         return len(tried)
 
     assert [measured_in_a_new_process() for _ in range(2)] == [1, 0]
-    assert measured_in_a_new_process(JOB._replace(work=Shape(13, 60))) == 0
+    assert measured_in_a_new_process(WORKLOAD._replace(size=Shape(13, 60))) == 0
     assert measured_in_a_new_process(afresh=True) == 1
-    for change in ({"work": Shape(12, 70)}, {"dim": 8}, {"device": Device("tpu", "cpu")}):
-        assert measured_in_a_new_process(JOB._replace(**change)) == 1
+    for change in ({"size": Shape(12, 70)}, {"dim": 8}, {"device": Device("tpu", "cpu")}):
+        assert measured_in_a_new_process(WORKLOAD._replace(**change)) == 1
     for path in tmp_path.rglob("*.json"):
         path.write_text('{"kernel": tr')
     assert [measured_in_a_new_process() for _ in range(2)] == [1, 0]
@@ -170,11 +172,11 @@ def on_a_processor(monkeypatch, seconds_a_logit):
 
 
 def test_a_cpu_takes_its_fastest_tile_for_any_class_count(monkeypatch):
-    job = JOB._replace(device=Device("cpu", "cpu"), work=Shape(256, 272 * 500))
+    job = WORKLOAD._replace(device=Device("cpu", "cpu"), size=Shape(256, 272 * 500))
     on_a_processor(monkeypatch, lambda _, tile: tile.classes)
     assert selection.select("auto", job, None).tile == (256, 272)
     on_a_processor(monkeypatch, lambda _, tile: 1 / tile.classes)
-    assert selection.select("auto", job._replace(work=Shape(250, 272 * 900)), None).tile == (250, 272)
+    assert selection.select("auto", job._replace(size=Shape(250, 272 * 900)), None).tile == (250, 272)
     monkeypatch.setattr(cores, "processor", lambda: "another")
     on_a_processor(monkeypatch, lambda _, tile: 1 / tile.classes)
     assert selection.select("auto", job, None).tile.classes > 2000
@@ -184,7 +186,7 @@ def test_nothing_is_timed_before_other_work_has_settled(monkeypatch):
     events = []
     on_a_processor(monkeypatch, lambda *_: events.append("timed") or 1)
     for _ in range(2):
-        decide(JOB._replace(device=Device("cpu", "cpu")), settle=lambda: events.append("settled"))
+        decide(WORKLOAD._replace(device=Device("cpu", "cpu")), settle=lambda: events.append("settled"))
     assert events[:2] == ["settled", "timed"] and events.count("settled") == 1
 
 

@@ -1,4 +1,4 @@
-"""What every back end must do, with XLA's optimisations on. The Pallas kernels run in interpret mode."""
+"""What every backend must do, with XLA's optimisations on. The Pallas kernels run in interpret mode."""
 
 import functools
 

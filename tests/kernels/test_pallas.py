@@ -12,9 +12,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 import hypdist
 from hypdist.kernels import selection
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.job import Device, Job
 from hypdist.kernels.links import Logarithm
 from hypdist.kernels.tile import Formula
+from hypdist.kernels.workload import Device, Workload
 from hypdist.losses import plan
 from tests.cases import ALL, Case, assert_close, new_head, on_mesh
 
@@ -57,7 +57,7 @@ def test_auto_takes_no_kernel_that_has_not_run(device):
 
 def chosen(implementation, kind, dim=64, precision="bfloat16", dtype="float32", tile=None, k=0):
     device = Device("tpu" if "TPU" in kind else "gpu", kind)
-    job = Job(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype), k=k)
+    job = Workload(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype), k=k)
     return selection.select(implementation, job, tile)
 
 

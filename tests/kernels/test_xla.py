@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import hypdist
-from hypdist.kernels.job import Device
+from hypdist.kernels.workload import Device
 from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
 
 XLA = {"implementation": "xla"}

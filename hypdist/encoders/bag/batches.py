@@ -74,18 +74,21 @@ class Bags:
             ids = Ragged(self.ids, self.weights.starts).padded(rows, width, 0)
             return Bag(ids, self.weights.padded(rows, width, 0))
         # The rows that fill the batch are empty. Repeats of a few long ones would call for another shape.
-        (mean, deviation), lengths = self._length, np.pad(lengths, (0, size - len(rows)))
-        size = self.least or math.ceil(mean * size + 4 * deviation * size**0.5)
-        size = round_up(max(size, 256), power_of_two(size) // 16 or 1)
-        size = size if lengths.sum() <= size else power_of_two(int(lengths.sum()))
-        entries = self.weights.entries(rows)[1]
-        entries = share.of(
-            np.pad(entries, (0, round_up(size, share.devices) - len(entries)), constant_values=-1)
-        )
+        lengths = np.pad(lengths, (0, size - len(rows)))
+        room = round_up(self._room(size, int(lengths.sum())), share.devices)
+        _, entries = self.weights.entries(rows)
+        entries = share.of(np.pad(entries, (0, room - len(entries)), constant_values=-1))
         real = entries[entries >= 0]  # The padding is last.
         ids, weights = np.full(len(entries), -1, np.int32), np.zeros(len(entries), np.float32)
         ids[: len(real)], weights[: len(real)] = self.ids[real], self.weights.values[real]
         return Packed(ids, weights, share.of(lengths).astype(np.int32))
+
+    def _room(self, rows: int, needed: int) -> int:
+        """How many entries a packed batch has: one count that serves nearly all batches of so many rows."""
+        mean, deviation = self._length
+        usual = self.least or math.ceil(mean * rows + 4 * deviation * rows**0.5)
+        usual = round_up(max(usual, 256), power_of_two(usual) // 16 or 1)
+        return usual if needed <= usual else power_of_two(needed)
 
 
 class Totals(NamedTuple):

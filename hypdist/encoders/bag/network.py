@@ -47,6 +47,10 @@ class BagEncoder(Embedding):
                 jax.random.normal(rngs.params(), (dim,)) * OUTPUT_SIZE / min(num_features, dim) ** 0.5
             )
 
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.class_axis)
+
     def sized(self, total: Array) -> Array:
         """The output, for the sum of embeddings."""
         total += self.offset[...] if hasattr(self, "offset") else 0
@@ -59,7 +63,7 @@ class BagEncoder(Embedding):
         return Entries(*map(jnp.concatenate, zip(*parts, strict=True)))
 
     def _weighted(self, features: Packed, start: int) -> Entries:
-        if self.class_axis:  # Every shard needs every entry, and one gather beats several along the way.
+        if self.is_sharded:  # Every shard needs every entry, and one gather beats several along the way.
             features = jax.lax.with_sharding_constraint(features, P())
         weights, count = self.dropout(features.weights), len(features.lengths)
         owners = owners_of(jnp.asarray(features.lengths), len(weights))

@@ -24,7 +24,7 @@ from hypdist.encoders.bag.network import BagEncoder
 from hypdist.encoders.bag.vocabulary import Vocabulary
 from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.schedules import Situation
-from hypdist.encoders.spec import EncoderSpec, Fitted, Matrix, Site, Trained
+from hypdist.encoders.spec import EncoderSpec, Featurized, Fitted, Matrix, Site
 from hypdist.encoders.updates import EncoderUpdate
 from hypdist.errors import UsageError
 from hypdist.parts import MAX_FEATURES, Statistics, Values
@@ -98,7 +98,8 @@ class BagSpec(FeaturesSpec):
         radius = _suited_radius(situation)
         return super().training_defaults(situation) | {
             "logit_scale": schedules.logit_scale(situation.data, situation.head, radius),
-            # With fewer dimensions, the length is too much of all there is to give up.
+            # Up to dim 3 the length stays free, as directions alone have too little room. The logit scale
+            # then suits a typical length.
             "radius": radius if situation.head.dim > 3 else None,
         }
 
@@ -138,7 +139,7 @@ class BagSpec(FeaturesSpec):
         assert isinstance(encoder, BagEncoder) and isinstance(features, Bags | Arrays)
         return Fitted(first_weights.fit(encoder, features, members, fresh), self.radius or 1.0)
 
-    def take_over(self, earlier: Trained, new: Trained) -> str:
+    def take_over(self, earlier: Featurized, new: Featurized) -> str:
         if hasattr(new.encoder, "offset"):
             new.encoder.offset.set_value(earlier.encoder.offset[...].copy())
         sources = Classes(earlier.featurizer.terms).ids(new.featurizer.terms)
@@ -146,13 +147,13 @@ class BagSpec(FeaturesSpec):
 
     def update(self, encoder: nnx.Module, in_place: bool) -> type[EncoderUpdate]:
         assert isinstance(encoder, BagEncoder)
-        if self.freeze_encoder or not encoder.class_axis:
+        if self.freeze_encoder or not encoder.is_sharded:
             return EncoderUpdate
         return updates.RowsInPlace if in_place else updates.TouchedRows
 
     def infer(self, body: nnx.Module, features: EncoderInput) -> Array:
         assert isinstance(body, BagEncoder)
-        if body.class_axis and isinstance(features, Packed):
+        if body.is_sharded and isinstance(features, Packed):
             return body.sized(sums.sums(body, body.weighted(features), len(features.lengths)))
         return body(features)
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 from hypdist.encoders.bag.entries import compacted, distinct
-from hypdist.kernels.job import Device
+from hypdist.kernels.workload import Device
 from hypdist.optim.in_place import InPlace, RowUpdate, Tables
 from hypdist.sharding.layout import Layout, pad_rows, round_up, vary
 from hypdist.sharding.table import Embedding

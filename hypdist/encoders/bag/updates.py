@@ -47,6 +47,6 @@ class RowsInPlace(EncoderUpdate):
         assert computed is not None
         return self._bag.sized(computed)
 
-    def finish(self, d_computed: Array | None) -> Array:
+    def apply(self, d_computed: Array | None) -> Array:
         assert d_computed is not None
         return sums.update(self._bag, self._rows, self._entries, d_computed)

@@ -27,7 +27,7 @@ _CHARACTER_WEIGHT = 0.5
 """Against a word's 1, since each word has many."""
 
 _ACCIDENTS = 10
-"""With fewer for each text, such runs are rather rare names."""
+"""For `without_accidents`: with fewer for each text, runs that occur once are rare names, and are kept."""
 
 
 class _Counts(NamedTuple):

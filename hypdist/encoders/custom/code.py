@@ -32,11 +32,16 @@ class OwnCode(NamedTuple):
         """Only a name that the user gives comes here, and never one from a file."""
         sys.path.insert(0, str(Path.cwd()))  # As for python -m, which the installed command is not.
         try:
+            return cls._made_by(name, dim, max_features, seed)
+        finally:
+            sys.path.remove(str(Path.cwd()))
+
+    @classmethod
+    def _made_by(cls, name: str, dim: int, max_features: int, seed: int) -> OwnCode:
+        try:
             factory = pkgutil.resolve_name(name)
         except (ImportError, AttributeError) as error:
             raise UsageError(f"cannot import the encoder {name}: {error}") from None
-        finally:
-            sys.path.remove(str(Path.cwd()))
         offered = {"dim": dim, "max_features": max_features, "rngs": nnx.Rngs(seed)}
         try:
             signature = inspect.signature(factory)

@@ -69,7 +69,7 @@ def weights(tensors: Tensors, shape: VisionShape, size: int) -> Weights:
     yield from tensors.module("patches", ["embeddings.patch_embeddings.projection"])
     yield from tensors.module("norm", ["layernorm"])
     yield from tensors.layers(shape.layers, _DINO_LAYER if shape.scaled else _VIT_LAYER)
-    for index in range(shape.layers * shape.scaled):
+    for index in range(shape.layers if shape.scaled else 0):
         for number, name in enumerate(("first", "second"), 1):
             yield f"layers.{index}.{name}_scale", tensors[f"layer.{index}.layer_scale{number}.lambda1"]
 

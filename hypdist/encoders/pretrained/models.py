@@ -10,7 +10,7 @@ from flax import nnx
 from hypdist.encoders.images.pictures import Pictures
 from hypdist.encoders.pretrained import hub, image_models, text_models
 from hypdist.encoders.pretrained.tokens import Tokenizer
-from hypdist.encoders.pretrained.transformer import ACTIVATIONS, Shape
+from hypdist.encoders.pretrained.transformer import ACTIVATIONS, TextShape
 from hypdist.encoders.pretrained.vision import VisionShape
 from hypdist.errors import UsageError, require_choice
 from hypdist.sharding import peers
@@ -50,7 +50,7 @@ def _weights(source: str, model: Tokenizer | Pictures) -> hub.Weights:
         if isinstance(model, Pictures):
             yield from image_models.weights(tensors, VisionShape(**model.network or {}), model.size)
         else:
-            yield from text_models.weights(tensors, Shape(**model.network))
+            yield from text_models.weights(tensors, TextShape(**model.network))
 
 
 def load_weights(body: nnx.Module, source: str, model: Tokenizer | Pictures) -> None:

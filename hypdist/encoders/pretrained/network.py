@@ -11,13 +11,14 @@ from jax import Array
 from hypdist.data.features import Outputs, unit_rows
 from hypdist.encoders.images.pictures import Pictures, Pixels
 from hypdist.encoders.pretrained.tokens import Tokenizer, Tokens
-from hypdist.encoders.pretrained.transformer import Shape, Transformer
+from hypdist.encoders.pretrained.transformer import TextShape, Transformer
 from hypdist.encoders.pretrained.vision import VisionShape, VisionTransformer
 from hypdist.manifolds.vectors import norm
 from hypdist.sharding import weights
 from hypdist.sharding.gathering import from_host, on_host
 
 _FITTED_ROWS = 2**15
+"""The outputs are stored in a random order, so the first ones are a fair sample."""
 
 
 class PretrainedEncoder(nnx.Module):
@@ -29,7 +30,7 @@ class PretrainedEncoder(nnx.Module):
         self.body = (
             VisionTransformer(VisionShape(**network), model.size, rngs)
             if isinstance(model, Pictures)
-            else Transformer(Shape(**network), rngs)
+            else Transformer(TextShape(**network), rngs)
         )
         self.projection = nnx.Linear(network["width"], dim, rngs=rngs)
         weights.annotate(self)

@@ -11,7 +11,7 @@ import numpy as np
 from hypdist.choices import Json
 from hypdist.encoders.pretrained.hub import Tensors, Weights, read_json
 from hypdist.encoders.pretrained.tokens import Tokenizer
-from hypdist.encoders.pretrained.transformer import Pooling, Shape
+from hypdist.encoders.pretrained.transformer import Pooling, TextShape
 from hypdist.errors import UsageError
 
 FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
@@ -46,7 +46,9 @@ def describe(source: str, folder: Path, config: Json) -> Tokenizer:
     skipped = config.get("pad_token_id", 1) + 1 if "roberta" in family else 0  # Its positions start there.
     positions, epsilon = config["max_position_embeddings"] - skipped, config.get("layer_norm_eps", 1e-12)
     pooling = _pooling(source, folder)
-    shape = Shape(width, inner, layers, heads, activation, epsilon, config["vocab_size"], positions, pooling)
+    shape = TextShape(
+        width, inner, layers, heads, activation, epsilon, config["vocab_size"], positions, pooling
+    )
     sentences, tokens = (
         read_json(folder / f"{name}_config.json", {}) for name in ("sentence_bert", "tokenizer")
     )
@@ -74,7 +76,7 @@ def _pooling(source: str, folder: Path) -> Pooling:
     return modes[0]
 
 
-def weights(tensors: Tensors, shape: Shape) -> Weights:
+def weights(tensors: Tensors, shape: TextShape) -> Weights:
     distilled = "layer.0.ffn.lin1.weight" in tensors.names
     # Every token is of the first type, so that type's embedding is a part of each position's.
     kind = 0 if distilled else tensors["embeddings.token_type_embeddings.weight"][0]

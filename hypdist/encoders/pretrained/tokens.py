@@ -42,7 +42,7 @@ class Tokenizer(Featurizer):
     """Where a text is cut off, in tokens."""
     lower: bool
     network: dict[str, Json]
-    """The fields of the transformer's `Shape`."""
+    """The fields of the transformer's `TextShape`."""
 
     @property
     def takes(self) -> RowKind:

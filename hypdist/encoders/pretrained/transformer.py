@@ -40,7 +40,7 @@ class Stack:
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape(Stack):
+class TextShape(Stack):
     vocabulary: int
     positions: int
     pooling: Pooling
@@ -99,7 +99,7 @@ def in_parts(function: Callable[..., Array], rows: tuple[Array, ...], parts: int
 class Transformer(nnx.Module):
     """Its weights start at zero, for pretrained ones to take their place."""
 
-    def __init__(self, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: TextShape, rngs: nnx.Rngs) -> None:
         embed = functools.partial(nnx.Embed, embedding_init=nnx.initializers.zeros, rngs=rngs)
         self.pooling = shape.pooling
         self.words, self.positions = embed(shape.vocabulary, shape.width), embed(shape.positions, shape.width)

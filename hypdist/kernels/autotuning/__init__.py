@@ -1,1 +1,1 @@
-"""How `implementation="auto"` picks a back end and a tile: it times a few on the device, and remembers."""
+"""How `implementation="auto"` picks a backend and a tile: it times a few on the device, and remembers."""

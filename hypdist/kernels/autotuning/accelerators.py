@@ -1,4 +1,4 @@
-"""Checks and times back ends on made-up rows, on the GPU or TPU that would run them."""
+"""Checks and times backends on made-up rows, on the GPU or TPU that would run them."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from hypdist.kernels.autotuning.choices import Choice
 from hypdist.kernels.autotuning.clock import seconds
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shape, Table
-from hypdist.kernels.job import Job
 from hypdist.kernels.links import Acosh, Logarithm
 from hypdist.kernels.ranking import shard_top_k
-from hypdist.kernels.stream import Inputs, Walk, stream
+from hypdist.kernels.stream import ShardInputs, Walk, stream
 from hypdist.kernels.tile import Planes
+from hypdist.kernels.workload import Workload
 from hypdist.manifolds import unit
 
 MOST = Shape(2**13, 2**17)
@@ -35,22 +35,22 @@ ROW_TOLERANCE = 0.1
 ROUNDS = 5
 
 
-def stand_in(job: Job) -> Job:
-    """The job that is measured instead. Sizes go up to a power of two, less one so that no tile is full."""
-    sizes = (min(1 << (size - 1).bit_length(), most) for size, most in zip(job.work, MOST, strict=True))
-    return job._replace(work=Shape(*(max(1, size - 1) for size in sizes)))
+def stand_in(workload: Workload) -> Workload:
+    """What is measured instead. Sizes go up to a power of two, less one so that no tile is full."""
+    sizes = (min(1 << (size - 1).bit_length(), most) for size, most in zip(workload.size, MOST, strict=True))
+    return workload._replace(size=Shape(*(max(1, size - 1) for size in sizes)))
 
 
-def best_backend(job: Job, baseline: Backend, others: list[Backend]) -> Choice:
+def best_backend(workload: Workload, baseline: Backend, others: list[Backend]) -> Choice:
     """The baseline, or the fastest that beats it and agrees with it. Call it outside any trace or mesh."""
     ratios, faults = {baseline: 1.0}, []
-    with jax.default_device(job.device.present()), jax.enable_x64(job.dtype == jnp.float64):
-        arrays = _arrays(job)
-        theirs = functools.partial(_program(job, baseline), *arrays)
+    with jax.default_device(workload.device.present()), jax.enable_x64(workload.dtype == jnp.float64):
+        arrays = _arrays(workload)
+        theirs = functools.partial(_program(workload, baseline), *arrays)
         expected = jax.block_until_ready(theirs())
         for backend in others:
-            ours = functools.partial(_program(job, backend), *arrays)
-            if fault := _fault(job, ours, expected):
+            ours = functools.partial(_program(workload, backend), *arrays)
+            if fault := _fault(workload, ours, expected):
                 faults.append(
                     f"{backend.name} in tiles of {backend.tile.rows} × {backend.tile.classes} {fault}"
                 )
@@ -65,7 +65,7 @@ def best_backend(job: Job, baseline: Backend, others: list[Backend]) -> Choice:
     return Choice(best.name, best.tile, "; ".join(findings + faults[:1]))
 
 
-def _fault(job: Job, call: Callable[[], object], expected: object) -> str | None:
+def _fault(workload: Workload, call: Callable[[], object], expected: object) -> str | None:
     try:
         found = jax.block_until_ready(call())
     except Exception as error:  # Compilers raise what they like.
@@ -73,47 +73,49 @@ def _fault(job: Job, call: Callable[[], object], expected: object) -> str | None
         return f"failed to compile or run: {type(error).__name__}: {cause}"
     pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)
     whole, worst = np.max([_errors(*pair) for pair in pairs], axis=0)
-    if whole <= TOLERANCE[job.formula.precision] and worst <= ROW_TOLERANCE:
+    if whole <= TOLERANCE[workload.formula.precision] and worst <= ROW_TOLERANCE:
         return None
     return f"disagrees with XLA, by {whole:.1e} in all and {worst:.1e} in a row"
 
 
-def _arrays(job: Job) -> tuple[Array, Rows, Array, Array]:
+def _arrays(workload: Workload) -> tuple[Array, Rows, Array, Array]:
     """Tangent vectors, planes, labels and row weights."""
-    rng, (rows, classes) = np.random.default_rng(0), job.work
+    rng, (rows, classes) = np.random.default_rng(0), workload.size
 
     def vectors(count: int) -> np.ndarray:
         return (
-            rng.standard_normal((count, job.dim), np.float32) * rng.uniform(0, 2, (count, 1)) / job.dim**0.5
+            rng.standard_normal((count, workload.dim), np.float32)
+            * rng.uniform(0, 2, (count, 1))
+            / workload.dim**0.5
         )
 
     # A class is a point, so that each product is a cosh, which every link takes; or else either sign of it.
     space = vectors(classes)
-    signs = 1 if isinstance(job.formula.link, Logarithm | Acosh) else rng.choice([-1, 1], classes)
+    signs = 1 if isinstance(workload.formula.link, Logarithm | Acosh) else rng.choice([-1, 1], classes)
     time = signs * np.sqrt(1 + np.sum(space**2, axis=1))
     planes = Planes(time, space, -rng.uniform(0.5, 1.5, classes), rng.normal(size=classes) / 2)  # type: ignore[arg-type]
     x, table, weights = jax.tree.map(
-        lambda array: jnp.asarray(array, job.dtype),
+        lambda array: jnp.asarray(array, workload.dtype),
         (vectors(rows), planes._asdict(), rng.uniform(0.5, 1, rows)),
     )
     return x, table, jnp.asarray(rng.integers(classes, size=rows), jnp.int32), weights
 
 
-def _program(job: Job, backend: Backend) -> Callable[..., object]:
+def _program(workload: Workload, backend: Backend) -> Callable[..., object]:
     """Takes `_arrays`."""
-    classes, formula = job.work.classes, backend.spelled(job.formula)
+    classes, formula = workload.size.classes, backend.spelled(workload.formula)
     dims = dict.fromkeys(Planes._fields, 0)
     table = Table(lambda rows, _: Planes(**rows), dims, classes, classes, backend.block.classes)
 
     def loss(points: unit.Points, shard: Rows, labels: Array, weights: Array) -> tuple[Array, Array]:
-        inputs = Inputs(formula.queries(points, labels), labels, None, jnp.int32(0))
+        inputs = ShardInputs(formula.queries(points, labels), labels, None, jnp.int32(0))
         (peak, mass, total), _ = stream(Walk(backend, formula, table), inputs, shard)
         losses = total / classes + (0 if formula.binary else jax.lax.stop_gradient(peak) + jnp.log(mass))
         return jnp.sum(weights * losses), losses
 
     def top_k(points: unit.Points, shard: Rows, labels: Array, _: Array) -> tuple[Array, ...]:
         """Rounding may swap near ties, so the ids are judged by their logits."""
-        queries, k = formula.queries(points, labels), min(job.k, classes - 1)
+        queries, k = formula.queries(points, labels), min(workload.k, classes - 1)
         (scores, ids), summary = shard_top_k(
             backend, formula, table, k, queries, shard, None, jnp.int32(0), True
         )
@@ -121,7 +123,7 @@ def _program(job: Job, backend: Backend) -> Callable[..., object]:
         of_ids = formula.paired_logits(queries, Planes(**{name: rows[ids] for name, rows in shard.items()}))
         return scores, of_ids, summary.peak + jnp.log(summary.mass)
 
-    function = top_k if job.k else jax.grad(loss, (0, 1), has_aux=True)
+    function = top_k if workload.k else jax.grad(loss, (0, 1), has_aux=True)
     return jax.jit(lambda x, *rest: function(unit.from_tangent(x), *rest))
 
 

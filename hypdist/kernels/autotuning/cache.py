@@ -15,37 +15,39 @@ import jax
 from hypdist import __version__
 from hypdist.folders import default_cache
 from hypdist.kernels.autotuning.choices import Autotuner, Choice
-from hypdist.kernels.job import Job
+from hypdist.kernels.workload import Workload
 from hypdist.sharding import peers
 
-_known: dict[Job, Choice] = {}
+_known: dict[Workload, Choice] = {}
 
 _CRASHED = Choice(
     "xla", None, "a process began to autotune this and has not finished; hypdist doctor tries again"
 )
 
 
-def remembered(job: Job, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
+def remembered(workload: Workload, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
     """This process's earlier choice, or the cache's, or else `measure`'s. The leader's holds for all."""
 
     def decide() -> str:
-        return _encoded(_through_cache(job, measure, autotuner))
+        return _encoded(_through_cache(workload, measure, autotuner))
 
-    if job.shared and peers.count() == 1:
+    if workload.shared and peers.count() == 1:
         return Choice(
             "xla", None, "the processes can autotune together only after jax.distributed.initialize"
         )
-    if autotuner.afresh or job not in _known:
+    if autotuner.afresh or workload not in _known:
         # The caller is being traced, perhaps under a mesh. Neither reaches a new thread.
         with ThreadPoolExecutor(1) as thread:
-            future = thread.submit(peers.on_leader, decide) if job.shared else thread.submit(decide)
-            _known[job] = _decoded(future.result())
-    return _known[job]
+            future = thread.submit(peers.on_leader, decide) if workload.shared else thread.submit(decide)
+            _known[workload] = _decoded(future.result())
+    return _known[workload]
 
 
-def _through_cache(job: Job, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
+def _through_cache(workload: Workload, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
     versions = __version__, jax.__version__, jax.lib.__version__
-    key = hashlib.sha256(repr((*versions, job.device.model, job._replace(shared=False))).encode()).hexdigest()
+    key = hashlib.sha256(
+        repr((*versions, workload.device.model, workload._replace(shared=False))).encode()
+    ).hexdigest()
     try:
         path = (autotuner.cache or default_cache()) / "autotuning" / f"{key[:32]}.json"
     except ImportError:  # The library runs without platformdirs.
@@ -57,7 +59,9 @@ def _through_cache(job: Job, measure: Callable[[], Choice], autotuner: Autotuner
     elif choice := _read(path):
         return choice
     autotuner.settle()
-    if job.device.platform != "cpu":  # A kernel can take the process down, and must not do so at every start.
+    if (
+        workload.device.platform != "cpu"
+    ):  # A kernel can take the process down, and must not do so at every start.
         _write(path, _CRASHED)
     try:
         choice = measure()

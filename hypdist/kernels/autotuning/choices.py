@@ -17,7 +17,7 @@ from hypdist.kernels.blocks import Shape
 class Choice(NamedTuple):
     implementation: str
     tile: Shape | None
-    """None for the back end's default."""
+    """None for the backend's default."""
     reason: str
     seconds_a_logit: float | None = None
     """As it was timed on a CPU."""

@@ -19,8 +19,8 @@ from jax.sharding import PartitionSpec as P
 from hypdist.kernels.autotuning.choices import Choice
 from hypdist.kernels.autotuning.clock import seconds
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.job import Job
 from hypdist.kernels.tile import Planes, Queries, Summary
+from hypdist.kernels.workload import Workload
 from hypdist.kernels.xla.backend import Xla
 
 WORK = 2**27
@@ -29,10 +29,10 @@ WORK = 2**27
 ROUNDS = 4
 
 
-def best_tile(job: Job, tiles: Sequence[Shape]) -> Choice:
+def best_tile(workload: Workload, tiles: Sequence[Shape]) -> Choice:
     """Call it outside any trace or mesh."""
-    with jax.enable_x64(job.dtype == jnp.float64):
-        calls, logits = zip(*(_timed_call(job, tile) for tile in tiles), strict=True)
+    with jax.enable_x64(workload.dtype == jnp.float64):
+        calls, logits = zip(*(_timed_call(workload, tile) for tile in tiles), strict=True)
         rounds = [[seconds(call) for call in calls] for _ in range(1 + ROUNDS)]
     # The first round compiles. Whatever else the machine does can only add to a time, so the least counts.
     costs = np.min(rounds[1:], axis=0) / logits
@@ -41,15 +41,15 @@ def best_tile(job: Job, tiles: Sequence[Shape]) -> Choice:
     return Choice("xla", tiles[costs.argmin()], reason, float(costs.min()))
 
 
-def _timed_call(job: Job, tile: Shape) -> tuple[Callable[[], object], int]:
-    """With its count of logits. All of the job's devices run it at once, as they share cores and caches."""
-    formula, rng = Xla(tile).spelled(job.formula), np.random.default_rng(0)
-    count = max(2, WORK // (job.dim + 64) // (tile.rows * tile.classes))
+def _timed_call(workload: Workload, tile: Shape) -> tuple[Callable[[], object], int]:
+    """With its count of logits. All the devices run it at once, as they share cores and caches."""
+    formula, rng = Xla(tile).spelled(workload.formula), np.random.default_rng(0)
+    count = max(2, WORK // (workload.dim + 64) // (tile.rows * tile.classes))
 
     def small(*shape: int) -> np.ndarray:
-        return (rng.random((*shape, job.dim), np.float32) / job.dim).astype(job.dtype)
+        return (rng.random((*shape, workload.dim), np.float32) / workload.dim).astype(workload.dtype)
 
-    ones, class_ones = np.ones(tile.rows, job.dtype), np.ones((count, tile.classes), job.dtype)
+    ones, class_ones = np.ones(tile.rows, workload.dtype), np.ones((count, tile.classes), workload.dtype)
     queries = Queries(2 * ones, small(tile.rows), 1.5 * ones, np.zeros(tile.rows, np.int32))  # type: ignore[arg-type]
     planes = Planes(class_ones, small(count, tile.classes), -class_ones, class_ones)  # type: ignore[arg-type]
     ids = np.arange(count * tile.classes, dtype=np.int32).reshape(count, -1)
@@ -63,7 +63,7 @@ def _timed_call(job: Job, tile: Shape) -> tuple[Callable[[], object], int]:
 
         return lax.map(visit, blocks)
 
-    mesh = Mesh(jax.local_devices(backend="cpu")[: job.devices], "devices")
+    mesh = Mesh(jax.local_devices(backend="cpu")[: workload.devices], "devices")
     program = jax.jit(jax.shard_map(backward, mesh=mesh, in_specs=P(), out_specs=P()))
     arrays = jax.device_put((queries, (planes, ids)), NamedSharding(mesh, P()))
     return functools.partial(program, *arrays), count * tile.rows * tile.classes

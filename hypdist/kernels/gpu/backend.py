@@ -1,7 +1,8 @@
 """The loss in two launches, and `top_k` in one.
 
-Up to dim 128, each launch of the loss makes two products and no tile leaves the chip. The forward one holds
-rows, and sums their gradient beside the log-sum-exp. The backward one holds classes, and sums theirs.
+In a narrow tiling, as most dims up to 128 have, each launch of the loss makes two products and no tile leaves
+the chip. The forward one holds rows, and sums their gradient beside the log-sum-exp. The backward one holds
+classes, and sums theirs.
 
 A wider gradient does not fit in registers, and its products far outweigh a tile's bytes. So each launch is
 then one large matrix product, the backward one writes the gradient of X · W, and XLA makes the other two.
@@ -17,28 +18,30 @@ from jax import Array, lax
 from hypdist.kernels import products
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.gpu.configs import Config
-from hypdist.kernels.gpu.launch import Pass, Results, launch
+from hypdist.kernels.gpu.interface import Pass
+from hypdist.kernels.gpu.launch import launch
 from hypdist.kernels.gpu.links import spelling
 from hypdist.kernels.gpu.operands import Side
 from hypdist.kernels.gpu.passes import Backward, Forward
+from hypdist.kernels.gpu.program import Results
 from hypdist.kernels.gpu.ranking import Rank
+from hypdist.kernels.gpu.tilings import Tiling
 from hypdist.kernels.tile import Formula, Gradients, Linearized, Planes, Queries, Ranking, Slopes, Summary
 from hypdist.sharding.layout import pad_rows, round_up
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu(Backend):
-    config: Config
+    tiling: Tiling
     interpret: bool = False
 
     @property
     def name(self) -> str:
-        return "pallas-hopper" if self.config.instruction == "wgmma" else "pallas-gpu"
+        return "pallas-hopper" if self.tiling.instruction == "wgmma" else "pallas-gpu"
 
     @property
     def tile(self) -> Shape:
-        return self.config.tile
+        return self.tiling.tile
 
     @property
     def tracks_varying_axes(self) -> bool:
@@ -46,11 +49,11 @@ class Gpu(Backend):
 
     @property
     def linearizes(self) -> bool:
-        return self.config.narrow
+        return self.tiling.narrow
 
     def _launch(self, work: Pass, formula: Formula, rows: Side, planes: Planes, ids: Array) -> Results:
         classes = Side.of_classes(planes, ids, spelling(formula.link).unit)
-        return launch(work, self.config, rows, classes, interpret=self.interpret)
+        return launch(work, self.tiling, rows, classes, interpret=self.interpret)
 
     def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
         found = self._launch(Forward(formula, linearize=False), formula, Side.of_rows(queries), planes, ids)
@@ -73,11 +76,12 @@ class Gpu(Backend):
         further = {} if formula.binary else {"peak": cotangent.peak, "d_mass": cotangent.mass}
         if formula.binary or formula.smoothing:
             further["d_total"] = cotangent.total
-        work, (_, unit, slope_unit) = Backward(formula, scaled=not self.config.narrow), spelling(formula.link)
+        work, (_, unit, slope_unit) = Backward(formula, scaled=not self.tiling.narrow), spelling(formula.link)
         found = self._launch(work, formula, Side.of_rows(queries, **further), planes, ids)
         sums = {name: shares.sum(axis=0) for name, shares in found.sums.items()}
+        # The launch saw the link's value over `unit`, its slope over `slope_unit`, and the scale times `unit`.
         scale = planes.scale * slope_unit
-        if self.config.narrow:
+        if self.tiling.narrow:  # The rows' gradient came from `linearize`.
             d_rows, d_space = None, found.gradients[0].sum(axis=0) * scale[:, None]
         else:
             d_rows, d_space = _multiply_out(formula, found.written, queries, planes, slope_unit / unit)
@@ -87,6 +91,7 @@ class Gpu(Backend):
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, best: Ranking, summarize: bool
     ) -> tuple[Ranking, Summary]:
         batch, k = best[0].shape
+        # A class must beat the k-th of the earlier blocks, which have lower ids and so win a tie.
         rows = Side.of_rows(queries, bar=best[0][:, -1])
         found = self._launch(Rank(formula, round_up(k, 8), summarize), formula, rows, planes, ids)
         summary = _summaries(found).merged()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from hypdist.kernels import products
-from hypdist.kernels.gpu.configs import Config
+from hypdist.kernels.gpu.tilings import Tiling
 from hypdist.kernels.tile import NO_LOGIT, Planes, Queries
 from hypdist.sharding.layout import pad_rows
 
@@ -27,6 +27,7 @@ class Side(NamedTuple):
 
     @classmethod
     def of_rows(cls, queries: Queries, **further: Array) -> Side:
+        """A row's label is left out like its excluded classes, as the loss scores it apart."""
         left_out = jnp.stack([queries.labels, *queries.excluded], axis=1)
         return cls(queries.space, {"time": queries.time, "floor": queries.floor, **further}, left_out)
 
@@ -40,10 +41,10 @@ class Side(NamedTuple):
         vectors = {name: pad_rows(one, multiple, _PADDING.get(name, 0)) for name, one in self.vectors.items()}
         return Side(pad_rows(self.space, multiple), vectors, pad_rows(self.ids, multiple, -1))
 
-    def terms(self, config: Config) -> list[Array]:
-        """Of `space`: bfloat16, (count, config.width) each."""
-        space = jnp.pad(self.space, [(0, 0), (0, config.width - self.space.shape[1])])
-        return products.split(space, config.terms)
+    def terms(self, tiling: Tiling) -> list[Array]:
+        """Of `space`: bfloat16, (count, tiling.width) each."""
+        space = jnp.pad(self.space, [(0, 0), (0, tiling.width - self.space.shape[1])])
+        return products.split(space, tiling.terms)
 
     def vectors_by_tile(self, size: int) -> Array:
         """(tiles, vectors, size), so that one copy brings all of a tile's. It needs an even count of them."""

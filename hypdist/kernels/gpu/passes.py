@@ -7,7 +7,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from hypdist.kernels.gpu.launch import Pass, Sums, Tile, Visited
+from hypdist.kernels.gpu.interface import Pass, Sums, Tile, Visited
 from hypdist.kernels.gpu.links import LOG2E, Linked, spelling
 from hypdist.kernels.gpu.tensor_cores import TensorCores
 from hypdist.kernels.tile import NO_LOGIT, Formula
@@ -48,9 +48,9 @@ class Forward(Pass):
         formula, sums, weights = self.formula, dict(sums), {}
         logits, linked = logits_of(formula, tile)
 
-        def add(name: str, terms: Array, slopes: Array) -> None:
-            """`slopes` are the terms' derivatives for the link's argument, but for the class's scale."""
-            sums[name] += terms.sum(axis=1)
+        def add(name: str, summands: Array, slopes: Array) -> None:
+            """`slopes` are the summands' derivatives for the link's argument, but for the class's scale."""
+            sums[name] += summands.sum(axis=1)
             if self.linearize:
                 weights[name] = slopes * tile.classes["scale"]
                 sums[f"d_{name}"] += (weights[name] * tile.classes["time"]).sum(axis=1)
@@ -95,9 +95,9 @@ class Backward(Pass):
             sloped = d_logits * linked.slope
         else:
             d_logits, sloped = linked.exp(logits - rows["peak"], rows["d_mass"])
-        if formula.smoothing:
+        if formula.smoothing:  # Only the softmax has it.
             uniform = tile.masked(rows["d_total"], 0.0)
             d_logits, sloped = d_logits + uniform, sloped + uniform * linked.slope
-        terms = {"time": sloped * rows["time"], "scale": d_logits * linked.value, "offset": d_logits}
-        sums = {name: sums[name] + values.sum(axis=1) for name, values in terms.items()}
+        summands = {"time": sloped * rows["time"], "scale": d_logits * linked.value, "offset": d_logits}
+        sums = {name: sums[name] + values.sum(axis=1) for name, values in summands.items()}
         return Visited(sums, (sloped * tile.classes["scale"] if self.scaled else sloped,))

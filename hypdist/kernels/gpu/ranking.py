@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from hypdist.kernels.gpu.launch import Pass, Sums, Tile, Visited
+from hypdist.kernels.gpu.interface import Pass, Sums, Tile, Visited
 from hypdist.kernels.gpu.links import LOG2E
 from hypdist.kernels.gpu.passes import logits_of
 from hypdist.kernels.gpu.tensor_cores import TensorCores
@@ -36,7 +36,7 @@ class Rank(Pass):
     holds_rows = True
 
     def start(self, cores: TensorCores, held: dict[str, Array]) -> Sums:
-        places = lax.broadcasted_iota(jnp.int32, (cores.config.held, self.kept), 1)
+        places = lax.broadcasted_iota(jnp.int32, (cores.tiling.held, self.kept), 1)
         return {
             "peak": cores.full(NO_LOGIT),
             "mass": cores.full(0),

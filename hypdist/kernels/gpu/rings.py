@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from hypdist.kernels.gpu.configs import HOPPER, Config
+from hypdist.kernels.gpu.tilings import HOPPER, Tiling
 
 Ref = Any
 """To an array in a kernel's memory."""
@@ -153,10 +153,11 @@ class CpAsyncRing(Ring):
         plgpu.wait_gmem_to_smem((self.stages - 1) * len(self.copies(step, self.slot(step))))
 
     def release(self, step: Array) -> None:
+        # Mosaic puts a barrier before each copy and around each store, so no warp is still reading the slot.
         self._fetch(step + self.stages)
 
 
-def ring_for(config: Config) -> type[Ring]:
-    if config.capability < HOPPER:
+def ring_for(tiling: Tiling) -> type[Ring]:
+    if tiling.capability < HOPPER:
         return CpAsyncRing
-    return TmaRing if config.warpgroups == 1 else SharedTmaRing
+    return TmaRing if tiling.warpgroups == 1 else SharedTmaRing

@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from hypdist.kernels import products
-from hypdist.kernels.gpu.configs import CHUNK, STRIP, Config
 from hypdist.kernels.gpu.rings import Ref, Ring
+from hypdist.kernels.gpu.tilings import CHUNK, STRIP, Tiling
 
 Operands = Callable[[Array], tuple[Ref, Ref]]
 """Maps a step to its held and streamed operands."""
@@ -30,7 +30,7 @@ def swizzled(*shape: int) -> object:
 
 @dataclasses.dataclass(frozen=True)
 class TensorCores(abc.ABC):
-    config: Config
+    tiling: Tiling
     interpret: bool
 
     @property
@@ -60,12 +60,12 @@ class TensorCores(abc.ABC):
     def full(self, value: float, columns: int | None = None, dtype: type = jnp.float32) -> Array:
         """A number for each held row, or that many `columns` of them."""
         if columns is None:
-            return plgpu.layout_cast(jnp.full(self.config.held, value, dtype), self.layout.reduce(1))
-        return plgpu.layout_cast(jnp.full((self.config.held, columns), value, dtype), self.layout)
+            return plgpu.layout_cast(jnp.full(self.tiling.held, value, dtype), self.layout.reduce(1))
+        return plgpu.layout_cast(jnp.full((self.tiling.held, columns), value, dtype), self.layout)
 
     def spread(self, vector: Array, axis: int, columns: int = STRIP) -> Array:
         """Broadcasts a vector that runs along `axis` of a tile, which Mosaic does not do by itself."""
-        shape = self.config.held, columns
+        shape = self.tiling.held, columns
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), self.layout)
 
 
@@ -80,37 +80,39 @@ class Wgmma(TensorCores):
         plgpu.commit_smem()
 
     def product(self, ring: Ring, first: Array, operands: Operands) -> Array:
-        config = self.config
+        tiling = self.tiling
+
+        assert tiling.chunks == 1 or ring.stages > 1, "a step is acquired before the one before is released"
 
         def accumulate(total: Ref) -> Array:
             def multiply(step: Array) -> None:
                 ring.acquire(step)
                 held, streamed = operands(step)
-                for i, j in products.pairs(config.terms):
+                for i, j in products.pairs(tiling.terms):
                     plgpu.wgmma(total, held.at[i], streamed.at[j].transpose((1, 0)))
 
             def multiply_and_release_previous(chunk: Array) -> None:
                 multiply(first + chunk)
-                plgpu.wgmma_wait(len(products.pairs(config.terms)))  # This step's stay in flight.
+                plgpu.wgmma_wait(len(products.pairs(tiling.terms)))  # This step's stay in flight.
                 ring.release(first + chunk - 1)
 
             multiply(first)
-            if config.chunks > 1:
-                pl.loop(jnp.int32(1), jnp.int32(config.chunks))(multiply_and_release_previous)
+            if tiling.chunks > 1:
+                pl.loop(jnp.int32(1), jnp.int32(tiling.chunks))(multiply_and_release_previous)
             return total[...]
 
-        return pl.run_scoped(accumulate, plgpu.ACC((config.held, config.streamed), jnp.float32))
+        return pl.run_scoped(accumulate, plgpu.ACC((tiling.held, tiling.streamed), jnp.float32))
 
     def add_product(self, total: Array, tile: Sequence[Array], streamed: Ref, staging: Ref) -> Array:
         def accumulate(total: Ref) -> None:
-            for i, j in products.pairs(self.config.terms):
+            for i, j in products.pairs(self.tiling.terms):
                 plgpu.wgmma(total, tile[i], streamed.at[j])
 
         return pl.run_state(accumulate)(plgpu.ACC.init(total))
 
     def write(self, strip: Sequence[Array], targets: Sequence[Ref], staging: Ref) -> None:
         # All but the latest strip have left their buffers.
-        plgpu.wait_smem_to_gmem(len(strip) * (self.config.staged_strips - 1), wait_read_only=True)
+        plgpu.wait_smem_to_gmem(len(strip) * (self.tiling.staged_strips - 1), wait_read_only=True)
         for index, term in enumerate(strip):
             staging[index] = term
         plgpu.commit_smem()
@@ -132,7 +134,7 @@ class Mma(TensorCores):
         """The threads load the operands themselves."""
 
     def _add(self, total: Array, left: Ref, right: Ref, transposed: bool) -> Array:
-        for i, j in products.pairs(self.config.terms):
+        for i, j in products.pairs(self.tiling.terms):
             a = plgpu.load(left.at[i], layout=plgpu.Layout.MMA_LHS(jnp.bfloat16))
             term = right.at[j].transpose((1, 0)) if transposed else right.at[j]
             b = plgpu.load(term, layout=plgpu.Layout.MMA_RHS(jnp.bfloat16))
@@ -143,19 +145,19 @@ class Mma(TensorCores):
         return total
 
     def product(self, ring: Ring, first: Array, operands: Operands) -> Array:
-        config = self.config
+        tiling = self.tiling
 
         def multiply(chunk: Array, total: Array) -> Array:
             ring.acquire(first + chunk)
             total = self._add(total, *operands(first + chunk), transposed=True)
-            if config.chunks > 1:
-                pl.when(chunk < config.chunks - 1)(lambda: ring.release(first + chunk))
+            if tiling.chunks > 1:
+                pl.when(chunk < tiling.chunks - 1)(lambda: ring.release(first + chunk))
             return total
 
-        zeros = self.full(0, config.streamed)
-        if config.chunks == 1:
+        zeros = self.full(0, tiling.streamed)
+        if tiling.chunks == 1:
             return multiply(jnp.int32(0), zeros)
-        return lax.fori_loop(jnp.int32(0), jnp.int32(config.chunks), multiply, zeros)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(tiling.chunks), multiply, zeros)
 
     def add_product(self, total: Array, tile: Sequence[Array], streamed: Ref, staging: Ref) -> Array:
         # Only through shared memory can Mosaic turn one product's result into the next one's operand.
@@ -173,5 +175,5 @@ class Mma(TensorCores):
         """The threads stored each strip themselves."""
 
 
-def tensor_cores(config: Config, interpret: bool) -> TensorCores:
-    return (Wgmma if config.instruction == "wgmma" else Mma)(config, interpret)
+def tensor_cores(tiling: Tiling, interpret: bool) -> TensorCores:
+    return (Wgmma if tiling.instruction == "wgmma" else Mma)(tiling, interpret)

@@ -1,1 +1,1 @@
-"""The back end that runs everywhere: plain array operations, which XLA fuses as it can."""
+"""The backend that runs everywhere: plain array operations, which XLA fuses as it can."""

@@ -8,8 +8,8 @@ from typing import Literal
 
 from hypdist.kernels import products
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.job import Job
 from hypdist.kernels.links import Asinh
+from hypdist.kernels.workload import Workload
 from hypdist.sharding.layout import round_up
 
 Instruction = Literal["wgmma", "mma"]
@@ -34,7 +34,7 @@ _MOST_VECTORS = 6
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Tiling:
     instruction: Instruction
     capability: tuple[int, int]
     terms: int
@@ -82,35 +82,44 @@ class Config:
         room = 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) - 4096  # Less barriers and sums.
         room -= self.narrow * term_bytes * self.tile.rows * self.width
         room -= gradients * self.staged_strips * term_bytes * self.tile.rows * STRIP
-        # A lone warpgroup leaves room for other programs, which work while it waits.
-        wanted = 2 if self.warpgroups == 1 and stage > 2**14 else 3 if self.warpgroups == 1 else 6
+        if self.warpgroups > 1:
+            wanted = 6  # It has the multiprocessor to itself.
+        else:  # It leaves room for other programs, which work while it waits.
+            wanted = 2 if stage > 2**14 else 3
         return min(wanted, room // stage)
 
 
-def candidates(job: Job, instruction: Instruction) -> list[Config]:
+def candidates(workload: Workload, instruction: Instruction) -> list[Tiling]:
     """Those that fit the card's registers and shared memory, the likeliest first."""
-    terms, width = products.TERMS[job.formula.precision], round_up(job.dim, CHUNK)
-    capability = job.device.capability or HOPPER  # The interpreter copies as Hopper does.
-    link, formula = job.formula.link, job.formula
-    plain = not (formula.smoothing or formula.binary or (isinstance(link, Asinh) and link.clamping_factor))
+    terms, width = products.TERMS[workload.formula.precision], round_up(workload.dim, CHUNK)
+    capability = workload.device.capability or HOPPER  # The interpreter copies as Hopper does.
+    formula = workload.formula
     # Smoothing sums a second gradient in the forward launch.
     narrow = width == CHUNK or (width == 2 * CHUNK and terms < 3 and not formula.smoothing)
-    if job.k:  # The search for a tile's best classes takes a vote, which only a lone warpgroup can.
-        shapes = [(1, 64, 64)] + [(1, 64, 128)] * (instruction == "wgmma")
+    # These need more registers for each logit, and so spill from the largest tiles.
+    is_clamped = isinstance(formula.link, Asinh) and formula.link.clamping_factor is not None
+    heavy = formula.smoothing or formula.binary or is_clamped
+
+    # Each shape is (warpgroups, held, streamed).
+    if workload.k:  # Its loop ends by a reduction over all warps, whose scratch memory serves one warpgroup.
+        shapes = [(1, 64, 64), (1, 64, 128)] if instruction == "wgmma" else [(1, 64, 64)]
     elif instruction == "mma":
         shapes = [(1, 64, 64)] if narrow else [(1, 64, 128), (1, 128, 128), (1, 64, 64)]
+    elif narrow and not heavy and width == CHUNK and terms == 1:
+        shapes = [(2, 64, 64), (3, 64, 64), (1, 64, 64)]
     elif narrow:
-        roomy = plain and width == CHUNK and terms == 1
-        shapes = [(2, 64, 64)] + [(3, 64, 64)] * roomy + [(1, 64, 64)]
+        shapes = [(2, 64, 64), (1, 64, 64)]
+    elif heavy:
+        shapes = [(2, 64, 128), (1, 64, 64)]
     else:
-        shapes = [(2, 64, 192), (2, 64, 256)] * plain + [(2, 64, 128), (1, 64, 64)]
-    configs = [Config(instruction, capability, terms, width, narrow, *shape) for shape in shapes]
+        shapes = [(2, 64, 192), (2, 64, 256), (2, 64, 128), (1, 64, 64)]
+    tilings = [Tiling(instruction, capability, terms, width, narrow, *shape) for shape in shapes]
     # The last and smallest fits any card, though with split products it may have room for one stage only.
-    return [config for config in configs if config.stages(gradients=not job.k) >= 2] or configs[-1:]
+    return [tiling for tiling in tilings if tiling.stages(gradients=not workload.k) >= 2] or tilings[-1:]
 
 
-def nearest(configs: list[Config], tile: Shape) -> Config:
-    def distance(config: Config) -> float:
-        return sum(abs(math.log(ours / theirs)) for ours, theirs in zip(config.tile, tile, strict=True))
+def nearest(tilings: list[Tiling], tile: Shape) -> Tiling:
+    def distance(tiling: Tiling) -> float:
+        return sum(abs(math.log(ours / theirs)) for ours, theirs in zip(tiling.tile, tile, strict=True))
 
-    return min(configs, key=distance)
+    return min(tilings, key=distance)

@@ -1,4 +1,4 @@
-"""All that the choice of a back end depends on."""
+"""All that the choice of a backend depends on."""
 
 from __future__ import annotations
 
@@ -59,11 +59,12 @@ class Device(NamedTuple):
         return f"{cores.processor()}, {cores.usable_cores()} cores" if self.platform == "cpu" else self.kind
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     """One device's part in a loss, or in `top_k`."""
 
     device: Device
-    work: Shape
+    size: Shape
+    """The rows and classes that it scores."""
     dim: int
     formula: Formula
     dtype: np.dtype
