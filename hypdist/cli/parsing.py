@@ -44,7 +44,8 @@ def parse(kind: type[Options], args: Sequence[str] | None = None, prog: str | No
 
 def _presets(kind: type[FromFile]) -> Values:
     (field,) = (field for field in dataclasses.fields(kind) if field.name == "presets")
-    return dict(field.default_factory())  # type: ignore[misc]
+    assert callable(field.default_factory)
+    return dict(field.default_factory())
 
 
 def _is_required(field: dataclasses.Field[Any]) -> bool:

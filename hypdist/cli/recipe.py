@@ -9,7 +9,7 @@ import io
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hypdist.cli.parsing import FromFile
 from hypdist.cli.reporting import write_result
@@ -104,7 +104,7 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
     if not is_model(recipe.encoder):  # A recipe's own defaults are for the bag of words.
         dim = recipe.dim or recipe.presets.get("dim")
         presets = recipe.presets | {"epochs": epochs * (epoch_factor(int(dim)) if dim else 1)}
-    settings = values_of(Settings, recipe) | {"presets": presets}
+    settings: dict[str, Any] = values_of(Settings, recipe) | {"presets": presets}
     train, held_out = split(task.rows, recipe.tune)
     data = data_folder(recipe, name + "-tuning" * recipe.tune)
     return Config(

@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -109,7 +110,7 @@ def _encoder(
         return own, None
     if config.encoder and is_factory(config.encoder):
         run, given = saved or parent, given_values(Config, config)
-        earlier = FALLBACKS | config.presets | (run.spec.settings() if run else {})
+        earlier: dict[str, Any] = FALLBACKS | config.presets | (run.spec.settings() if run else {})
         dim, max_features = (given[name] or earlier[name] for name in ("dim", "max_features"))
         return OwnCode.from_factory(config.encoder, dim, max_features, given["seed"]), None
     if run := earlier_encoder(config, saved, parent):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TextPartsTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ TEXTS_WORTH = 5
 """In training rows of its class."""
 
 
-class TextParts(TextPartsTuple):
+class TextParts(NamedTuple):
     """Some classes with texts, and the part of their rows that those gave. −1 is no class."""
 
     ids: Array

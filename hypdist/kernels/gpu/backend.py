@@ -79,7 +79,7 @@ class Gpu(Backend):
         work, (_, unit, slope_unit) = Backward(formula, scaled=not self.tiling.narrow), spelling(formula.link)
         found = self._launch(work, formula, Side.of_rows(queries, **further), planes, ids)
         sums = {name: shares.sum(axis=0) for name, shares in found.sums.items()}
-        # The launch saw the link's value over `unit`, its slope over `slope_unit`, and the scale times `unit`.
+        # The launch saw the link over `unit`, its slope over `slope_unit`, and the scale times `unit`.
         scale = planes.scale * slope_unit
         if self.tiling.narrow:  # The rows' gradient came from `linearize`.
             d_rows, d_space = None, found.gradients[0].sum(axis=0) * scale[:, None]

@@ -82,11 +82,10 @@ class Tiling:
         room = 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) - 4096  # Less barriers and sums.
         room -= self.narrow * term_bytes * self.tile.rows * self.width
         room -= gradients * self.staged_strips * term_bytes * self.tile.rows * STRIP
-        if self.warpgroups > 1:
-            wanted = 6  # It has the multiprocessor to itself.
-        else:  # It leaves room for other programs, which work while it waits.
-            wanted = 2 if stage > 2**14 else 3
-        return min(wanted, room // stage)
+        if self.warpgroups > 1:  # It has the multiprocessor to itself.
+            return min(6, room // stage)
+        # It leaves room for other programs, which work while it waits.
+        return min(2 if stage > 2**14 else 3, room // stage)
 
 
 def candidates(workload: Workload, instruction: Instruction) -> list[Tiling]:
