@@ -56,7 +56,9 @@ class TextParts(NamedTuple):
         rows = spec.of_vectors(head, before + (parts - self.parts), c)
         head.put(self.ids, rows)
         if spec.table_dtype != "float32":
-            parts = self.parts + lax.reduce_precision(spec.vectors(head, rows, c), 8, 7) - before
+            bfloat16 = jnp.finfo(jnp.bfloat16)
+            stored = lax.reduce_precision(spec.vectors(head, rows, c), bfloat16.nexp, bfloat16.nmant)
+            parts = self.parts + stored - before
         return head, parts
 
     def keep(self, model: Model, texts: Embedding, head: Head, parts: Array) -> None:
@@ -94,17 +96,20 @@ class Refresher:
     @functools.cached_property
     def _step(self) -> jax.stages.Wrapped:
         def refresh(state: nnx.State, chosen: ClassTexts, pull: Array, lean: Array) -> nnx.State:
-            parts = nnx.merge(self.blueprint.graph, state)
-            model, named = parts["model"], TextParts.of(chosen, parts["texts"])
+            modules = nnx.merge(self.blueprint.graph, state)
+            model, old = modules["model"], TextParts.of(chosen, modules["texts"])
             text, pull, lean = model.embedded(chosen.features), pull[:, None], lean[:, None]
-            rows = model.spec.head.vectors(model.head, model.head.classes_first(named.ids), model.c())
-            new = text * self.follow
-            named = named._replace(parts=jnp.where(jnp.isnan(pull), named.parts, new - pull * (new - rows)))
-            rows += new - named.parts
+            rows = model.spec.head.vectors(model.head, model.head.classes_first(old.ids), model.c())
+            new = text if self.follow else jnp.zeros_like(text)
+            # A row moves by new − old, so a pull sets the old part that takes it that far to its text.
+            has_pull = ~jnp.isnan(pull)
+            old = old._replace(parts=jnp.where(has_pull, new - pull * (new - rows), old.parts))
+            rows += new - old.parts
+            # Leaning turns a row towards its text, and keeps its length.
             leaning = rows / norm(rows) + lean * text / norm(text)
             new += jnp.where(lean > 0, norm(rows) * leaning / norm(leaning) - rows, 0)
-            named.keep(model, parts["texts"], *named.moved(model, new))
-            return nnx.state(parts)
+            old.keep(model, modules["texts"], *old.moved(model, new))
+            return nnx.state(modules)
 
         return jax.jit(refresh, donate_argnums=0, out_shardings=self.blueprint.shardings)
 

@@ -48,16 +48,11 @@ def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[
         state.take_over()
 
     data = sources.data
-    points = encoder.fits_to is not None and isinstance(data, Dataset)
-    if (
-        points
-        and isinstance(data, Dataset)
-        and not job.saved
-        and (state.is_new & (classes.counts != 0)).any()
-    ):
-        state.rows_to_fit = data
-        if encoder.fits_to == "outputs":  # That reads the model's weights, which may be at fault.
-            state()
+    rows_to_fit = data if encoder.fits_to is not None and isinstance(data, Dataset) else None
+    if rows_to_fit is not None and not job.saved and (state.is_new & (classes.counts != 0)).any():
+        state.rows_to_fit = rows_to_fit
+        if encoder.fits_to == "outputs":
+            state()  # Makes it now, so that damaged pretrained weights raise before anything is written.
     # A Grain data set that is read as it is needed may be augmented anew in each epoch.
     if encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements):
         sources = _encoded_once(job, blueprint, sources, state)
@@ -73,13 +68,14 @@ def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[
     if not refresher.follow:
         return Initialised(state, sources.data, sources.valid, refresher)
     if not job.saved:  # A row that starts at the mean of its examples keeps half of that.
-        pull = state.is_new * np.where(points & (classes.counts != 0), 0.5, 1)
+        starts_at_mean = (rows_to_fit is not None) & (classes.counts != 0)
+        pull = state.is_new * np.where(starts_at_mean, 0.5, 1)
         state.made = refresher(state(), pull)
     return Initialised(state, refresher.source, sources.valid, refresher)
 
 
 class _FirstState:
-    """Calling it gives the state. All that can wait is done only then."""
+    """A state that is made at the first call, so that this work can overlap with compiling the step."""
 
     def __init__(self, job: Job, blueprint: Blueprint) -> None:
         self._job, self._blueprint = job, blueprint

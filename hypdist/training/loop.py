@@ -148,7 +148,7 @@ class Loop(contextlib.ExitStack):
     def _finish(self) -> None:
         if self._refresher:
             self.state = self._refresher.finish(self.state)
-        self._validate()  # A finished run is never opened again, so its last scores come before the save.
+        self._validate()  # First, as once the last checkpoint exists no command runs this loop again.
         self._save()
 
     def _save(self) -> None:

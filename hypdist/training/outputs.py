@@ -30,7 +30,8 @@ def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) 
     """
     model, mesh, count = blueprint.model(state), blueprint.mesh, len(dataset.labels)
     model.eval()
-    order = np.random.RandomState(0).permutation(count)  # Shuffled batches have one shape.
+    # A batch is padded to its longest text, which in shuffled rows hardly varies, so few shapes compile.
+    order = np.random.RandomState(0).permutation(count)
 
     def build(append: Append, _: Iterable[Piece]) -> None:
         (graph, weights), share = nnx.split(model), Share.on(mesh)

@@ -58,7 +58,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
             revisit(job, finished, validation, claim)
             return _with_scores(job, finished)
         require_shared(job.folder, on_leader(claim))
-        from_each(None)
+        from_each(None)  # A barrier: no process goes on before all have seen the lock.
 
         ahead.compile(step.traced)
         earlier = validation.missing() if validation else {}  # Before the state takes its memory.

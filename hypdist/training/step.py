@@ -109,10 +109,12 @@ def compiled_step(
         # The texts of some classes may go through the encoder too, after the batch's rows.
         inputs = [batch.features] if batch.classes is None else [batch.features, batch.classes.features]
         texts = None if batch.classes is None else TextParts.of(batch.classes, parts["texts"])
+        # These two say how each is updated: by the optimizer from a gradient, or in place, row by row.
         encoder = update_encoder(model.encoder, model, optimizer, inputs)
         head = update_head(model, optimizer, sample)
 
         def mean_loss(model: Model, computed: Array | None) -> tuple[Array, _Forward]:
+            """An encoder that is updated in place has `computed` its output, and needs its gradient."""
             outputs = encoder.output(
                 lambda features: model.activations(features, run.data.accumulate), computed
             )
@@ -132,6 +134,7 @@ def compiled_step(
             if texts is not None:
                 texts.keep(model, parts["texts"], *forward.moved)
             optimizer.update(model, grads)
+        # The updates in place. Each gives the squared length of the gradient that it has applied.
         square = head.apply(forward.scored) + encoder.apply(d_computed)
         square += _squared_length(grads, without={"head": head.in_place, "encoder": encoder.in_place})
         return nnx.state(parts), _report(rows, forward, jnp.sqrt(square), model, signals)
@@ -148,7 +151,7 @@ def _sample(
 ) -> Sample | None:
     if not run.model.loss.sampled_classes:
         return None
-    if chosen:  # The host drew them, as it has their texts.
+    if chosen:  # The host drew them, as it has their texts. Its padding may outnumber the classes.
         return Sample(_replicated(chosen.ids)[:classes], _replicated(chosen.log_weights)[:classes])
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.data.seed), _SAMPLING), step)
     return sample_classes(key, labels, classes, run.model.loss.sampled_classes)

@@ -30,7 +30,7 @@ def test_a_run_learns_and_reports(tmp_path):
     classifier = hypdist.train(settings)
 
     steps, losses = zip(*logged(settings.out, "loss"), strict=True)
-    assert steps == tuple(range(1, 61)) and losses[-1] < losses[0] / 2
+    assert steps == tuple(range(1, 61)) and losses[-1] < losses[0] / 3
     capped = [share for _, share in logged(settings.out, "capped")]
     assert capped[0] == 0 and 0.5 < capped[-1] <= 1
     assert logged(settings.out, "valid/p@1") == logged(settings.out, "valid/r@5") == [(50, 0.9), (60, 0.9)]
