@@ -56,7 +56,7 @@ class DistanceHead(HyperbolicHead):
         >>> from hypdist.manifolds import Poincare
         >>> head = DistanceHead(Poincare(), 2, 2, rngs=nnx.Rngs(0))
         >>> head.set_weights({"prototypes": np.array([[0.5, 0.0], [0.0, 0.8]])})
-        >>> print(head(np.zeros(2)).round(2))  # From the origin, the distance is 2 artanh |p|.
+        >>> print(np.asarray(head(np.zeros(2))).round(2))  # From the origin, the distance is 2 artanh |p|.
         [-1.1 -2.2]
     """
 

@@ -103,7 +103,7 @@ class CosineHead(EuclideanHead):
         >>> from hypdist.heads import CosineHead
         >>> head = CosineHead(2, 2, rngs=nnx.Rngs(0), scale=10.0)
         >>> head.set_weights({"kernel": np.eye(2)})
-        >>> print(head(np.array([3.0, 4.0])).round(2))
+        >>> print(np.asarray(head(np.array([3.0, 4.0]))).round(2))
         [6. 8.]
     """
 

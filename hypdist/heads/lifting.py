@@ -41,11 +41,12 @@ def lift(
     Example:
         >>> import hypdist
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from flax import nnx
         >>> ball = hypdist.manifolds.Poincare()
         >>> head = hypdist.heads.HypRegressionPoincarePP(ball, 2, 10, rngs=nnx.Rngs(0))
         >>> x = hypdist.lift(head, jnp.array([[0.3, 0.4], [30.0, 40.0]]), max_norm=2.0)
-        >>> print(ball.dist_0(x, c=1.0).round(2))
+        >>> print(np.asarray(ball.dist_0(x, c=1.0)).round(2))
         [0.5 2. ]
     """
     require_positive(max_norm=max_norm)

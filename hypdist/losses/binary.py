@@ -66,10 +66,12 @@ def binary_cross_entropy(
     Example:
         >>> import hypdist
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> classes = jnp.eye(3)  # With this matrix as the head, the logits are x itself.
         >>> x = jnp.array([[0.0, 0.0, 0.0], [4.0, -4.0, 4.0]])
         >>> labels = jnp.array([[1, -1], [0, 2]])
-        >>> print(hypdist.binary_cross_entropy(classes, x, labels).round(3))  # The first is 3 ln 2.
+        >>> losses = hypdist.binary_cross_entropy(classes, x, labels)
+        >>> print(np.asarray(losses).round(3))  # The first is 3 ln 2.
         [2.079 0.054]
     """
     call = binary_call(

@@ -90,11 +90,12 @@ def cross_entropy(
 
         >>> import hypdist
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from flax import nnx
         >>> ball = hypdist.manifolds.Poincare()
         >>> head = hypdist.heads.HypRegressionPoincareBusemann(ball, 4, 100, rngs=nnx.Rngs(0))
         >>> x = hypdist.lift(head, jnp.zeros((3, 4)))
-        >>> print(hypdist.cross_entropy(head, x, jnp.array([7, 99, -1])).round(3))
+        >>> print(np.asarray(hypdist.cross_entropy(head, x, jnp.array([7, 99, -1]))).round(3))
         [4.605 4.605 0.   ]
     """
     call = softmax_call(

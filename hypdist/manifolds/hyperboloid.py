@@ -34,10 +34,11 @@ class Hyperboloid(Hyperbolic):
 
     Example:
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from hypdist.manifolds import Hyperboloid
         >>> hyperboloid = Hyperboloid()
         >>> x = hyperboloid.expmap_0(jnp.array([0.0, 1.0, 0.0]), c=1.0)
-        >>> print(x.round(3))  # (cosh 1, sinh 1, 0)
+        >>> print(np.asarray(x).round(3))  # (cosh 1, sinh 1, 0)
         [1.543 1.175 0.   ]
         >>> print(f"{hyperboloid.dist_0(x, c=1.0):.3f}")
         1.000

@@ -36,8 +36,9 @@ def poincare_to_pv(x: Array, c: ArrayLike) -> Array:
 
     Example:
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from hypdist.manifolds.isometry_mappings import poincare_to_pv
-        >>> print(poincare_to_pv(jnp.array([0.5, 0.0]), c=1.0).round(3))
+        >>> print(np.asarray(poincare_to_pv(jnp.array([0.5, 0.0]), c=1.0)).round(3))
         [1.333 0.   ]
     """
     return 2 * x / margin(dot(x, x), as_curvature(c, x.dtype))
@@ -55,8 +56,9 @@ def pv_to_poincare(x: Array, c: ArrayLike) -> Array:
 
     Example:
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from hypdist.manifolds.isometry_mappings import pv_to_poincare
-        >>> print(pv_to_poincare(jnp.array([0.75, 0.0]), c=1.0).round(3))
+        >>> print(np.asarray(pv_to_poincare(jnp.array([0.75, 0.0]), c=1.0)).round(3))
         [0.333 0.   ]
     """
     return x / (1 + lorentz_factor(x, as_curvature(c, x.dtype)))
@@ -74,8 +76,9 @@ def pv_to_hyperboloid(x: Array, c: ArrayLike) -> Array:
 
     Example:
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from hypdist.manifolds.isometry_mappings import pv_to_hyperboloid
-        >>> print(pv_to_hyperboloid(jnp.array([0.75, 0.0]), c=1.0).round(3))
+        >>> print(np.asarray(pv_to_hyperboloid(jnp.array([0.75, 0.0]), c=1.0)).round(3))
         [1.25 0.75 0.  ]
     """
     return with_time(x, as_curvature(c, x.dtype))
@@ -112,8 +115,9 @@ def poincare_to_hyperboloid(x: Array, c: ArrayLike) -> Array:
 
     Example:
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from hypdist.manifolds.isometry_mappings import poincare_to_hyperboloid
-        >>> print(poincare_to_hyperboloid(jnp.array([0.5, 0.0]), c=1.0).round(3))
+        >>> print(np.asarray(poincare_to_hyperboloid(jnp.array([0.5, 0.0]), c=1.0)).round(3))
         [1.667 1.333 0.   ]
     """
     return pv_to_hyperboloid(poincare_to_pv(x, c), c)
@@ -131,8 +135,9 @@ def hyperboloid_to_poincare(x: Array, c: ArrayLike) -> Array:
 
     Example:
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from hypdist.manifolds.isometry_mappings import hyperboloid_to_poincare
-        >>> print(hyperboloid_to_poincare(jnp.array([1.25, 0.75, 0.0]), c=1.0).round(3))
+        >>> print(np.asarray(hyperboloid_to_poincare(jnp.array([1.25, 0.75, 0.0]), c=1.0)).round(3))
         [0.333 0.   ]
     """
     return pv_to_poincare(hyperboloid_to_pv(x, c), c)

@@ -44,10 +44,11 @@ class Poincare(Hyperbolic):
 
     Example:
         >>> import jax.numpy as jnp
+        >>> import numpy as np
         >>> from hypdist.manifolds import Poincare
         >>> ball = Poincare()
         >>> x = ball.expmap_0(jnp.array([1.0, 0.0]), c=1.0)
-        >>> print(x.round(3))  # (tanh 1, 0)
+        >>> print(np.asarray(x).round(3))  # (tanh 1, 0)
         [0.762 0.   ]
         >>> print(f"{ball.dist_0(x, c=1.0):.3f}")  # λ is 2 at the origin.
         2.000
