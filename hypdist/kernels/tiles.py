@@ -32,13 +32,15 @@ def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
 
 
 def for_xla(workload: Workload, wanted: Shape | None) -> Shape:
-    """About the `wanted` tile, or the default. Blocks are even, as one that is not full costs as much."""
+    """About the `wanted` tile, or the default. A last block that is not full costs as much as any."""
     on_cpu, work = workload.device.platform == "cpu", workload.size
     if workload.k and on_cpu:  # Longer, because each row of each tile pays for a selection.
         return fitted(Shape(64, 8192 if work.rows > 2 else 2**16), work)
     rows, classes = wanted or worth_timing(workload)[0]
     blocks = -(-work.classes // classes)
-    return fitted(Shape(rows, _aligned(-(-work.classes // blocks), on_cpu)), work)
+    if blocks * classes > 1.01 * work.classes:  # So where that would show, the blocks share evenly.
+        classes = _aligned(-(-work.classes // blocks), on_cpu)
+    return fitted(Shape(rows, classes), work)
 
 
 def worth_timing(workload: Workload) -> list[Shape]:

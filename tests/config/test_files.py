@@ -98,7 +98,8 @@ def test_a_runs_own_file_leaves_nothing_open_and_works_from_any_folder(flags, tm
     assert resumed.saved and resumed.record.spec == began.spec
     again = job_of(hypdist.Config.from_file(shutil.copy(repeat, "copy.toml"), out="again")).record
     assert (again.spec, again.origin.reading) == (began.spec, began.origin.reading)
-    assert not began.spec.settings().keys() & again.origin.chosen
+    in_use = {name for name, value in began.spec.settings().items() if value is not None}
+    assert not in_use & {*again.origin.chosen}
 
 
 @pytest.mark.slow

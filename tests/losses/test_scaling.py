@@ -69,9 +69,11 @@ def test_the_count_of_collective_bytes_sees_a_gather():
         assert collective_bytes(jax.jit(lambda t: jax.reshard(t, P())).lower(table).compile()) == 80 * 3 * 4
 
 
-@pytest.mark.parametrize("classes, products", [(16_384, 3), (32_768, 4)])
-def test_a_small_table_is_not_multiplied_again(classes, products):
-    compiled = compile_abstract(loss_and_gradients(), lambda: new_head("poincare", 64, classes), 256)
+@pytest.mark.parametrize(
+    "dim, classes, products", [(64, 4096, 3), (64, 8192, 4), (256, 16_384, 3), (256, 32_768, 4)]
+)
+def test_a_small_table_is_not_multiplied_again(dim, classes, products):
+    compiled = compile_abstract(loss_and_gradients(), lambda: new_head("poincare", dim, classes), 256)
     shapes = re.findall(r"f32\[(\d+),(\d+)\]\S* dot\(", compiled.as_text())
     assert sum("1" not in shape for shape in shapes) == products
     assert temporary_bytes(compiled) < 32 * MIB
