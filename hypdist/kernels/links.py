@@ -69,7 +69,7 @@ class Identity(Link):
 class Logarithm(Link):
     """The Busemann heads' link, for W = (1, −ẑ).
 
-    A floored product keeps the slope at the floor, so a rival that a point lines up with is still repelled.
+    A floored product keeps the slope at the floor, so a wrong class in line with a point is still repelled.
     """
 
     def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:

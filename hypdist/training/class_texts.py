@@ -116,7 +116,7 @@ class Refresher:
     def finish(self, state: nnx.State) -> nnx.State:
         """A row has fitted its few examples, so its text gets a further say.
 
-        A class with no example was only ever a rival, so it loses all that it has learned of its own.
+        A class with no example was only ever a negative, so it loses all that it has learned of its own.
         """
         classes = self.source.classes
         assert classes.counts is not None

@@ -317,6 +317,16 @@ def make(dim, rngs):
 """
 
 
+def test_a_factory_may_import_its_neighbours_when_it_is_called(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("neighbour.py").write_text("from flax.nnx import Linear")
+    Path("late.py").write_text(
+        "def make(dim, rngs):\n    import neighbour\n    return neighbour.Linear(3, dim, rngs=rngs)"
+    )
+    assert OwnCode.from_factory("late:make", 6, 100, 0).encoder.out_features == 6
+    assert str(tmp_path) not in sys.path
+
+
 @pytest.mark.slow
 def test_a_factory_is_named_each_time_and_never_by_a_file(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
