@@ -25,6 +25,8 @@ Implementation = Literal["auto", "xla", "pallas", "pallas-gpu", "pallas-hopper",
 GPU_KERNELS_SINCE = (0, 11, 2)
 """The version of JAX. Python 3.11 has only older ones."""
 
+GPU_INTERPRETER_SINCE = (0, 12)
+
 MOST_K = 64
 """The GPU kernel keeps each row's best classes in registers."""
 
@@ -125,8 +127,9 @@ def kernels(implementation: Implementation, workload: Workload, tile: Shape | No
 
 def _gpu_kernels(instruction: tilings.Instruction, workload: Workload, tile: Shape | None) -> list[Backend]:
     interpret = workload.device.platform != "gpu"
-    if jax.__version_info__ < GPU_KERNELS_SINCE:
-        raise Unavailable(f"the GPU kernels need jax {'.'.join(map(str, GPU_KERNELS_SINCE))} or newer")
+    if jax.__version_info__ < (needed := GPU_INTERPRETER_SINCE if interpret else GPU_KERNELS_SINCE):
+        where = " to be interpreted" if interpret else ""
+        raise Unavailable(f"the GPU kernels need jax {'.'.join(map(str, needed))} or newer{where}")
     if workload.dtype != jnp.float32:
         raise Unavailable(f"the GPU kernels compute in float32, not {workload.dtype}")
     if not interpret and (workload.device.capability or (0, 0)) < (8, 0):

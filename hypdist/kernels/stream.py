@@ -85,7 +85,7 @@ class Walk:
         backend, formula, table, axes = self.backend, self.formula, self.table, varying_axes(inputs.queries)
         batch = stack_queries(formula.rounded(inputs.queries), backend.block.rows)
 
-        def visit(so_far: Linearized, index: Array) -> tuple[Linearized, Array | None]:
+        def visit(so_far: Linearized, index: Array, _: None) -> tuple[Linearized, Array | None]:
             planes = table.planes(vary(table.read(shard, index), axes), inputs.constants)
             ids = table.ids(index, inputs.first)
 
@@ -100,9 +100,7 @@ class Walk:
             found, products = lax.map(visit_rows, batch)
             return so_far.merge(found), products
 
-        found, products = lax.scan(
-            visit, self._nothing(batch, keep), jnp.arange(table.count, dtype=jnp.int32)
-        )
+        found, products = _scan_blocks(visit, self._nothing(batch, keep), None, table.count)
         return unstack(found.summary, len(inputs.queries.time)), Kept(products, found)
 
     def backward(
@@ -121,8 +119,7 @@ class Walk:
         )
         cotangent = stack_cotangent(cotangents[0], backend.block.rows)
 
-        def visit(sums: _Sums, block: tuple[Array, Array | None]) -> tuple[_Sums, None]:
-            index, products = block
+        def visit(sums: _Sums, index: Array, products: Array | None) -> tuple[_Sums, None]:
             parameters, ids = sink.read(sums.carry, index), table.ids(index, inputs.first)
             # Narrow parameters get a gradient that is rounded once, after its sum over the mesh.
             wide = {name: rows.astype(batch.time.dtype) for name, rows in parameters.items()}
@@ -156,8 +153,7 @@ class Walk:
             _zeros_like(inputs.constants),
             kept.linearized if kept else self._nothing(batch, linearize=True),
         )
-        blocks = jnp.arange(table.count, dtype=jnp.int32), kept.products if kept else None
-        sums, _ = lax.scan(visit, start, blocks, reverse=True)
+        sums, _ = _scan_blocks(visit, start, kept.products if kept else None, table.count, reverse=True)
         d_rows = sums.linearized.pull_back(cotangent) if backend.linearizes else sums.d_rows
         (d_time, d_space), summary = unstack((d_rows, sums.linearized.summary), len(inputs.queries.time))
         d_queries = jax.tree.map(lambda _: None, inputs.queries)._replace(time=d_time, space=d_space)
@@ -171,6 +167,25 @@ class _Sums(NamedTuple):
     d_rows: Any
     d_constants: Shared
     linearized: Linearized
+
+
+def _scan_blocks(
+    visit: Callable[[Carry, Array, Any], tuple[Carry, Any]],
+    start: Carry,
+    xs: Any,
+    count: int,
+    reverse: bool = False,
+) -> tuple[Carry, Any]:
+    """`lax.scan`, with each block's index. It is counted, as an array of them would grow with the table."""
+
+    def step(counted: tuple[Array, Carry], x: Any) -> tuple[tuple[Array, Carry], Any]:
+        index, carry = counted
+        carry, y = visit(carry, index, x)
+        return (index - 1 if reverse else index + 1, carry), y
+
+    first = jnp.int32(count - 1 if reverse else 0)
+    (_, end), ys = lax.scan(step, (first, start), xs, count, reverse=reverse)
+    return end, ys
 
 
 def _plus(left: Tree, right: Tree) -> Tree:

@@ -110,6 +110,12 @@ def test_so_it_does_on_an_old_jax(monkeypatch):
         assert chosen("pallas-gpu", "NVIDIA A100").name == "xla"
 
 
+def test_and_on_one_that_cannot_interpret_the_kernel(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    with pytest.warns(UserWarning, match="need jax 0.12 or newer to be interpreted"):
+        assert chosen("pallas-gpu", "cpu").name == "xla"
+
+
 def adjust_backend(monkeypatch, **changes):
     monkeypatch.setattr(plan, "select", lambda *args: dataclasses.replace(selection.select(*args), **changes))
 
