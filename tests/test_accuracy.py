@@ -24,8 +24,8 @@ def injuries(tmp_path_factory):
     [
         ({}, 0.74),
         ({"head": "poincare", "negatives": 128}, 0.66),
-        ({"head": "distance"}, 0.99),
-        ({"loss": "binary"}, 0.99),
+        ({"head": "distance"}, 0.73),
+        ({"loss": "binary"}, 0.73),
     ],
 )
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def test_auto_takes_no_kernel_that_has_not_run(device):
 
 
 def chosen(implementation, kind, dim=64, precision="bfloat16", dtype="float32", tile=None, k=0):
-    device = Device("tpu" if "TPU" in kind else "gpu", kind)
+    device = Device("cpu" if kind == "cpu" else "tpu" if "TPU" in kind else "gpu", kind)
     job = Workload(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype), k=k)
     return selection.select(implementation, job, tile)
 

@@ -17,7 +17,7 @@ from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Arrays, EncoderInput, Features
 from hypdist.encoders import schedules
-from hypdist.encoders.bag import featurizers, first_weights, sums, updates
+from hypdist.encoders.bag import featurizers, sums, updates
 from hypdist.encoders.bag.batches import Bags, Packed, Summed
 from hypdist.encoders.bag.columns import Columns
 from hypdist.encoders.bag.network import BagEncoder
@@ -136,6 +136,8 @@ class BagSpec(FeaturesSpec):
         return body(features)
 
     def fit_weights(self, encoder: nnx.Module, features: Features, members: Matrix, fresh: bool) -> Fitted:
+        from hypdist.encoders.bag import first_weights  # It needs SciPy, which predicting does without.
+
         assert isinstance(encoder, BagEncoder) and isinstance(features, Bags | Arrays)
         return Fitted(first_weights.fit(encoder, features, members, fresh), self.radius or 1.0)
 
