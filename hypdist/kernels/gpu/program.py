@@ -150,16 +150,16 @@ class _Warpgroup:
         product = self.cores.product(ring, index * tiling.chunks, self._matrices)
         for strip in range(tiling.strips):
             columns = slice(strip * STRIP, (strip + 1) * STRIP)
-            part = _Strip(first_strip + strip, ring.slot(last_step), columns, product)
+            number = first_strip + strip
+            part = _Strip(number, _span(number, STRIP), ring.slot(last_step), columns, product)
             carry = self._one_strip(part, needs_mask[strip], carry)
         ring.release(last_step)
         return carry
 
     def _matrices(self, step: Array) -> tuple[Ref, Ref]:
         slot = self.ring.slot(step)
-        return self.scratch.held.at[0 if self.tiling.narrow else slot, self.group], self.scratch.streamed.at[
-            slot
-        ]
+        held = self.scratch.held.at[0 if self.tiling.narrow else slot, self.group]
+        return held, self.scratch.streamed.at[slot]
 
     def _one_strip(self, strip: _Strip, needs_mask: Array, carry: _Carry) -> _Carry:
         cores, tiling, (sums, gradients) = self.cores, self.tiling, carry
@@ -175,7 +175,7 @@ class _Warpgroup:
                 self.group, lax.rem(strip.number, jnp.int32(tiling.staged_strips))
             ]
         if self.program.writes:
-            targets = [term.at[self.mine, _span(strip.number, STRIP)] for term in self.results.written]
+            targets = [term.at[self.mine, strip.span] for term in self.results.written]
             cores.write(weights[0], targets, staging)
             return sums, []
         if decay is not None:
@@ -197,7 +197,7 @@ class _Warpgroup:
         def ids(axis: int) -> list[Array]:
             """Each column of one side's. Few tiles need them, so they are read from the device's memory."""
             refs = self.operands.streamed_ids if axis else self.operands.held_ids
-            span = _span(strip.number, STRIP) if axis else self.mine
+            span = strip.span if axis else self.mine
             return [spread(self._load(ref.at[span], axis), axis) for ref in refs]
 
         def counted() -> Array:
@@ -218,6 +218,8 @@ class _Warpgroup:
 class _Strip(NamedTuple):
     number: Array
     """Along the whole streamed side."""
+    span: pl.Slice | slice
+    """Its rows of that side. Worked out inside the mask's branches, it makes an A100 spill at dim 128."""
     slot: Array
     """Of the ring, which has its tile's vectors."""
     columns: slice
