@@ -28,6 +28,18 @@ def each(*quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
 
 
+def swept(cases, kept=("poincare", "hyperboloid-busemann", "distance")):
+    """The same test parameters, marked sweep but for the quick ones and those `kept`."""
+
+    def marked(case):
+        is_slow = hasattr(case, "marks")
+        (value,), marks = (case.values, case.marks) if is_slow else ((case,), ())
+        is_quick = not is_slow and any(hasattr(other, "marks") for other in cases)
+        return case if is_quick or value in kept else pytest.param(value, marks=[*marks, pytest.mark.sweep])
+
+    return [marked(case) for case in cases]
+
+
 def on_mesh(shape, names=("data", "model"), kind=AxisType.Explicit):
     if shape is None:
         return contextlib.nullcontext()

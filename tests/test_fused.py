@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import hypdist
 from hypdist.sharding.table import unpadded
-from tests.cases import ALL, assert_close, each, new_head, on_mesh
+from tests.cases import ALL, assert_close, each, new_head, on_mesh, swept
 from tools.compiled import temporary_bytes
 
 FEATURES = np.random.default_rng(0).normal(size=(7, 3)).astype(np.float32)
@@ -68,7 +68,7 @@ def assert_same_steps(*args, **options):
     assert_close(trained(True, *args, **options), trained(False, *args, **options), 1e-4)
 
 
-@pytest.mark.parametrize("name", each("poincare"))
+@pytest.mark.parametrize("name", swept(each("poincare")))
 def test_every_head_gets_the_weights_of_the_two_stage_step(name):
     rule = hypdist.riemannian_adam(optax.linear_schedule(0.05, 0, 4), eps=1e-3, weight_decay=0.1)
     assert_same_steps(name, rule, tile=(4, 16), label_smoothing=0.1)  # The last block overlaps another.
@@ -119,7 +119,7 @@ def compiled_step(name, classes, **options):
     return jax.jit(step, donate_argnums=0).lower(shapes).compile()
 
 
-@pytest.mark.parametrize("name", each("hyperboloid-busemann"))
+@pytest.mark.parametrize("name", swept(each("hyperboloid-busemann")))
 def test_nothing_is_the_size_of_the_table(name):
     loss = [*LOSSES][ALL.index(name) % 2]  # The heads take turns with the two.
     assert temporary_bytes(compiled_step(name, 2**22, loss=loss)) < 0.05 * 2**22 * 64 * 4

@@ -160,10 +160,6 @@ class Blueprint:
         finite = jax.device_get(_inspect(given, ()))[0] if given else {}
         return frozenset(f"model.encoder.{name}" for name in given if not finite[name])
 
-    def trace_inspection(self) -> jax.stages.Traced:
-        """The program that `inspect` runs on a whole state."""
-        return _inspect.trace(self.array_shapes(), tuple(self.row_axes.items()))
-
     def inspect(self, arrays: Arrays) -> tuple[bool, dict[str, int]]:
         """Whether training has kept all values finite, and for each array a checksum without its padding."""
         finite, sums = jax.device_get(_inspect(arrays, tuple(self.row_axes.items())))

@@ -64,8 +64,6 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
         earlier = validation.missing() if validation else {}  # Before the state takes its memory.
         if valid is not None:
             ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_evaluation(valid))
-        if not job.saved:  # Restoring compiles it at once.
-            ahead.compile(blueprint.trace_inspection())
         start, restored = checkpoints.restore_newest(job.folder, blueprint)
         loop = Loop(job, blueprint, step.advance, restored or first_state(), start, validation, refresher)
         on_leader(lambda: job.folder.write(job.record, job.repeat))

@@ -12,7 +12,7 @@ from hypdist.encoders import schedules
 from hypdist.encoders.custom.code import OwnCode
 from hypdist.model.kinds import HEADS, PARTS, build_head
 from hypdist.runs.spec import RunSpec, joined
-from tests.cases import ALL, each
+from tests.cases import ALL, each, swept
 from tests.small_run import logged, pretend_saved, write_rows
 
 
@@ -27,7 +27,7 @@ def spec_of(config, own=None, **changes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dim", [2, 512])
-@pytest.mark.parametrize("head", ALL)
+@pytest.mark.parametrize("head", swept(ALL))
 def test_every_head_learns_with_its_defaults(tmp_path, head, dim):
     files = {"train": write_rows(tmp_path / "a.tsv", 500), "valid": write_rows(tmp_path / "b.tsv", seed=1)}
     hypdist.train(hypdist.Config(**files, out=tmp_path / "run", head=head, dim=dim, mesh="1x1"))

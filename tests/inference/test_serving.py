@@ -13,7 +13,7 @@ import pytest
 import hypdist
 from hypdist.cli import main
 from hypdist.inference.shortcut import Shortcut
-from tests.cases import each
+from tests.cases import each, swept
 from tests.processes import HYPDIST, PIPES, ended
 from tests.small_run import LABELS, config, write_rows
 
@@ -105,7 +105,7 @@ def test_an_export_has_a_card_and_a_checksum_of_each_file(export, tmp_path):
         )
 
 
-@pytest.mark.parametrize("head", each())
+@pytest.mark.parametrize("head", swept(each()))
 def test_the_shortcut_gives_what_the_devices_give(tmp_path, head):
     options = {
         "pv": {"loss": "binary"},

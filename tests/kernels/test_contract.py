@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hypdist
-from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
+from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh, swept
 
 pytestmark = pytest.mark.usefixtures("optimized")
 
@@ -36,7 +36,7 @@ def shared_case(name, dtype):
     return case, case.dense(0.1)
 
 
-@pytest.mark.parametrize("name", each("hyperboloid-busemann"))
+@pytest.mark.parametrize("name", swept(each("hyperboloid-busemann")))
 def test_losses_and_gradients_equal_the_definition(backend, name):
     wide = backend["implementation"] not in GPU  # Those compute in float32.
     with jax.enable_x64(wide):
@@ -44,7 +44,9 @@ def test_losses_and_gradients_equal_the_definition(backend, name):
         assert_close(case.streamed(label_smoothing=0.1, **backend), expected, 1e-9 if wide else 1e-4)
 
 
-@pytest.mark.parametrize("name, clamp", [("poincare", 0.2), ("hyperboloid-busemann", None)])
+@pytest.mark.parametrize(
+    "name, clamp", [("poincare", 0.2), pytest.param("hyperboloid-busemann", None, marks=pytest.mark.sweep)]
+)
 @pytest.mark.slow
 def test_float32_under_shard_map(backend, name, clamp):
     sizes = ragged(backend)

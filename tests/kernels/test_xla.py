@@ -6,7 +6,7 @@ import pytest
 
 import hypdist
 from hypdist.kernels.workload import Device
-from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
+from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh, swept
 
 XLA = {"implementation": "xla"}
 
@@ -16,7 +16,7 @@ def _as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(Device, "of", lambda mesh: Device("gpu", "made up"))
 
 
-@pytest.mark.parametrize("name", each("poincare"))
+@pytest.mark.parametrize("name", swept(each("poincare")))
 def test_losses_and_gradients_equal_the_definition(x64, name):
     with on_mesh((2, 3)):
         case = Case(name, dtype=np.float64)

@@ -7,7 +7,17 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import hypdist
-from tests.cases import ALL, HYPERBOLIC, Case, assert_close, each, linear_head_with_logits, new_head, on_mesh
+from tests.cases import (
+    ALL,
+    HYPERBOLIC,
+    Case,
+    assert_close,
+    each,
+    linear_head_with_logits,
+    new_head,
+    on_mesh,
+    swept,
+)
 
 ZERO = np.zeros((1, 1), np.float32)
 
@@ -26,7 +36,7 @@ def test_every_mesh_gives_the_dense_result(x64, shape, kind):
         assert_close(case.streamed(label_smoothing=0.1, tile=(2, 4)), case.dense(0.1), 1e-9)
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", swept(ALL))
 @pytest.mark.slow
 def test_every_head_sharded_in_float32(name):
     with on_mesh((2, 4)):

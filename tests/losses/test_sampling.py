@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import hypdist
-from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh
+from tests.cases import Case, assert_close, each, linear_head_with_logits, on_mesh, swept
 
 
 def draw(seed, labels, classes, negatives):
@@ -12,7 +12,7 @@ def draw(seed, labels, classes, negatives):
     return dict(zip(sample.ids[real].tolist(), np.exp(sample.log_weights[real]), strict=True))
 
 
-@pytest.mark.parametrize("name", each("fgg"))
+@pytest.mark.parametrize("name", swept(each("fgg")))
 def test_as_many_negatives_as_classes_is_the_full_loss(name):
     with on_mesh((2, 3)):
         case = Case(name)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import hypdist
 from hypdist.sharding.traffic import collective_bytes
-from tests.cases import each, new_head, on_mesh
+from tests.cases import each, new_head, on_mesh, swept
 from tools.compiled import compile_abstract, loss_and_gradients, temporary_bytes, train_step
 
 MIB = 2**20
@@ -19,7 +19,7 @@ def temporaries(function, name, classes, batch=256):
     return temporary_bytes(compile_abstract(function, lambda: new_head(name, 64, classes, clamp=1.0), batch))
 
 
-@pytest.mark.parametrize("name", each("hyperboloid-busemann"))
+@pytest.mark.parametrize("name", swept(each("hyperboloid-busemann")))
 def test_temporaries_do_not_grow_with_the_class_count(name):
     small, large = (temporaries(loss_and_gradients(), name, classes) for classes in (131_072, 1_310_720))
     assert large == small < 64 * MIB

@@ -13,7 +13,7 @@ from hypdist.data.class_texts import WithTexts
 from hypdist.model.kinds import HEADS
 from hypdist.sharding.processes import Share
 from hypdist.training import class_texts
-from tests.cases import assert_close
+from tests.cases import assert_close, swept
 from tests.small_run import LABELS, config, logged
 from tests.tiny_model import write_model
 
@@ -177,7 +177,7 @@ KINDS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", swept(KINDS, kept=[KINDS[0], KINDS[3]]), ids=str)
 def test_the_losses_are_the_same_on_another_mesh_and_across_a_resume(tmp_path, kind):
     if "encoder" in kind:
         kind = kind | {"encoder": str(write_model(tmp_path / "model"))}
@@ -196,7 +196,7 @@ def test_the_losses_are_the_same_on_another_mesh_and_across_a_resume(tmp_path, k
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", swept(HEADS))
 def test_each_head_learns_with_texts_and_places_a_class_that_has_only_one(tmp_path, head):
     narrow = {} if head == "distance" else {"table_dtype": "bfloat16"}
     classifier = hypdist.train(named(tmp_path, head=head, dim=64, steps=4, **narrow))

@@ -22,7 +22,7 @@ from hypdist.runs.spec import Schedule
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.training import outputs
 from hypdist.training.state import rates, training_blueprint
-from tests.cases import assert_close
+from tests.cases import assert_close, swept
 from tests.processes import PIPES, ended
 from tests.small_run import LABELS, config, logged, snapshot, write_rows
 from tests.tiny_model import write_model
@@ -175,7 +175,7 @@ def test_eight_devices_each_hold_under_a_fifth_of_the_encoder(tmp_path, large):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", swept(HEADS))
 def test_every_head_starts_at_its_rows(tuned, tmp_path, head):
     settings = dataclasses.replace(
         tuned[0], out=tmp_path, head=head, steps=1, dim=12, freeze_encoder=True, encoder_rate=None
