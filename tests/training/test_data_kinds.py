@@ -121,7 +121,7 @@ def test_a_new_run_takes_rows_by_label_and_by_feature(tmp_path, capsys, head):
     for name, dim in old.model.head.class_dims.items():
         np.testing.assert_allclose(after[name].take([1, 2], dim), before[name].take([3, 9], dim), rtol=1e-6)
     for term in ("key3", "key5", "key9"):
-        was, now = (run.record.featurizer.terms.index(term) for run in (old, new))
+        was, now = (RunFolder(tmp_path / run).read().featurizer.terms.index(term) for run in ("run", "next"))
         np.testing.assert_array_equal(after["embedding"][now], before["embedding"][was])
     with pytest.raises(ValueError, match="has dim 4, not 5"):
         hypdist.train(config(tmp_path, init_from=tmp_path / "run", out=tmp_path / "wide", dim=5))
