@@ -76,9 +76,8 @@ def against_the_full_softmax(run: Path, rounds: int) -> None:
     config = hypdist.Config.from_file(RunFolder(run).repeat, out=run / "unused")
     for negatives in (None, config.negatives):
         job = job_of(dataclasses.replace(config, negatives=negatives))
-        runs.append(
-            (job.record, batches(job.training_data(), config.batch_size, Share(), range(rounds), seed=0))
-        )
+        batch_size = job.record.spec.data.batch_size
+        runs.append((job.record, batches(job.training_data(), batch_size, Share(), range(rounds), seed=0)))
     full, sampled = step_times(runs, rounds)
     print_table(
         f"A whole step of {run.name}, ms",
