@@ -15,7 +15,7 @@ from hypdist.errors import UsageError
 from hypdist.inference.classifier import Classifier
 from hypdist.sharding import peers
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from hypdist.training import session
 from hypdist.training.job import Callback, Hooks
 
@@ -59,11 +59,11 @@ def train(
         ['dog']
     """
     config.join()
-    with peers.together():
+    with peers.fail_together():
         config.check()
         if featurize is not None and encoder is None:
             raise UsageError("featurize needs an encoder that takes its features; pass encoder= too")
         mesh = with_auto_axes(config.make_mesh())
-        share = Share.on(mesh)
+        share = BatchShare.on(mesh)
         job = job_of(config, OwnCode(encoder, featurize), classes, Hooks(optimizer, callbacks))
         return Classifier(session.run(job, mesh, share))

@@ -4,7 +4,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "hypdist"
 LAYERS = [
     {"errors", "choices", "terminal", "cores"},
-    {"parts", "folders"},
+    {"parts", "folders", "private_apis"},
     {"manifolds", "sharding"},
     {"kernels"},
     {"heads"},

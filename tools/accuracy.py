@@ -58,7 +58,7 @@ def _expected(name: str, head: Head, x: Array, labels: np.ndarray) -> list[np.nd
     return jax.tree.leaves(_in_float64(jax.value_and_grad(loss, (0, 1)), head, x))
 
 
-def check_back_ends(implementations: dict[str, str], dim: int) -> set[str]:
+def check_backends(implementations: dict[str, str], dim: int) -> set[str]:
     """Prints the largest relative error of the loss or any gradient, and returns the backends that fail.
 
     `implementations` maps each backend to its caption.

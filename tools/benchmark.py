@@ -36,7 +36,7 @@ from hypdist.kernels.blocks import Shape
 from hypdist.kernels.tile import Formula
 from hypdist.kernels.workload import Device, Workload
 from hypdist.model.kinds import HEADS
-from hypdist.sharding.cards import absent_devices
+from hypdist.sharding.cards import compile_only_devices
 from hypdist.sharding.mesh import with_auto_axes
 from tools import accuracy
 from tools.contenders import Problem
@@ -283,7 +283,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         interpreted = {"pallas-tpu": "TPU kernel, interpreted"}
         if jax.__version_info__ >= (0, 12):
             interpreted["pallas-gpu"] = "GPU kernel, interpreted"
-        failed = accuracy.check_back_ends(
+        failed = accuracy.check_backends(
             {"xla": "xla"} | (interpreted if on_cpu else {"pallas": "pallas"}), args.dim[0]
         )
     benchmark = Benchmark(
@@ -303,7 +303,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _run_fine_tuning()
         elif section == "traffic":
             _run_apart("traffic", benchmark.deadline + 45 - time.monotonic())
-        elif section == "compiled" and absent_devices("h100", 1) is None:
+        elif section == "compiled" and compile_only_devices("h100", 1) is None:
             print("\nLeft out, for lack of JAX's CUDA plugin: compiled")
         elif section == "compiled":
             _run_apart("cards", benchmark.deadline + 45 - time.monotonic())

@@ -27,9 +27,9 @@ from flax import nnx
 
 import hypdist
 from hypdist.choices import CardName
-from hypdist.losses.ranking import ranked
+from hypdist.losses.ranking import scaled_top_k
 from hypdist.model.kinds import build_head
-from hypdist.sharding.cards import CARDS, absent_devices
+from hypdist.sharding.cards import CARDS, compile_only_devices
 from hypdist.sharding.mesh import with_auto_axes
 from tools import machine_code
 from tools.compiled import temporary_bytes
@@ -62,7 +62,7 @@ class Kernel(NamedTuple):
 
 @contextlib.contextmanager
 def on(card: CardName) -> Iterator[None]:
-    devices = absent_devices(card, 1)
+    devices = compile_only_devices(card, 1)
     assert devices is not None
     # Mosaic takes its architecture from the default device.
     with (
@@ -96,7 +96,7 @@ def top_k(k: int = K, **options: Any) -> Program:
 
 
 def _top_k(k: int, options: dict[str, Any], head: Any, x: Any, _: Any) -> Any:
-    return ranked(head, x, k, None, None, normalize=True, **options)
+    return scaled_top_k(head, x, k, None, None, normalize=True, **options)
 
 
 def dense(head: Any, x: Any, labels: Any) -> Any:
@@ -154,7 +154,7 @@ def traffic(name: str, dim: int, program: Program) -> tuple[float, float]:
 
 
 def main() -> None:
-    if absent_devices("h100", 1) is None:
+    if compile_only_devices("h100", 1) is None:
         sys.exit("this needs JAX's CUDA plugin: hypdist's extra cuda12 or cuda13")
     title = f"Batch {BATCH:,}, {CLASSES:,} classes, bfloat16 products"
     compiled = functools.cache(lambda card, name, dim: kernels(card, name, dim, loss()))

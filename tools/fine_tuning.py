@@ -29,7 +29,7 @@ from hypdist.encoders.pretrained.models import load_weights
 from hypdist.encoders.pretrained.tokens import Tokenizer, TokenRows
 from hypdist.errors import UsageError
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.training.job import Job
 from hypdist.training.state import training_blueprint
 from hypdist.training.step import compiled_step
@@ -44,7 +44,7 @@ def ours(job: Job, data: Dataset, source: str) -> Step:
         blueprint = training_blueprint(job.record, mesh)
         both = nnx.merge(blueprint.graph, blueprint.initial())
         load_weights(both["model"].body, source, job.record.featurizer)
-    state, advance, share = nnx.state(both), compiled_step(blueprint, job.record.spec), Share.on(mesh)
+    state, advance, share = nnx.state(both), compiled_step(blueprint, job.record.spec), BatchShare.on(mesh)
 
     def step(rows: np.ndarray) -> None:
         nonlocal state

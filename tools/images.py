@@ -65,13 +65,13 @@ def ours(folder: Path, workers: int) -> Iterator[Any]:
     from hypdist.config.jobs import job_of
     from hypdist.config.settings import Config
     from hypdist.data.batches import batches
-    from hypdist.sharding.processes import Share
+    from hypdist.sharding.processes import BatchShare
 
     data: Any = job_of(
         Config(train=folder, out=folder.parent / "run", cache=folder.parent, image_size=SIDE)
     ).training_data()
     data = dataclasses.replace(data, features=dataclasses.replace(data.features, training=("crop", 0)))
-    return batches(data, BATCH, Share(), range(10**6), 0, workers)
+    return batches(data, BATCH, BatchShare(), range(10**6), 0, workers)
 
 
 def rate(stream: Iterator[Any], count: int, workers: int) -> float:

@@ -21,7 +21,7 @@ import numpy as np
 from hypdist.config.jobs import job_of
 from hypdist.config.settings import Config
 from hypdist.data.batches import batches
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from tools.timing import print_table
 
 WORDS, BATCH, STEPS = 12, 1024, 1000
@@ -48,7 +48,7 @@ def measure(path: Path) -> list[str]:
     started = time.perf_counter()
     data = job_of(config).training_data()
     seconds = time.perf_counter() - started
-    stream = batches(data, BATCH, Share(), range(STEPS), seed=0)
+    stream = batches(data, BATCH, BatchShare(), range(STEPS), seed=0)
     started = time.perf_counter()
     examples = sum(int(np.sum(batch.labels[:, 0] >= 0)) for batch in stream)
     done.set()

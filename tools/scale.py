@@ -30,7 +30,7 @@ from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from hypdist.training.state import training_blueprint
 from hypdist.training.step import compiled_step
 from tools.timing import print_table
@@ -77,7 +77,9 @@ def against_the_full_softmax(run: Path, rounds: int) -> None:
     for negatives in (None, config.negatives):
         job = job_of(dataclasses.replace(config, negatives=negatives))
         batch_size = job.record.spec.data.batch_size
-        runs.append((job.record, batches(job.training_data(), batch_size, Share(), range(rounds), seed=0)))
+        runs.append(
+            (job.record, batches(job.training_data(), batch_size, BatchShare(), range(rounds), seed=0))
+        )
     full, sampled = step_times(runs, rounds)
     print_table(
         f"A whole step of {run.name}, ms",

@@ -58,9 +58,11 @@ class Plan(Architecture):
         from hypdist.config.resolution import planned
         from hypdist.diagnosis import planning
         from hypdist.sharding import cards
-        from hypdist.sharding.mesh import devices_or_stand_ins, make_mesh
+        from hypdist.sharding.mesh import make_mesh, real_or_simulated_devices
 
-        devices = (self.device and cards.absent_devices(self.device, count)) or devices_or_stand_ins(count)
+        devices = (
+            self.device and cards.compile_only_devices(self.device, count)
+        ) or real_or_simulated_devices(count)
         platform = "gpu" if self.device else devices[0].platform
         if is_factory(self.encoder):
             raise UsageError(

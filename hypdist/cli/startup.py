@@ -29,8 +29,8 @@ def joined(placement: Placement) -> Iterator[None]:
     if several:
         reserve_standard_output()
     placement.join()
-    with peers.together():
-        peers.agree({"the command": type(placement).__name__.lower()})
+    with peers.fail_together():
+        peers.require_same({"the command": type(placement).__name__.lower()})
         yield
 
 

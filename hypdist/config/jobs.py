@@ -45,7 +45,7 @@ def job_of(
     own, hooks, folder = own or OwnCode(), hooks or Hooks(), RunFolder(config.out)
     _agree_on_settings(config, own)
     saved = folder.saved()
-    peers.agree({"the step that they find in --out": peers.count() > 1 and folder.latest_step()})
+    peers.require_same({"the step that they find in --out": peers.count() > 1 and folder.latest_step()})
     reading = Reading(
         **values_of(ReadingOptions, config), literal=bool(saved and saved.origin.reading.literal)
     )
@@ -60,7 +60,7 @@ def job_of(
         rows = prepare.with_texts(cache, rows, Path(config.class_texts))
     if peers.count() > 1:
         tree = hierarchy and digest(hierarchy.edges())[:12]
-        peers.agree({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
+        peers.require_same({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
 
     statistics = dataclasses.replace(rows.statistics, width=width, classes=len(rows.classes))
     context = Context(
@@ -76,7 +76,7 @@ def job_of(
     )
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)
-    peers.agree(spec.settings())
+    peers.require_same(spec.settings())
     origin = _origin(config, reading, saved)
     if saved:
         _require_same_run(folder, saved, spec, config.init_from)
@@ -127,7 +127,7 @@ def _agree_on_settings(config: Config, own: OwnCode) -> None:
     apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "workers", "presets")
     out = address(config.out) or os.path.abspath(config.out)  # noqa: PTH100
     facts = {name: value for name, value in settings.items() if name not in apart} | files | {"out": out}
-    peers.agree(facts | {"own encoder": own.kind, "hypdist": __version__, "jax": jax.__version__})
+    peers.require_same(facts | {"own encoder": own.kind, "hypdist": __version__, "jax": jax.__version__})
 
 
 def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:

@@ -97,7 +97,7 @@ class Placement:
 
         self.join()
         shape = () if self.mesh is None else mesh_shape(self.mesh)
-        peers.agree({"mesh": "x".join(map(str, shape)) or None, "simulate": self.simulate})
+        peers.require_same({"mesh": "x".join(map(str, shape)) or None, "simulate": self.simulate})
         devices = None if self.simulate is None else mesh.simulate_devices(self.simulate)
         made = mesh.make_mesh(*shape, devices=devices)
         processes.avoid_cached_programs()

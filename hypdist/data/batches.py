@@ -20,7 +20,7 @@ from hypdist.data.features import EncoderInput, Features, power_of_two
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 
 
 class Overflow(NamedTuple):
@@ -56,7 +56,7 @@ class Batch(NamedTuple):
 class Source(Protocol):
     def __len__(self) -> int: ...
 
-    def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
+    def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
         """These examples, filled up to `size` with ignored rows."""
 
 
@@ -109,7 +109,7 @@ class Dataset:
             self.excluded.padded(rows, width, -1), [(0, size - len(rows)), (0, 0)], constant_values=-1
         )
 
-    def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
+    def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
         rows = self.rows(indices)
         lengths = self.labels.lengths(rows)
         # At twice the mean, what overflows fills at most half as many rows again.
@@ -149,7 +149,7 @@ def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(examples)
 
 
-def batch_of(source: Source, batch_size: int, share: Share, step: int, seed: int) -> Batch:
+def batch_of(source: Source, batch_size: int, share: BatchShare, step: int, seed: int) -> Batch:
     """An epoch has each example once, shuffled.
 
     A batch depends only on the seed and its step, so the step is all the position there is to resume.
@@ -160,7 +160,7 @@ def batch_of(source: Source, batch_size: int, share: Share, step: int, seed: int
 
 
 def batches(
-    source: Source, batch_size: int, share: Share, steps: range, seed: int, workers: int = 0
+    source: Source, batch_size: int, share: BatchShare, steps: range, seed: int, workers: int = 0
 ) -> Generator[Batch]:
     """The batches of these steps, prefetched. Closing it ends the `workers`, which take the steps in turn."""
     import grain  # Predicting does without it.

@@ -78,8 +78,8 @@ class Cache:
         with self._root() as root:
             (marker := root / f"here-{uuid.uuid4().hex}").touch()
             try:
-                seen = [(root / name).exists() for name in peers.from_each(marker.name)]
-                views = peers.from_each(view := digest([seen, sources]))
+                seen = [(root / name).exists() for name in peers.all_gather(marker.name)]
+                views = peers.all_gather(view := digest([seen, sources]))
             finally:
                 marker.unlink()
         team = tuple(index for index, other in enumerate(views) if other == view)
@@ -125,7 +125,7 @@ class Cache:
         with self._root() as root:
             name, entry = _find(root, prefix) if first and stamp is not None else (None, None)
             new = f"{prefix}{_machine()}-{uuid.uuid4().hex}"
-            name, new = peers.from_each([name, new], team)[0]
+            name, new = peers.all_gather([name, new], team)[0]
             if name:
                 return entry or _open(root / name)
             (scratch := root / (new + _UNFINISHED)).mkdir(exist_ok=True)
@@ -138,7 +138,7 @@ class Cache:
                         _publish(scratch, root / new, kind, prefix)
                         with contextlib.suppress(OSError):  # By their lasting names, for workers to map.
                             entry = _open(root / new)
-                peers.from_each(None, team)
+                peers.all_gather(None, team)
             finally:
                 if first:  # Mapped files outlive their names.
                     shutil.rmtree(scratch, ignore_errors=True)
@@ -165,7 +165,7 @@ class Cache:
                 turn, facts = json.loads(arrays.pop("arr_0").tobytes())
                 yield Piece(turn, arrays, facts)
 
-        members = itertools.starmap(of_member, enumerate(peers.from_each(made, self.team)))
+        members = itertools.starmap(of_member, enumerate(peers.all_gather(made, self.team)))
         return heapq.merge(*members, key=lambda piece: piece.turn)
 
 

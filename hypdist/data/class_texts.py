@@ -20,7 +20,7 @@ from hypdist.data.rows import Label, Reading, Row
 from hypdist.errors import UsageError
 from hypdist.kernels.tile import NO_LOGIT
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from hypdist.sharding.rows import NO_ROW
 from hypdist.terminal import warn
 
@@ -87,7 +87,7 @@ class WithTexts:
         return len(self.rows)
 
     def chosen(
-        self, ids: np.ndarray, size: int, share: Share, weights: np.ndarray | None = None
+        self, ids: np.ndarray, size: int, share: BatchShare, weights: np.ndarray | None = None
     ) -> ClassTexts:
         def filled(values: np.ndarray, fill: float) -> np.ndarray:
             return share.of(np.pad(values, (0, size - len(ids)), constant_values=fill))
@@ -100,7 +100,7 @@ class WithTexts:
             self.texts.read(ids, size, share),
         )
 
-    def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
+    def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
         """The sample is that of `sample_classes`, but drawn where the texts are."""
         rows, count = self.rows, len(self.classes)
         labels = rows.class_ids[rows.labels.values[rows.labels.entries(rows.rows(indices))[1]]]

@@ -22,7 +22,7 @@ from hypdist.data.labels import SAMPLE, marked, matrix_width, typed_labels, with
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Declared, Label, Row, Sparse
 from hypdist.errors import UsageError
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from hypdist.terminal import warn
 
 SOURCE = "the data set"
@@ -150,10 +150,10 @@ class Elements:
     def for_batches(self, batches: Sequence[np.ndarray]) -> Elements:
         return self
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> EncoderInput:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> EncoderInput:
         return stack([features for features, _ in self._examples(share.of(np.resize(rows, size)), epoch)])
 
-    def batch(self, indices: np.ndarray, size: int, share: Share, epoch: int = 0) -> Batch:
+    def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
         """For classes that were given, so that the labels have not been read before."""
         assert self.classes is not None
         features, labels = zip(*self._examples(share.of(np.resize(indices, size)), epoch), strict=True)

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 
 EncoderInput = Any
 """A pytree of arrays, each with a row for each example."""
 
 
 class Features(Protocol):
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> EncoderInput:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> EncoderInput:
         """This process's share of the arrays of a batch of these rows, filled up to `size`."""
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Features:
@@ -42,7 +42,7 @@ class Arrays:
     def for_batches(self, batches: Sequence[np.ndarray]) -> Arrays:
         return self
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> EncoderInput:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> EncoderInput:
         return jax.tree.map(lambda leaf: np.asarray(leaf[share.of(np.resize(rows, size))]), self.tree)
 
 
@@ -61,5 +61,5 @@ class Outputs:
     def for_batches(self, batches: Sequence[np.ndarray]) -> Outputs:
         return self
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Encoded:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Encoded:
         return Encoded(self.values[self.places[share.of(np.resize(rows, size))]])

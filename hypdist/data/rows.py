@@ -72,7 +72,7 @@ class Row(NamedTuple):
     """What its answer is to be known by."""
 
 
-class Rows(NamedTuple):
+class UnparsedRows(NamedTuple):
     """A file's rows, told apart but not yet parsed, so that a process can pass over those of the others."""
 
     items: Iterable[Any]

@@ -28,8 +28,8 @@ from hypdist.runs.folder import RunFolder, versions
 from hypdist.runs.places import make_folder
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.peers import from_each, is_leader, on_leader
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.peers import all_gather, is_leader, on_leader
+from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.training.state import training_blueprint
 
 
@@ -46,7 +46,7 @@ def examine(
     """`spec` is a small run, whose head and checkpoint stand for the user's."""
     try:
         mesh = with_auto_axes(make_mesh())
-        Share.on(mesh)
+        BatchShare.on(mesh)
     except (UsageError, RuntimeError) as error:
         yield Check("devices", False, str(error), "check the placement options, and JAX's installation")
         return
@@ -85,7 +85,7 @@ def examine(
                 ok, detail = True, check()
         except Exception as error:  # Whatever a driver raises is the finding.
             ok, detail = False, str(error).strip().partition("\n")[0][:300] or type(error).__name__
-        if not all(each := from_each(ok)) and ok:
+        if not all(each := all_gather(ok)) and ok:
             ok, detail = False, f"it failed on the processes {np.flatnonzero(np.logical_not(each)).tolist()}"
         yield Check(name, ok, detail, None if ok else remedy)
 
@@ -102,7 +102,7 @@ def _devices(mesh: Mesh, simulated: bool) -> str:
 def _versions() -> str:
     found = {"hypdist": __version__, "jaxlib": jax.lib.__version__} | versions()
     text = ", ".join(f"{name} {version}" for name, version in found.items())
-    if len(set(from_each(text))) > 1:
+    if len(set(all_gather(text))) > 1:
         raise UsageError(f"the processes have different versions; this one has {text}")
     return text
 
@@ -110,7 +110,7 @@ def _versions() -> str:
 def _collective(mesh: Mesh) -> str:
     """Each device sends 1 MiB of numbers of its own."""
     numbers = np.arange(2**18, dtype=np.int32) % 1000
-    own = np.stack([numbers + part for part in Share.on(mesh).parts])
+    own = np.stack([numbers + part for part in BatchShare.on(mesh).parts])
     summed = jax.shard_map(lambda x: lax.psum(x, mesh.axis_names), in_specs=P(mesh.axis_names), out_specs=P())
     for shard in jax.jit(summed)(to_devices(mesh, own)).addressable_shards:
         if (np.asarray(shard.data) != mesh.size * numbers + sum(range(mesh.size))).any():

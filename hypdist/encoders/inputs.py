@@ -132,12 +132,12 @@ class Inputs:
         if peers.count() > 1:  # Python's hash() differs between processes. The last bits of floats may too.
             heads = (np.asarray(leaf[:1000]) for leaf in jax.tree.leaves(features))
             exact = b"".join((head if head.dtype.kind in "iu" else head != 0).tobytes() for head in heads)
-            peers.agree({"the checksum of the features that they make": zlib.crc32(exact)})
+            peers.require_same({"the checksum of the features that they make": zlib.crc32(exact)})
         return Arrays(features)
 
     def of_corpus(self, rows: Corpus, role: str = "input") -> Dataset:
         fingerprint = rows.fingerprint() if rows.digest or peers.count() > 1 else ""
-        peers.agree({f"the {role} rows or their order": fingerprint})
+        peers.require_same({f"the {role} rows or their order": fingerprint})
         texts = (text for chunk in rows.chunks("finding own classes") for text in chunk.texts())
         return self.dataset(self.features(rows), rows.labels, self._names(rows), fingerprint, texts)
 
@@ -153,11 +153,11 @@ class Inputs:
             return self.of_corpus(read_corpus(self.cache, source, self._reading(reading), role), role)
         features, labels, names = elements.scan(self.cache, elements.checked(source), reading.literal)
         fingerprint = f"labels with the digest {elements.labels_digest(labels, names)[:12]}"
-        peers.agree({f"the {role} rows": fingerprint})
+        peers.require_same({f"the {role} rows": fingerprint})
         return self.dataset(features, labels, names, fingerprint)
 
     def of_values(self, given: Any, labels: Sequence[list[Label]]) -> Iterator[Dataset]:
-        peers.agree({"the count of examples": len(labels)})
+        peers.require_same({"the count of examples": len(labels)})
         given = values.examples(given, self._columns)
         features = self.encoder.features_of_values(given, self.featurizer)
         if features is None and (self.featurize is not None or self.raw):
@@ -165,7 +165,7 @@ class Inputs:
         if features is not None:
             names = Names()
             ids = Ragged.of(list(map(names, labels)), "int32")
-            peers.agree({"the labels' digest": elements.labels_digest(ids, names.labels)[:12]})
+            peers.require_same({"the labels' digest": elements.labels_digest(ids, names.labels)[:12]})
             yield self.dataset(features, ids, names.labels, "", given)
             return
         for group in corpus.in_groups(elements.as_rows(zip(given, labels, strict=True))):

@@ -10,7 +10,7 @@ from jax import Array
 from hypdist.choices import Activations
 from hypdist.data.features import EncoderInput
 from hypdist.sharding.layout import Tree
-from hypdist.sharding.weights import by_rows
+from hypdist.sharding.weights import shard_rows
 
 
 def run(module: nnx.Module, features: EncoderInput, dtype: Activations, remat: bool, parts: int) -> Array:
@@ -25,7 +25,7 @@ def run(module: nnx.Module, features: EncoderInput, dtype: Activations, remat: b
 
     def once(rest: nnx.State, features: EncoderInput) -> tuple[nnx.State, Array]:
         copy = nnx.merge(graph, narrowed(parameters), rest, copy=True)
-        h = copy(narrowed(jax.tree.map(by_rows, features)))
+        h = copy(narrowed(jax.tree.map(shard_rows, features)))
         return nnx.state(copy, nnx.Not(nnx.Param)), h.astype(jnp.float32)
 
     if parts == 1:

@@ -31,7 +31,7 @@ class Situation(NamedTuple):
 
     def rate(self, for_adam: float) -> float:
         """The learning rate that suits this optimizer."""
-        return rounded(for_adam * {"adam": 1, "adagrad": 5, "sgd": 50}[self.optimizer])
+        return to_two_digits(for_adam * {"adam": 1, "adagrad": 5, "sgd": 50}[self.optimizer])
 
 
 def interpolated(rows: int, anchors: Mapping[int, float]) -> float:
@@ -39,7 +39,7 @@ def interpolated(rows: int, anchors: Mapping[int, float]) -> float:
     return float(np.exp(np.interp(np.log(rows), np.log([*anchors]), np.log([*anchors.values()]))))
 
 
-def rounded(value: float) -> float:
+def to_two_digits(value: float) -> float:
     """To two digits."""
     return float(f"{value:.2g}")
 
@@ -76,12 +76,12 @@ def learning_rate(situation: Situation) -> float:
     return situation.rate(at_dim_128 * (128 / situation.head.dim) ** 0.5)
 
 
-def contrast(data: Statistics) -> float:
+def logit_gap(data: Statistics) -> float:
     """How far a class's logit must lie above the others': more for many classes, less for shared targets."""
     return 1.4 * math.log(max(data.classes, 20)) / data.labels_per_row**0.2
 
 
 def logit_scale(data: Statistics, head: HeadSpec, radius: float) -> float:
-    """The one that gives that contrast, for an encoder whose output has this length."""
+    """The one that gives that gap, for an encoder whose output has this length."""
     reach = min(radius * head.input_scale, head.max_norm or math.inf, 20 * head.unit_length)
-    return round(contrast(data) / head.contrast(reach), 2)
+    return round(logit_gap(data) / head.logit_gap(reach), 2)

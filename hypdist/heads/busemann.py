@@ -18,7 +18,7 @@ from hypdist.kernels.links import Logarithm
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, Poincare
 from hypdist.manifolds.vectors import norm
-from hypdist.sharding.draws import Draw
+from hypdist.sharding.draws import Initializer
 
 
 class BusemannHead(HyperbolicHead):
@@ -31,8 +31,10 @@ class BusemannHead(HyperbolicHead):
     link = Logarithm()
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
-        self.kernel = self.class_param("kernel", Draw("normal", self.dim**-0.5), (self.dim,), rngs, dtype)
-        self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, dtype)
+        self.kernel = self.class_param(
+            "kernel", Initializer("normal", self.dim**-0.5), (self.dim,), rngs, dtype
+        )
+        self.bias = self.class_param("bias", Initializer("constant", 0), (), rngs, dtype)
         self.log_scale = self.bias.replace(_log_length(self.kernel[...]))
 
     def planes(self, rows: Rows, c: Array) -> Planes:
@@ -127,7 +129,7 @@ class HypRegressionHyperboloidBusemann(BusemannHead):
 class PoincareBusemannSpec(HyperbolicSpec):
     module: ClassVar[type[BusemannHead]] = HypRegressionPoincareBusemann
 
-    def contrast(self, radius: float) -> float:
+    def logit_gap(self, radius: float) -> float:
         return radius + self.unit_length * math.log(math.cosh(radius / self.unit_length))
 
 

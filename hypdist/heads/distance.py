@@ -24,7 +24,7 @@ from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.parameters import Curvature, LearnableCurvature, follow
 from hypdist.manifolds.unit import Points
 from hypdist.parts import Statistics
-from hypdist.sharding.draws import Draw
+from hypdist.sharding.draws import Initializer
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -90,7 +90,7 @@ class DistanceHead(HyperbolicHead):
         )
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
-        self.prototypes = self.point_param("prototypes", Draw("normal", self.init_scale), rngs, dtype)
+        self.prototypes = self.point_param("prototypes", Initializer("normal", self.init_scale), rngs, dtype)
         c = self.resolve_curvature(None)
         self.prototypes.set_value(_projected(self.manifold, self.prototypes[...], c))
 
@@ -126,7 +126,7 @@ class DistanceSpec(HyperbolicSpec):
             init_scale=0.01 * self.init_scale,
         )
 
-    def contrast(self, radius: float) -> float:
+    def logit_gap(self, radius: float) -> float:
         return self.unit_length * math.acosh(math.cosh(radius / self.unit_length) ** 2)
 
     def row_length(self, radius: float) -> float:
@@ -136,7 +136,7 @@ class DistanceSpec(HyperbolicSpec):
         assert isinstance(head, DistanceHead)
         return head.manifold.logmap_0(head.manifold.proj(rows["prototypes"], c), c)[:, 1:]
 
-    def of_vectors(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
+    def rows_of_vectors(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
         assert isinstance(head, DistanceHead)
         return {"prototypes": head.manifold.expmap_0(tangent_at_origin(head.manifold, vectors), c)}
 

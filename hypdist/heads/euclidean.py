@@ -18,7 +18,7 @@ from hypdist.kernels.tile import Planes
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import norm
 from hypdist.parts import Statistics
-from hypdist.sharding.draws import Draw
+from hypdist.sharding.draws import Initializer
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -38,9 +38,11 @@ class EuclideanHead(Head):
         class_axis: Axes = MODEL,
     ) -> None:
         super().__init__(in_dim, out_dim, class_axis=class_axis)
-        self.kernel = self.class_param("kernel", Draw("normal", in_dim**-0.5), (in_dim,), rngs, param_dtype)
+        self.kernel = self.class_param(
+            "kernel", Initializer("normal", in_dim**-0.5), (in_dim,), rngs, param_dtype
+        )
         if "bias" in self.class_dims:
-            self.bias = self.class_param("bias", Draw("constant", 0), (), rngs, param_dtype)
+            self.bias = self.class_param("bias", Initializer("constant", 0), (), rngs, param_dtype)
 
     def points(self, x: Array, c: Array) -> Points:
         zeros = jnp.zeros_like(x[:, :1], c.dtype)
@@ -140,7 +142,7 @@ class LinearSpec(HeadSpec):
 class CosineSpec(HeadSpec):
     module = CosineHead
 
-    def contrast(self, radius: float) -> float:
+    def logit_gap(self, radius: float) -> float:
         return 16.0
 
     def unused(self, data: Statistics) -> dict[str, str]:

@@ -18,7 +18,7 @@ from hypdist.kernels.links import Asinh
 from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Hyperboloid, unit
 from hypdist.manifolds.parameters import LearnableCurvature
-from hypdist.sharding.draws import Draw
+from hypdist.sharding.draws import Initializer
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -80,11 +80,11 @@ class FGGLorentzMLR(Head):
         self.init_bias = init_bias
         self.eps = eps
         if reset_params == "mlr":
-            draw = Draw("normal", (5 / in_features) ** 0.5)
+            draw = Initializer("normal", (5 / in_features) ** 0.5)
         else:
-            draw = Draw("uniform", in_features**-0.5)
+            draw = Initializer("uniform", in_features**-0.5)
         self.kernel = self.class_param("kernel", draw, (self.dim,), rngs, param_dtype)
-        self.bias = self.class_param("bias", Draw("constant", init_bias), (), rngs, param_dtype)
+        self.bias = self.class_param("bias", Initializer("constant", init_bias), (), rngs, param_dtype)
 
     def points(self, x: Array, c: Array) -> unit.Points:
         return Hyperboloid(c.dtype).to_unit(x, c)

@@ -15,7 +15,7 @@ from hypdist.kernels.tile import Planes
 from hypdist.manifolds import Poincare, poincare
 from hypdist.manifolds.parameters import Curvature, LearnableCurvature, follow
 from hypdist.manifolds.vectors import dot, norm, shrinkage
-from hypdist.sharding.draws import Draw
+from hypdist.sharding.draws import Initializer
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -88,8 +88,8 @@ class HypRegressionPoincare(ClampedHead):
         )
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
-        self.kernel = self.class_param("kernel", Draw("normal", 1.0), (self.dim,), rngs, dtype)
-        self.bias = self.point_param("bias", Draw("normal", 0.01), rngs, dtype)
+        self.kernel = self.class_param("kernel", Initializer("normal", 1.0), (self.dim,), rngs, dtype)
+        self.bias = self.point_param("bias", Initializer("normal", 0.01), rngs, dtype)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         # W = (−g, ẑ + g q), where q = √c · proj(p) and g = 2 q·ẑ / (1 − |q|²).
@@ -107,7 +107,7 @@ class GaneaSpec(ClampedSpec):
     module = HypRegressionPoincare
     has_points = True
 
-    def contrast(self, radius: float) -> float:
+    def logit_gap(self, radius: float) -> float:
         return 2 * radius
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:

@@ -19,7 +19,7 @@ from hypdist.manifolds.hyperbolix import from_hyperbolix
 from hypdist.manifolds.parameters import Curvature, LearnableCurvature, ManifoldParam
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import as_curvature
-from hypdist.sharding.draws import Draw
+from hypdist.sharding.draws import Initializer
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -67,7 +67,7 @@ class HyperbolicHead(Head):
         """Sets the head's parameters as attributes. The constructor calls it last."""
         raise NotImplementedError
 
-    def point_param(self, name: str, draw: Draw, rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.Param:
+    def point_param(self, name: str, draw: Initializer, rngs: nnx.Rngs, dtype: DTypeLike) -> nnx.Param:
         """Creates a `ManifoldParam` with a point for each class, stored in float32 at least."""
         variable = functools.partial(ManifoldParam, manifold=self.manifold, curvature=self.curvature)
         dtype = jnp.promote_types(dtype, jnp.float32)

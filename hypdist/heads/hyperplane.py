@@ -20,7 +20,7 @@ from hypdist.manifolds import Hyperboloid, Poincare, ProperVelocity, unit
 from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.parameters import LearnableCurvature
 from hypdist.manifolds.vectors import norm
-from hypdist.sharding.draws import Draw
+from hypdist.sharding.draws import Initializer
 from hypdist.sharding.layout import Axes
 from hypdist.sharding.mesh import MODEL
 
@@ -68,9 +68,9 @@ class HyperplaneHead(ClampedHead):
         self.kernel = self.class_param("kernel", kernel, (self.dim,), rngs, dtype)
         self.bias = self.class_param("bias", bias, (1,), rngs, dtype)
 
-    def _initializers(self) -> tuple[Draw, Draw]:
+    def _initializers(self) -> tuple[Initializer, Initializer]:
         """The initial distributions of `kernel` and of `bias`."""
-        return Draw("normal", (2 * self.dim * self.num_classes) ** -0.5), Draw("normal", 0.01)
+        return Initializer("normal", (2 * self.dim * self.num_classes) ** -0.5), Initializer("normal", 0.01)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         z = rows["kernel"]
@@ -196,8 +196,8 @@ class HypRegressionPV(HyperplaneHead):
 
     model = ProperVelocity
 
-    def _initializers(self) -> tuple[Draw, Draw]:
-        return Draw("normal", 0.01), Draw("uniform", 0.001)
+    def _initializers(self) -> tuple[Initializer, Initializer]:
+        return Initializer("normal", 0.01), Initializer("uniform", 0.001)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -211,7 +211,7 @@ class ClampedSpec(HyperbolicSpec):
 class PoincarePPSpec(ClampedSpec):
     module = HypRegressionPoincarePP
 
-    def contrast(self, radius: float) -> float:
+    def logit_gap(self, radius: float) -> float:
         return 2 * radius
 
 

@@ -53,15 +53,15 @@ class HeadSpec(Part):
         """For each of these classes, the activations (count, dim) that it favours."""
         return rows["kernel"]
 
-    def of_vectors(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
+    def rows_of_vectors(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
         """Undoes `vectors`, for the parameters that they decide."""
         return {"kernel": vectors}
 
-    def pointing(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
+    def rows_pointing_at(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
         """Whole rows, classes first, with these `vectors` and otherwise zeros."""
         shapes = {name: np.delete(getattr(head, name).shape, dim) for name, dim in head.class_dims.items()}
         zeros = {name: jnp.zeros((len(vectors), *shape)) for name, shape in shapes.items()}
-        return zeros | self.of_vectors(head, vectors, c)
+        return zeros | self.rows_of_vectors(head, vectors, c)
 
     def new_curvature(self) -> float | LearnableCurvature:
         return 1.0
@@ -71,8 +71,8 @@ class HeadSpec(Part):
         """Whether its classes are points, which a learned curvature moves at every step."""
         return False
 
-    def contrast(self, radius: float) -> float:
-        """How far a logit falls as an input at this radius turns a right angle away from a `pointing` row."""
+    def logit_gap(self, radius: float) -> float:
+        """How far a logit falls as an input at this radius turns a right angle away from its class."""
         return radius
 
     def row_length(self, radius: float) -> float:

@@ -143,7 +143,7 @@ class Classifier:
         Args:
             texts: each new label's text, such as its name.
         """
-        with peers.together():
+        with peers.fail_together():
             self._ranker = self._ranker.with_classes(class_texts.checked(texts.items(), "add_classes"))
 
     def export(self, out: Path | str, *, to: Runtime | None = None, top_k: int = 5) -> None:
@@ -154,7 +154,7 @@ class Classifier:
             to: "onnx" or "stablehlo", to write a program for that runtime instead.
             top_k: how many classes such a program gives.
         """
-        with peers.together():
+        with peers.fail_together():
             if to is not None:
                 from hypdist.inference.portable import export
 
@@ -194,5 +194,5 @@ def load(
         1.0
     """
     own = OwnCode(encoder, featurize)
-    with peers.together():
+    with peers.fail_together():
         return Classifier(open_run(run_dir, make_mesh() if mesh is None else mesh, own, checkpoint))

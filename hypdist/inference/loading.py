@@ -23,7 +23,7 @@ from hypdist.runs import exports
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.peers import agree, count, on_leader
+from hypdist.sharding.peers import count, on_leader, require_same
 
 Checkpoint = Literal["latest", "best"] | int
 
@@ -63,7 +63,7 @@ def open_head(run_dir: Path | str, mesh: Mesh, checkpoint: Checkpoint) -> Ranker
 def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoint: Checkpoint) -> Ranker:
     exported, mesh = folder.is_export, with_auto_axes(mesh)
     labels = digest(stored_names(record.classes.labels))[:12] if count() > 1 else None
-    agree(
+    require_same(
         record.spec.settings()
         | {"labels": labels, "checkpoint": checkpoint, "export": exported and folder.checksum()}
     )

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from hypdist.data.features import EncoderInput, Features
 from hypdist.heads.prepared import PreparedHead, all_planes
 from hypdist.kernels.tile import Planes
-from hypdist.losses.ranking import ranked
+from hypdist.losses.ranking import scaled_top_k
 from hypdist.model.module import Model
 
 _MOST_PREPARED = 2**27
@@ -91,5 +91,8 @@ def rank_batch(
 ) -> tuple[Array, Array]:
     model = structure.model(arrays)
     head = model.head if planes is None else PreparedHead(model.head, planes)
-    x, best = model.lifted(model.embedded(features)).x, model.spec.loss.best if probabilities else ranked
+    x, best = (
+        model.lifted(model.embedded(features)).x,
+        model.spec.loss.best if probabilities else scaled_top_k,
+    )
     return jax.lax.with_sharding_constraint(best(head, x, k, model.c(), excluded), P())

@@ -27,8 +27,8 @@ from hypdist.model.module import Model
 from hypdist.model.placing import grown, place_by_text
 from hypdist.runs.record import Record
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.peers import agree
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.peers import require_same
+from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import warn
 
 
@@ -49,7 +49,7 @@ class Ranker:
     _kept: list[Snapshot] = dataclasses.field(default_factory=list, init=False, compare=False)
 
     def predict(self, datasets: Iterable[Dataset], k: int, threshold: float = 0.0) -> Iterator[Prediction]:
-        agree({"top_k": k})
+        require_same({"top_k": k})
         for dataset in datasets:
             for _, scores, ids in self.rank(dataset, k, probabilities=True):
                 ids = np.where(scores >= threshold, ids, -1)
@@ -88,7 +88,7 @@ class Ranker:
     def with_classes(self, texts: Texts) -> Ranker:
         """With further classes, each placed by its text."""
         old, labels = self.record.classes, list(texts)
-        agree({"the classes to add": digest([*texts.items()])[:12]})
+        require_same({"the classes to add": digest([*texts.items()])[:12]})
         if len(known := np.flatnonzero(old.ids(labels) >= 0)):
             raise UsageError(
                 f"the model has {len(known):,} of these classes already, such as {labels[known[0]]}"
@@ -149,5 +149,5 @@ class Ranker:
             yield rows, *(mine if self.mesh.size == 1 else to_devices(self.mesh, mine))
 
     @functools.cached_property
-    def _share(self) -> Share:
-        return Share.on(self.mesh)
+    def _share(self) -> BatchShare:
+        return BatchShare.on(self.mesh)

@@ -70,10 +70,10 @@ def top_k(
         ([[7.0, 5.0]], [[3, 1]])
     """
     options = Options(batch_axes=batch_axes, precision=precision, implementation=implementation, tile=tile)
-    return ranked(as_head(head), x, k, c, exclude, **options)
+    return scaled_top_k(as_head(head), x, k, c, exclude, **options)
 
 
-def ranked(
+def scaled_top_k(
     head: Head,
     x: ArrayLike,
     k: int,

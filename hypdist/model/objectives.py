@@ -17,7 +17,7 @@ from hypdist.kernels.selection import Implementation
 from hypdist.kernels.tile import Ranking
 from hypdist.losses.binary import binary_call
 from hypdist.losses.margins import Margin
-from hypdist.losses.ranking import ranked
+from hypdist.losses.ranking import scaled_top_k
 from hypdist.losses.sampling import Sample
 from hypdist.losses.softmax import softmax_call
 from hypdist.losses.streamed import Call
@@ -103,7 +103,7 @@ class SoftmaxSpec(LossSpec):
         )
 
     def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
-        logarithms, ids = ranked(head, x, k, c, exclude, self.logit_scale, normalize=True)
+        logarithms, ids = scaled_top_k(head, x, k, c, exclude, self.logit_scale, normalize=True)
         return jnp.exp(logarithms), ids
 
     def probabilities(self, head: Head, some: Array, logits: Array) -> Array:
@@ -137,7 +137,7 @@ class BinarySpec(LossSpec):
         )
 
     def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
-        logits, ids = ranked(head, x, k, c, exclude, self.logit_scale)
+        logits, ids = scaled_top_k(head, x, k, c, exclude, self.logit_scale)
         return jax.nn.sigmoid(logits + self.logit_bias(head)), ids
 
     def probabilities(self, head: Head, some: Array, logits: Array) -> Array:

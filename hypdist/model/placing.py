@@ -17,7 +17,7 @@ from hypdist.kernels.blocks import Rows
 from hypdist.manifolds.vectors import norm
 from hypdist.model.module import Model
 from hypdist.sharding.layout import pad_rows, round_up
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.processes import BatchShare, to_devices
 
 _EXEMPLARS, _BLOCK = 1024, 256
 
@@ -50,7 +50,7 @@ def place_by_text(
     counts[ids] = 0
     trained = np.flatnonzero(counts)
     rarest = trained[np.argsort(counts[trained], kind="stable")[: min(_EXEMPLARS, 1 + len(trained) // 2)]]
-    share, parts = Share.on(mesh), np.split(np.arange(len(ids)), range(_BLOCK, len(ids), _BLOCK))
+    share, parts = BatchShare.on(mesh), np.split(np.arange(len(ids)), range(_BLOCK, len(ids), _BLOCK))
     size, texts = round_up(len(parts[0]), share.devices), texts.for_batches([rows[part] for part in parts])
     for part in parts:
         placed = _like(*nnx.split(model), rarest, to_devices(mesh, texts.read(rows[part], size, share)))
@@ -63,8 +63,10 @@ def _like(graph: nnx.GraphDef, state: nnx.State, others: Array, texts: EncoderIn
     head, spec, h = model.head, model.spec.head, model.embedded(texts)
     padded = head.classes_first(pad_rows(others, head.layout().class_shards, -1))
     rows = {name: values[: len(others)] for name, values in padded.items()}
-    placed = spec.pointing(head, norm(spec.vectors(head, rows, model.c())).mean() * h / norm(h), model.c())
-    scalars = set(rows) - set(spec.of_vectors(head, h, model.c()))
+    placed = spec.rows_pointing_at(
+        head, norm(spec.vectors(head, rows, model.c())).mean() * h / norm(h), model.c()
+    )
+    scalars = set(rows) - set(spec.rows_of_vectors(head, h, model.c()))
     return placed | {
         name: placed[name] + rows[name].mean() for name in scalars if rows[name].size == len(others)
     }

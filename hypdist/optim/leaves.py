@@ -35,7 +35,7 @@ class Leaf:
     c: float = 1.0
     curvature_leaf: int | None = None
     """Where c is learned: the position of its logarithm among the leaves."""
-    rate_factor: float = 1.0
+    learning_rate_factor: float = 1.0
     """A factor on the learning rate, from the parameter's metadata."""
     decays: bool = True
     """Whether weight decay applies to it."""
@@ -77,7 +77,11 @@ class _Entry(NamedTuple):
 
 def _leaf(entry: _Entry, entries: list[_Entry]) -> Leaf:
     metadata = entry.metadata
-    leaf = Leaf(entry.spec, rate_factor=metadata.get("rate_factor", 1.0), decays=metadata.get("decays", True))
+    leaf = Leaf(
+        entry.spec,
+        learning_rate_factor=metadata.get("learning_rate_factor", 1.0),
+        decays=metadata.get("decays", True),
+    )
     manifold = from_hyperbolix(metadata.get("manifold"))
     if not isinstance(manifold, Hyperbolic):
         is_curvature = isinstance(metadata.get("learned_tag"), LearnedTag)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def rounded(value: Array, old: Array, step: Array, stream: int) -> Array:
+def stochastic_round(value: Array, old: Array, step: Array, stream: int) -> Array:
     """Casts `value` to the type of `old`. To bfloat16 it rounds up or down at random, without bias.
 
     The noise is a hash of the step, the stream and the value that is replaced. An entry's position does not

@@ -16,7 +16,7 @@ Moments = tuple[Array | None, Array | None]
 """A leaf's first and second moment; None for one that the rule does not keep."""
 
 
-def in_their_span(
+def step_in_span(
     step: Callable[[Array, Array, Moments], tuple[Array, Moments]],
     dtype: DTypeLike,
     x: Array,

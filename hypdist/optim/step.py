@@ -14,8 +14,8 @@ from jax import Array
 from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.poincare import Poincare
 from hypdist.optim.blockwise import update_in_blocks
-from hypdist.optim.rounding import rounded
-from hypdist.optim.span import in_their_span
+from hypdist.optim.rounding import stochastic_round
+from hypdist.optim.span import step_in_span
 
 Moments = tuple[Any, Any]
 """A leaf's first and second moment; None for one that the rule does not keep."""
@@ -58,12 +58,12 @@ class Step:
     weight_decay: float
     use_expmap: bool
     stochastic_rounding: bool = False
-    rate_factor: float = 1.0
+    learning_rate_factor: float = 1.0
 
     def __call__(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:
         """Returns the update to add to x, and the new moments."""
-        if self.rate_factor != 1:
-            scalars = scalars._replace(learning_rate=self.rate_factor * scalars.learning_rate)
+        if self.learning_rate_factor != 1:
+            scalars = scalars._replace(learning_rate=self.learning_rate_factor * scalars.learning_rate)
         step = functools.partial(self._rows, scalars=scalars)
         if self.manifold is None:  # XLA fuses this into single passes over the table.
             return step(x, grad, moments)
@@ -77,20 +77,20 @@ class Step:
         else:
             curved = functools.partial(self._curved, self.manifold, scalars=scalars)
             if isinstance(self.manifold, Poincare) and x.shape[-1] > 3:
-                curved = functools.partial(in_their_span, curved, self.manifold.dtype)
+                curved = functools.partial(step_in_span, curved, self.manifold.dtype)
             update, new_moments = curved(x, grad, moments)
 
         if self.stochastic_rounding and x.dtype == jnp.bfloat16:
             # The update stays wide, so that adding it gives just the value that was drawn.
-            update = rounded(x + update, x, scalars.step, stream=0).astype(update.dtype) - x
+            update = stochastic_round(x + update, x, scalars.step, stream=0).astype(update.dtype) - x
         else:
             update = update.astype(grad.dtype)
         mu, nu = moments
         new_mu, new_nu = new_moments
         if mu is not None:
-            mu = rounded(new_mu, mu, scalars.step, stream=1)
+            mu = stochastic_round(new_mu, mu, scalars.step, stream=1)
         if nu is not None:
-            nu = rounded(new_nu, nu, scalars.step, stream=2)
+            nu = stochastic_round(new_nu, nu, scalars.step, stream=2)
         return update, (mu, nu)
 
     def _flat(self, x: Array, grad: Array, moments: Moments, scalars: Scalars) -> tuple[Array, Moments]:

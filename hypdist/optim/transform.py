@@ -90,7 +90,7 @@ class Riemannian:
             decay,
             self.use_expmap,
             self.stochastic_rounding,
-            leaf.rate_factor,
+            leaf.learning_rate_factor,
         )
 
     def __call__(

@@ -19,7 +19,7 @@ from hypdist.model.blueprint import Arrays, Blueprint, arrays_of
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import make_folder, names_in, remove
 from hypdist.runs.unmerged import readable
-from hypdist.sharding.peers import from_each, is_leader, on_leader
+from hypdist.sharding.peers import all_gather, is_leader, on_leader
 from hypdist.terminal import console
 
 policies = ocp.training.preservation_policies
@@ -188,7 +188,7 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
         cause = _cause(error)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
             raise
-    if any(from_each(cause is not None)):
+    if any(all_gather(cause is not None)):
         raise DamagedError(f"cannot read {path}: {cause or 'another process found it damaged'}")
     if mismatch:
         raise UsageError(f"{path} {mismatch}")

@@ -17,6 +17,7 @@ from etils import epath
 
 from hypdist.errors import UsageError
 from hypdist.folders import address
+from hypdist.private_apis import UncachedListings
 
 _STAGING = ".partial-"
 
@@ -28,18 +29,8 @@ class _DiskPath(type(epath.Path())):  # type: ignore[misc]
         return (self / name for name in glob.glob(pattern, root_dir=self))  # noqa: PTH207
 
 
-class _BucketPath(type(epath.Path())):  # type: ignore[misc]
-    """fsspec would remember listings, which other processes outdate. Naming one connects to nothing."""
-
-    @property
-    def _backend(self) -> object:
-        backend = super()._backend
-        try:
-            if hasattr(backend, "fs"):
-                backend.fs(str(self)).dircache.use_listings_cache = False
-        except ImportError as error:
-            raise UsageError(f"cannot use {self}: {error}") from None
-        return backend
+class _BucketPath(UncachedListings, type(epath.Path())):  # type: ignore[misc]
+    """Other processes would outdate a remembered listing. Naming such a path connects to nothing."""
 
 
 def place(path: object) -> epath.Path:

@@ -65,7 +65,7 @@ CARDS: dict[CardName, Card] = {
 }
 
 
-def absent_devices(name: CardName, count: int) -> Sequence[Device] | None:
+def compile_only_devices(name: CardName, count: int) -> Sequence[Device] | None:
     """Makes `count` compile-only devices of this GPU model. Returns None without the CUDA plugin."""
     try:
         described = topologies.get_topology_desc(

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from hypdist.sharding.layout import Axes, Layout, round_up
 
 
-class Draw(NamedTuple):
+class Initializer(NamedTuple):
     """Initial values: `size` times a standard normal, a uniform within ±1, or 1."""
 
     kind: Literal["normal", "uniform", "constant"]
@@ -27,7 +27,7 @@ def class_spec(class_axis: Axes, class_dim: int, ndim: int) -> tuple[Axes, ...]:
 
 
 def draw_table(
-    key: Array, draw: Draw, shape: tuple[int, ...], class_dim: int, class_axis: Axes, dtype: DTypeLike
+    key: Array, draw: Initializer, shape: tuple[int, ...], class_dim: int, class_axis: Axes, dtype: DTypeLike
 ) -> Array:
     """Draws an array of `shape`, its class axis padded with zeros to fit the mesh.
 

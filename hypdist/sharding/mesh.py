@@ -134,7 +134,7 @@ def simulate_devices(count: int) -> Sequence[jax.Device]:
     return devices[:count] if jax.process_count("cpu") == 1 else jax.devices("cpu")
 
 
-def devices_or_stand_ins(count: int) -> Sequence[jax.Device]:
+def real_or_simulated_devices(count: int) -> Sequence[jax.Device]:
     """Returns `count` of this machine's accelerators, or simulated CPU devices if it has too few."""
     require_positive(devices=count)
     with contextlib.suppress(RuntimeError):  # JAX has started.

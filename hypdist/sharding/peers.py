@@ -18,12 +18,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import jax
-from jax._src.distributed import global_state  # JAX has no public way to its store. Orbax takes this one.
 
 from hypdist.choices import Json
 from hypdist.errors import DivergedError, PeerError, UsageError
+from hypdist.private_apis import distributed_state
 
 Result = TypeVar("Result")
+
+_STATE = distributed_state()
 
 _GRACE_SECONDS = 3.0
 """How long a process has to notice another's failure by itself, before it is ended."""
@@ -33,13 +35,13 @@ _ERRORS: dict[str, type[Exception]] = {"usage": UsageError, "diverged": Diverged
 
 
 def _store() -> Any:
-    return global_state.client
+    return _STATE.client
 
 
 class _Channel:
     """A namespace in the coordinator's store, in which all processes number their exchanges alike.
 
-    A failure leaves those numbers out of step, so `together` opens a new channel on entry and on exit.
+    A failure leaves those numbers out of step, so `fail_together` opens a new channel on entry and on exit.
     """
 
     def __init__(self, number: int) -> None:
@@ -62,20 +64,20 @@ _leaving = threading.Lock()
 
 def count() -> int:
     """The number of processes in the job. Unlike `jax.process_count`, it does not start the devices."""
-    return global_state.num_processes if global_state.client else 1
+    return _STATE.num_processes if _STATE.client else 1
 
 
 def index() -> int:
     """This process's number, as `--process-id` gives it. On a TPU pod `jax.process_index` differs."""
-    return global_state.process_id
+    return _STATE.process_id
 
 
 def is_leader() -> bool:
     """Whether this is the first process, which writes the run folder's own files and prints."""
-    return index() == 0 if global_state.client else jax.process_index() == 0
+    return index() == 0 if _STATE.client else jax.process_index() == 0
 
 
-def from_each(value: Json, among: Sequence[int] | None = None) -> list[Json]:
+def all_gather(value: Json, among: Sequence[int] | None = None) -> list[Json]:
     """Gathers a JSON value from every process, in order. All must call it, or all that are `among` these."""
     group = tuple(range(count()) if among is None else among)
     if len(group) <= 1:
@@ -105,17 +107,17 @@ def on_leader(function: Callable[[], Result]) -> Result:
         outcome: dict[str, object] = {"result": function() if is_leader() else None}
     except UsageError as error:
         outcome = {"error": str(error)}
-    leader_outcome = from_each(outcome)[0]
+    leader_outcome = all_gather(outcome)[0]
     if "error" in leader_outcome:
         raise UsageError(leader_outcome["error"])
     return leader_outcome["result"]
 
 
-def agree(facts: Mapping[str, object]) -> None:
+def require_same(facts: Mapping[str, object]) -> None:
     """Checks that all processes have the same facts. If they differ, it raises on every process."""
     if count() == 1:
         return
-    first, *others = from_each({name: str(value) for name, value in facts.items()})
+    first, *others = all_gather({name: str(value) for name, value in facts.items()})
     for number, other in enumerate(others, 1):
         differences = [
             f"{name}: process 0 has {first.get(name)}, and process {number} has {other.get(name)}"
@@ -130,7 +132,7 @@ def agree(facts: Mapping[str, object]) -> None:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def fail_together() -> Iterator[None]:
     """An error inside the block, on any process, ends it on all, with that error's message.
 
     A process that is waiting for the others raises it. One that is busy or in a collective cannot, and exits.
@@ -152,7 +154,7 @@ def together() -> Iterator[None]:
     watcher.start()
     try:
         yield
-        from_each(None)  # A barrier: no process has succeeded until all have.
+        all_gather(None)  # A barrier: no process has succeeded until all have.
     except Exception as error:
         kind = next((name for name, base in _ERRORS.items() if isinstance(error, base)), "other")
         earlier = channel.failure()

@@ -54,7 +54,7 @@ def avoid_cached_programs() -> None:
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-class Share(NamedTuple):
+class BatchShare(NamedTuple):
     """This process's share of a batch, which is cut into one part for each device of the mesh."""
 
     parts: tuple[int, ...] = (0,)
@@ -63,7 +63,7 @@ class Share(NamedTuple):
     """The number of devices in the mesh."""
 
     @classmethod
-    def on(cls, mesh: Mesh) -> Share:
+    def on(cls, mesh: Mesh) -> BatchShare:
         owners = [device.process_index for device in mesh.devices.flat]
         if len(set(owners)) < jax.process_count():
             raise UsageError(

@@ -14,7 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError, require_positive
-from hypdist.sharding.draws import Draw, class_spec, draw_table
+from hypdist.sharding.draws import Initializer, class_spec, draw_table
 from hypdist.sharding.gathering import from_host, on_host
 from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, spec_of
 from hypdist.sharding.mesh import MODEL
@@ -42,7 +42,7 @@ class ShardedTable(nnx.Module):
     def class_param(
         self,
         name: str,
-        draw: Draw,
+        draw: Initializer,
         entry: tuple[int, ...],
         rngs: nnx.Rngs,
         dtype: DTypeLike,
@@ -253,7 +253,9 @@ class Embedding(ShardedTable):
     ) -> None:
         require_positive(num_embeddings=num_embeddings, dim=dim)
         super().__init__(num_embeddings, row_axis)
-        self.embedding = self.class_param("embedding", Draw("normal", scale), (dim,), rngs, jnp.float32)
+        self.embedding = self.class_param(
+            "embedding", Initializer("normal", scale), (dim,), rngs, jnp.float32
+        )
 
     def __call__(self, ids: ArrayLike) -> Array:
         """Looks up rows.

@@ -38,12 +38,12 @@ def annotate(module: nnx.Module) -> None:
             node.set_metadata(out_sharding=spec)
 
 
-def whole(tree: Tree) -> Tree:
+def gathered(tree: Tree) -> Tree:
     """Gathers weights onto every device. Left alone, XLA might move the activations to them instead."""
     return tree if jax.sharding.get_abstract_mesh().empty else jax.lax.with_sharding_constraint(tree, P())
 
 
-def by_rows(x: Array) -> Array:
+def shard_rows(x: Array) -> Array:
     """Splits the first axis of x over all devices."""
     mesh = jax.sharding.get_abstract_mesh()
     return x if mesh.empty else jax.lax.with_sharding_constraint(x, P(mesh.axis_names))

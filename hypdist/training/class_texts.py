@@ -27,7 +27,7 @@ from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
 from hypdist.model.placing import place_by_text
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.sharding.table import Embedding
 from hypdist.terminal import progress
 
@@ -53,7 +53,7 @@ class TextParts(NamedTuple):
         """
         head, spec = jax.tree.map(lambda leaf: leaf, model.head), model.spec.head
         before = spec.vectors(head, head.classes_first(self.ids), c := lax.stop_gradient(model.c()))
-        rows = spec.of_vectors(head, before + (parts - self.parts), c)
+        rows = spec.rows_of_vectors(head, before + (parts - self.parts), c)
         head.put(self.ids, rows)
         if spec.table_dtype != "float32":
             bfloat16 = jnp.finfo(jnp.bfloat16)
@@ -80,7 +80,7 @@ class Refresher:
     def __call__(self, state: nnx.State, pull: ArrayLike | None = None, lean: ArrayLike = 0) -> nnx.State:
         """At the start, a row goes the share `pull` of the way to its text. At the end it leans to it."""
         mesh, classes = self.blueprint.mesh, self.source.classes
-        ids, share = np.flatnonzero(classes.has_text), Share.on(mesh)
+        ids, share = np.flatnonzero(classes.has_text), BatchShare.on(mesh)
         blocks = np.split(ids, range(self.size, len(ids), self.size))
         source = dataclasses.replace(self.source, texts=self.source.texts.for_batches(blocks))
         size = round_up(len(blocks[0]), share.devices)

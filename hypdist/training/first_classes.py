@@ -41,5 +41,7 @@ def point_at_their_rows(
         ids[: len(chosen)] = chosen
         ids[~sums.any(axis=1)] = -1  # Rows without features point nowhere.
         put_classes(
-            model.head, ids, spec.pointing(model.head, jnp.asarray(length * unit_rows(sums)), model.c())
+            model.head,
+            ids,
+            spec.rows_pointing_at(model.head, jnp.asarray(length * unit_rows(sums)), model.c()),
         )

@@ -22,7 +22,7 @@ from hypdist.data.elements import Elements
 from hypdist.inference.loading import open_run
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs import checkpoints
-from hypdist.sharding.peers import agree, on_leader
+from hypdist.sharding.peers import on_leader, require_same
 from hypdist.training import first_classes, outputs
 from hypdist.training.class_texts import Refresher
 from hypdist.training.job import Job, Sources
@@ -91,7 +91,7 @@ class _FirstState:
         assert job.parent is not None
         parent = open_run(job.parent, self._blueprint.mesh, job.own)
         self.made, summary = transfer(parent, job.parent, job.record, self._blueprint)
-        agree({"what they find in --init-from": summary})
+        require_same({"what they find in --init-from": summary})
         say(f"starting from {job.parent}; {summary}")
         self.is_new = parent.record.classes.ids(job.record.classes.labels) < 0
 

@@ -16,7 +16,7 @@ from hypdist.runs.checkpoints import Saver
 from hypdist.runs.logs import Logs
 from hypdist.runs.places import staged
 from hypdist.sharding.peers import is_leader, on_leader
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import warn
 from hypdist.training import health, signals
 from hypdist.training.class_texts import Refresher
@@ -50,7 +50,7 @@ class Loop(contextlib.ExitStack):
         self._first_step, self._last_step = step + 1, job.record.spec.schedule.steps
         self._saver = Saver(job.folder, blueprint, job.logging.keep_checkpoints)
         self._window = Window()
-        self._local_devices = len(Share.on(blueprint.mesh).parts)
+        self._local_devices = len(BatchShare.on(blueprint.mesh).parts)
         self._previous: Report | None = None
         self._has_collapsed = False
 

@@ -18,7 +18,7 @@ from hypdist.data.features import EncoderInput, Outputs
 from hypdist.model.blueprint import Blueprint, arrays_of
 from hypdist.sharding import peers
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import progress
 from hypdist.training.job import Job
 
@@ -34,7 +34,7 @@ def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) 
     order = np.random.RandomState(0).permutation(count)
 
     def build(append: Append, _: Iterable[Piece]) -> None:
-        (graph, weights), share = nnx.split(model), Share.on(mesh)
+        (graph, weights), share = nnx.split(model), BatchShare.on(mesh)
         size = round_up(min(job.record.spec.data.batch_size, count), share.devices)
         with progress(count) as report:
             for start in range(0, count, size):

@@ -17,8 +17,8 @@ from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs import checkpoints
 from hypdist.runs.lock import locked, require_shared
-from hypdist.sharding.peers import from_each, is_leader, on_leader
-from hypdist.sharding.processes import Share, to_devices
+from hypdist.sharding.peers import all_gather, is_leader, on_leader
+from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import warn
 from hypdist.training import health
 from hypdist.training.backends import traced_step
@@ -31,7 +31,7 @@ from hypdist.training.state import training_blueprint
 from hypdist.training.validation import Validation, revisit
 
 
-def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
+def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
     spec = job.record.spec
     with contextlib.ExitStack() as stack:
         ahead = stack.enter_context(Ahead())
@@ -58,7 +58,7 @@ def run(job: Job, mesh: Mesh, share: Share) -> Ranker:
             revisit(job, finished, validation, claim)
             return _with_scores(job, finished)
         require_shared(job.folder, on_leader(claim))
-        from_each(None)  # A barrier: no process goes on before all have seen the lock.
+        all_gather(None)  # A barrier: no process goes on before all have seen the lock.
 
         ahead.compile(step.traced)
         earlier = validation.missing() if validation else {}  # Before the state takes its memory.

@@ -87,13 +87,13 @@ def _annotate(model: Model, spec: RunSpec) -> None:
         if id(node) in in_body and frozen:
             node.set_metadata(frozen=True)
         elif id(node) in in_body and schedule.encoder_rate:
-            node.set_metadata(rate_factor=schedule.encoder_rate / schedule.learning_rate)
+            node.set_metadata(learning_rate_factor=schedule.encoder_rate / schedule.learning_rate)
         elif id(node) not in in_body and path[0] == "encoder":
-            node.set_metadata(rate_factor=_PROJECTION_FACTOR)
+            node.set_metadata(learning_rate_factor=_PROJECTION_FACTOR)
         elif (
             path[0] == "head" and path[-1] in ("bias", "log_scale") and getattr(model.encoder, "radius", None)
         ):
-            node.set_metadata(rate_factor=_SCALARS_FACTOR)
+            node.set_metadata(learning_rate_factor=_SCALARS_FACTOR)
         if (
             spec.optimizer.weight_decay
             and not spec.optimizer.decays_all

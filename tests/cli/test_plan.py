@@ -55,7 +55,7 @@ def test_it_compares_meshes_and_counts_the_gradient_of_a_replicated_table(capsys
 
 @pytest.mark.slow
 def test_without_the_cards_compiler_it_says_that_it_estimates(capsys, monkeypatch):
-    monkeypatch.setattr("hypdist.sharding.cards.absent_devices", lambda *_: None)
+    monkeypatch.setattr("hypdist.sharding.cards.compile_only_devices", lambda *_: None)
     text = plan(capsys, "--classes 100 --dim 4 --batch-size 8 --device h100")
     assert "These are estimates" in text and "cuda12" in text and "Suggested" in text
 

@@ -140,19 +140,19 @@ def test_a_batch_size_of_ones_own_keeps_the_epochs():
 
 
 @pytest.mark.parametrize("head", each("hyperboloid-busemann", "distance"))
-def test_a_heads_contrast_is_that_of_its_logits(head):
+def test_a_heads_logit_gap_is_that_of_its_logits(head):
     spec = HEADS.spec({"head": head, "dim": 2, "curvature": 0.5})
     built = spec.build(1, c := spec.new_curvature(), nnx.Rngs(0))
-    rows = spec.pointing(built, np.float32([[spec.row_length(1.3), 0]]), c)
+    rows = spec.rows_pointing_at(built, np.float32([[spec.row_length(1.3), 0]]), c)
     built.set_weights({name: np.moveaxis(rows[name], 0, dim) for name, dim in built.class_dims.items()})
     along, across = built(hypdist.lift(built, 1.3 * np.eye(2), c=c), c)[:, 0]
-    assert along - across == pytest.approx(spec.contrast(1.3), rel=5e-3)
+    assert along - across == pytest.approx(spec.logit_gap(1.3), rel=5e-3)
 
 
 def test_a_given_logit_scale_gets_the_radius_that_suits_it(plain):
-    def contrast(**given):
+    def logit_gap(**given):
         model = spec_of(plain, **given).model
-        return model.loss.logit_scale * model.head.contrast(model.encoder.radius * model.head.input_scale)
+        return model.loss.logit_scale * model.head.logit_gap(model.encoder.radius * model.head.input_scale)
 
     for given in {"logit_scale": 1.0}, {"logit_scale": 20.0, "head": "pv"}, {"input_scale": 3.0}:
-        assert contrast(**given) == pytest.approx(contrast(), rel=0.05)
+        assert logit_gap(**given) == pytest.approx(logit_gap(), rel=0.05)

@@ -7,7 +7,7 @@ from hypdist.data.batches import Dataset, batches
 from hypdist.data.features import Arrays
 from hypdist.data.ragged import Ragged
 from hypdist.encoders.bag.batches import Bags
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 
 ROWS = np.arange(10)
 DATA = Dataset(Arrays({"row": ROWS}), Ragged.of(ROWS[:, None], np.int32), range(10), ROWS)
@@ -18,7 +18,7 @@ def labels(steps, seed=0, devices=4):
 
 
 def everything(devices):
-    return Share(tuple(range(devices)), devices)
+    return BatchShare(tuple(range(devices)), devices)
 
 
 def test_each_epoch_has_each_example_once_in_a_new_order():
@@ -44,7 +44,7 @@ def test_features_stay_with_their_labels():
 def test_the_shares_of_any_number_of_processes_make_up_the_same_batches(processes):
     weights = Ragged.of([[row + 1.0] * (30 * row) for row in ROWS], np.float32)
     data = dataclasses.replace(DATA, features=Bags(weights, weights.values.astype(np.int32)))
-    shares = [Share(tuple(parts), 4) for parts in np.arange(4).reshape(processes, -1)]
+    shares = [BatchShare(tuple(parts), 4) for parts in np.arange(4).reshape(processes, -1)]
     streams = [batches(data, 4, share, range(2, 7), 0) for share in (everything(4), *shares)]
     for whole, *parts in zip(*streams, strict=True):
         assert len(parts[0].features.ids) * processes == len(whole.features.ids)

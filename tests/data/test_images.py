@@ -17,7 +17,7 @@ from hypdist.data.batches import Dataset, batch_of, batches
 from hypdist.data.cache import Cache
 from hypdist.data.rows import Reading
 from hypdist.encoders.images.pictures import PictureRows, Pictures
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from tests.pictures import CLASSES, pixels, write_folder
 
 UPRIGHT = np.kron([[0, 255, 255], [255, 0, 0]], np.ones((8, 8))).astype(np.uint8)
@@ -145,16 +145,16 @@ def dataset(tmp_path, augment="crop"):
 @pytest.mark.parametrize("augment", ["crop", "warp"])
 def test_hosts_open_only_their_share_of_the_same_batch(tmp_path, monkeypatch, augment):
     data, opened, decoded = dataset(tmp_path, augment), [], decoding.decoded
-    whole = batch_of(data, 22, Share(), 0, 0).features.values
+    whole = batch_of(data, 22, BatchShare(), 0, 0).features.values
     monkeypatch.setattr(
         decoding, "decoded", lambda source, least: opened.append(source) or decoded(source, least)
     )
     values, real = map(
         np.concatenate,
-        zip(*(batch_of(data, 22, Share((i,), 4), 0, 0).features for i in range(4)), strict=True),
+        zip(*(batch_of(data, 22, BatchShare((i,), 4), 0, 0).features for i in range(4)), strict=True),
     )
     assert (values[real] == whole).all() and len(opened) == len(set(opened)) == real.sum() == 22
-    later = batch_of(data, 22, Share(), 1, 0).features.values
+    later = batch_of(data, 22, BatchShare(), 1, 0).features.values
     assert not {image.tobytes() for image in whole} & {image.tobytes() for image in later}
 
 
@@ -162,9 +162,9 @@ def test_hosts_open_only_their_share_of_the_same_batch(tmp_path, monkeypatch, au
 def test_workers_give_the_same_batches_and_end_with_the_stream(tmp_path):
     data = dataset(tmp_path)
     assert b"top/3.png" not in pickle.dumps(data)  # They map the cache.
-    stream = batches(data, 8, Share(), range(2, 100), 5, workers=2)
+    stream = batches(data, 8, BatchShare(), range(2, 100), 5, workers=2)
     for step in range(2, 7):
-        found, expected = next(stream), batch_of(data, 8, Share(), step, 5)
+        found, expected = next(stream), batch_of(data, 8, BatchShare(), step, 5)
         assert (found.features.values == expected.features.values).all() and (
             found.labels == expected.labels
         ).all()

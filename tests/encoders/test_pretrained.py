@@ -14,7 +14,7 @@ from hypdist.data.rows import Row
 from hypdist.encoders.pretrained.models import describe, hub, load_weights
 from hypdist.encoders.pretrained.tokens import TokenRows
 from hypdist.encoders.pretrained.transformer import TextShape, Transformer
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from tests.tiny_model import write_model
 
 
@@ -24,7 +24,7 @@ def embed(source, texts, **options):
     body = Transformer(TextShape(**tokenizer.network), nnx.Rngs(0))
     load_weights(body, str(source), tokenizer)
     rows = tokenizer.features(Cache(), Corpus.of([Row([], text) for text in texts], "texts"))
-    tokens = rows.read(np.arange(len(texts)), len(texts), Share())
+    tokens = rows.read(np.arange(len(texts)), len(texts), BatchShare())
     ids = [part.tolist() for part in np.split(rows.texts.values, rows.texts.starts[1:-1])]
     return ids, np.asarray(nnx.jit(lambda body: body(tokens, **options))(body))
 
@@ -33,7 +33,8 @@ def embed(source, texts, **options):
 def test_packing_keeps_each_text_whole_in_one_row(lengths, devices):
     texts, size = Ragged.from_lengths(np.arange(sum(lengths), dtype=np.int32), lengths), 30
     shares = [
-        TokenRows(texts).read(np.arange(len(lengths)), size, Share((i,), devices)) for i in range(devices)
+        TokenRows(texts).read(np.arange(len(lengths)), size, BatchShare((i,), devices))
+        for i in range(devices)
     ]
     ids, positions, owners, counts = map(np.concatenate, zip(*shares, strict=True))
     assert counts.tolist() == lengths + [0] * (size - len(lengths))
@@ -48,7 +49,7 @@ def test_shuffled_batches_have_little_padding_and_nearly_always_one_shape():
     rng = np.random.default_rng(0)
     lengths = rng.gamma(4, 4, 20_000).astype(int) + 2
     rows = TokenRows(Ragged.from_lengths(np.zeros(lengths.sum(), np.int32), lengths))
-    batches = [rows.read(rng.choice(20_000, 128), 128, Share()).owners for _ in range(100)]
+    batches = [rows.read(rng.choice(20_000, 128), 128, BatchShare()).owners for _ in range(100)]
     assert (
         len({batch.shape for batch in batches}) <= 3
         and np.mean([np.mean(batch < 0) for batch in batches]) < 0.2

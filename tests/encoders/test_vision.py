@@ -7,7 +7,7 @@ import hypdist
 from hypdist.encoders.images.pictures import PictureRows
 from hypdist.encoders.pretrained.models import describe, load_weights
 from hypdist.encoders.pretrained.network import PretrainedEncoder
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from tests.pictures import CLASSES, pixels, write_folder
 from tests.small_run import logged
 
@@ -22,7 +22,7 @@ def test_pixels_and_embeddings_are_those_of_transformers(name, size):
     peer, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 30, 3), np.uint8))
     images, pictures = [noise.resize(sides) for sides in ((401, 300), (150, 233))], describe(name).sized(size)
-    batch = PictureRows(pictures, images).read(np.arange(2), 2, Share())
+    batch = PictureRows(pictures, images).read(np.arange(2), 2, BatchShare())
     body = PretrainedEncoder(pictures, 4, nnx.Rngs(0)).body
     load_weights(body, name, pictures)
     ours = nnx.jit(lambda body: body(batch))(body)

@@ -12,7 +12,7 @@ from hypdist.cli import main
 from hypdist.config.resolution import planned
 from hypdist.config.settings import Architecture
 from hypdist.diagnosis import planning
-from hypdist.sharding.cards import CARDS, absent_devices
+from hypdist.sharding.cards import CARDS, compile_only_devices
 from hypdist.sharding.traffic import collective_bytes
 from tests.cases import ALL
 from tools import cards
@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 
 @pytest.fixture(autouse=True)
 def _with_the_plugin(optimized):
-    if absent_devices("h100", 1) is None:
+    if compile_only_devices("h100", 1) is None:
         pytest.skip("JAX's CUDA plugin is not installed")
 
 
@@ -126,7 +126,7 @@ def test_bytes_a_logit():
 
 def test_a_whole_step_compiles_for_eight_cards_with_no_collective_like_the_table():
     record = planning.abstract_run(planned(Architecture(dim=64, batch_size=2048), "gpu"), 8_000_000, 1000)
-    mesh = hypdist.make_mesh(1, 8, devices=absent_devices("h100", 8))
+    mesh = hypdist.make_mesh(1, 8, devices=compile_only_devices("h100", 8))
     compiled, _ = planning.compile_step(record, mesh, "pallas")
     assert len(re.findall('custom_call_target="mosaic_gpu', compiled.as_text())) == 2
     assert 0 < collective_bytes(compiled) < 4 * 64 * 1_000_000 / 50

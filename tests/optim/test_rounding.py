@@ -6,13 +6,15 @@ import pytest
 from flax import nnx
 
 import hypdist
-from hypdist.optim.rounding import rounded
+from hypdist.optim.rounding import stochastic_round
 from tests.cases import new_head, on_mesh
 
 
 def test_a_value_goes_to_one_of_its_neighbours_and_keeps_its_mean():
     values = jnp.array([1 + 2**-9, -3 - 3 * 2**-8, 0.5, 0, jnp.inf, jnp.nan])
-    draws = jax.vmap(lambda step: rounded(values, jnp.ones(6, jnp.bfloat16), step, 0))(jnp.arange(20_000))
+    draws = jax.vmap(lambda step: stochastic_round(values, jnp.ones(6, jnp.bfloat16), step, 0))(
+        jnp.arange(20_000)
+    )
     draws = np.asarray(draws, np.float64)
     assert set(draws[:, 0]) == {1, 1 + 2**-7} and set(draws[:, 1]) == {-3, -3 - 2**-6}
     np.testing.assert_allclose(draws.mean(0), values, atol=2**-13)

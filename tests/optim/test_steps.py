@@ -220,7 +220,7 @@ def test_a_step_in_the_span_equals_one_in_all_dimensions(x64, monkeypatch, tx, d
         return run(tx, params, gradient, 4)["p"][...]
 
     found = path(dtype)
-    monkeypatch.setattr(step, "in_their_span", lambda function, _, *arrays: function(*arrays))
+    monkeypatch.setattr(step, "step_in_span", lambda function, _, *arrays: function(*arrays))
     jax.clear_caches()
     np.testing.assert_allclose(found, path(jnp.float64), rtol=0, atol=tolerance)
     jax.clear_caches()

@@ -49,8 +49,8 @@ def test_the_check_leaves_out_only_rows_that_rounding_could_put_on_either_side_o
 
 @pytest.mark.parametrize("dim, fault, failed", [(8, 1.0, set()), (9, 1.01, {"xla"})])
 @pytest.mark.slow
-def test_the_check_finds_a_wrong_back_end(monkeypatch, dim, fault, failed):
+def test_the_check_finds_a_wrong_backend(monkeypatch, dim, fault, failed):
     log = polynomials.log
     monkeypatch.setattr(polynomials, "log", lambda x: fault * log(x))
     monkeypatch.setattr(accuracy, "HEADS", ["poincare"])
-    assert accuracy.check_back_ends({"xla": "xla", "pallas-tpu": "tpu"}, dim) == failed
+    assert accuracy.check_backends({"xla": "xla", "pallas-tpu": "tpu"}, dim) == failed

@@ -101,7 +101,7 @@ for owner, name in (terms.Analyzer, "__call__"), (sparse, "_parse"):
 found = []
 for name in "train.tsv", "train.svm", "train.tsv":
     done.clear()
-    with peers.together():
+    with peers.fail_together():
         job = job_of(settings(train=folder / name, cache=folder / ["shared", "shared", "own"][index]))
         data = job.training_data()
     arrays = data.labels.values, data.labels.starts, data.features.ids, *vars(data.features.weights).values()

@@ -11,7 +11,7 @@ from hypdist.cli import main
 from hypdist.config.jobs import job_of
 from hypdist.data.class_texts import WithTexts
 from hypdist.model.kinds import HEADS
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from hypdist.training import class_texts
 from tests.cases import assert_close, swept
 from tests.small_run import LABELS, config, logged
@@ -133,7 +133,7 @@ def test_a_sample_stands_for_all_classes(tmp_path):
     source = WithTexts(job.training_data(), job.record.classes, job.class_texts().features, 3, 0)
     totals = np.zeros(11)
     for epoch in range(600):
-        ids, log_weights, *_ = source.batch(np.array([0, 4]), 2, Share(), epoch).classes
+        ids, log_weights, *_ = source.batch(np.array([0, 4]), 2, BatchShare(), epoch).classes
         totals[ids[ids < 11]] += np.exp(log_weights[ids < 11]) / 600
     np.testing.assert_allclose(totals, 1, atol=0.2)
 
@@ -146,13 +146,13 @@ def test_training_equals_that_of_the_definition(tmp_path, monkeypatch, negatives
     settings = named(tmp_path, TEXTS, head="linear", batch_size=100, steps=4, negatives=negatives, **options)
     monkeypatch.setattr(class_texts, "TEXTS_WORTH", 0)
     job, head = job_of(settings), hypdist.train(settings).model.head
-    batch, texts = job.training_data().batch(np.arange(100), 100, Share()), job.class_texts().features
+    batch, texts = job.training_data().batch(np.arange(100), 100, BatchShare()), job.class_texts().features
     model = hypdist.train(dataclasses.replace(settings, out=tmp_path / "start", learning_rate=1e-12)).model
     model.encoder.class_axis = None  # So that it runs outside a mesh.
-    model.head.kernel[...] -= model.activations(texts.read(np.arange(10), 10, Share()))
+    model.head.kernel[...] -= model.activations(texts.read(np.arange(10), 10, BatchShare()))
 
     def rows(model):
-        return model.head.kernel[...] + model.activations(texts.read(np.arange(10), 10, Share()))
+        return model.head.kernel[...] + model.activations(texts.read(np.arange(10), 10, BatchShare()))
 
     def loss(model):
         logits = model.lifted(model.activations(batch.features)).x @ rows(model).T + model.head.bias[...]
@@ -209,7 +209,7 @@ def test_at_the_end_a_row_leans_toward_its_text_by_how_few_examples_it_has(tmp_p
     plain = hypdist.train(config(tmp_path, out=tmp_path / "plain", dim=16, **options))
     classifier = hypdist.train(settings := named(tmp_path, TEXTS, **options))
     texts = classifier.model.activations(
-        job_of(settings).class_texts().features.read(np.arange(10), 10, Share())
+        job_of(settings).class_texts().features.read(np.arange(10), 10, BatchShare())
     )
     rows = plain.model.head.get_weights()["kernel"]
     leaning = rows / (length := np.linalg.norm(rows, axis=1, keepdims=True)) + 5 / 12 * texts

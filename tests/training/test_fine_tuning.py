@@ -182,7 +182,7 @@ def test_every_head_starts_at_its_rows(tuned, tmp_path, head):
     )
     # At a logit scale that sets a class 8 above the others. The default's is less, for so few classes.
     settings = dataclasses.replace(
-        settings, logit_scale=8 / HEADS.spec({"head": head, "dim": 12}).contrast(1)
+        settings, logit_scale=8 / HEADS.spec({"head": head, "dim": 12}).logit_gap(1)
     )
     # The label has over half the probability; at random, a tenth.
     assert losses(settings)[0][1] < math.log(2)

@@ -12,7 +12,7 @@ import hypdist
 from hypdist.config.jobs import job_of
 from hypdist.data import batches, elements
 from hypdist.data.cache import Cache
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 from tests.cases import assert_close
 from tests.small_run import config, logged, weights
 
@@ -44,11 +44,11 @@ def write_uneven(path, most, rows=100):
 
 def test_a_batch_holds_about_as_many_numbers_as_it_has_labels(tmp_path):
     data = job_of(config(tmp_path, train=write_uneven(tmp_path / "rows", 20_000, 512))).training_data()
-    whole = data.batch(np.arange(512), 512, Share())
+    whole = data.batch(np.arange(512), 512, BatchShare())
     assert whole.labels.size + whole.overflow.labels.size < 6 * len(data.labels.values)
     found = np.concatenate([whole.labels[3], *whole.overflow.labels[whole.overflow.owners == 3]])
     assert sorted(found[found >= 0]) == list(range(20_000))
-    halves = [data.batch(np.arange(512), 512, Share((part,), 2)).overflow.labels for part in (0, 1)]
+    halves = [data.batch(np.arange(512), 512, BatchShare((part,), 2)).overflow.labels for part in (0, 1)]
     assert np.array_equal(np.concatenate(halves)[:257], whole.overflow.labels)
 
 
@@ -98,7 +98,7 @@ def epochs_of(dataset):
     features, labels, names = elements.scan(Cache(), dataset, literal=False)
     rows = np.arange(len(labels))
     return [names[i] for i in labels.values], [
-        features.read(rows, len(rows), Share(), epoch) for epoch in range(3)
+        features.read(rows, len(rows), BatchShare(), epoch) for epoch in range(3)
     ]
 
 

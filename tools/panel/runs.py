@@ -15,12 +15,12 @@ from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler, normalize
 import hypdist
 from hypdist.runs.folder import RunFolder
 from tools import peers
-from tools.panel.tasks import Rows
+from tools.panel.tasks import Examples
 
 PEERS = ("centroid", "omikuji", "napkinxc")
 
 
-def ours(train: Rows, test: Rows, **options: Any) -> dict[str, float]:
+def ours(train: Examples, test: Examples, **options: Any) -> dict[str, float]:
     """P@1, the accuracy on small classes, the best score's calibration error, and the capped share."""
     with tempfile.TemporaryDirectory() as scratch:
         examples: Any = list(zip(train.contents, train.labels, strict=True))
@@ -59,7 +59,7 @@ def _feature_sets(train: Any, test: Any) -> list[tuple[Any, Any]]:
     ]
 
 
-def peer(name: str, train: Rows, test: Rows) -> dict[str, float]:
+def peer(name: str, train: Examples, test: Examples) -> dict[str, float]:
     marks = (binarizer := MultiLabelBinarizer(sparse_output=True)).fit_transform(train.labels)
 
     def precision(known: Any, unknown: Any) -> float:

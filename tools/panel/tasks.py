@@ -21,29 +21,29 @@ from recipes import geonames, icd10, wordnet
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-class Rows(NamedTuple):
+class Examples(NamedTuple):
     contents: Any
     """A list of texts, or a dense or sparse matrix."""
     labels: list[list[str]]
 
-    def take(self, chosen: np.ndarray) -> Rows:
+    def take(self, chosen: np.ndarray) -> Examples:
         rows, texts = np.flatnonzero(chosen).tolist(), isinstance(self.contents, list)
         contents = [self.contents[row] for row in rows] if texts else self.contents[rows]
-        return Rows(contents, [self.labels[row] for row in rows])
+        return Examples(contents, [self.labels[row] for row in rows])
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    rows: Rows
+    rows: Examples
     tenths: np.ndarray
     """Of each row. Those of tenth 0 are reported."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], contents: Any = None) -> Task:
         contents = [row.text for row in rows] if contents is None else contents
-        return cls(Rows(contents, [[row.label] for row in rows]), _tenths(row.id for row in rows))
+        return cls(Examples(contents, [[row.label] for row in rows]), _tenths(row.id for row in rows))
 
-    def split(self, tune: bool) -> tuple[Rows, Rows]:
+    def split(self, tune: bool) -> tuple[Examples, Examples]:
         """Tuning scores two other tenths, as one would be too few on the small tasks."""
         scored = np.isin(self.tenths, (1, 2) if tune else 0)
         return self.rows.take(~scored & (self.tenths > 0)), self.rows.take(scored)
@@ -66,7 +66,7 @@ def from_files(train: Path, test: Path) -> Task:
         ids, values = (np.concatenate(column) for column in zip(*contents, strict=True))
         contents = scipy.sparse.csr_matrix((values, ids, np.cumsum([0, *(len(one.ids) for one in contents)])))
     tenths = np.concatenate([1 + np.arange(len(parts[0])) % 9, np.zeros(len(parts[1]), int)])
-    return Task(Rows(contents, [[*dict.fromkeys(map(str, row.labels))] for row in rows]), tenths)
+    return Task(Examples(contents, [[*dict.fromkeys(map(str, row.labels))] for row in rows]), tenths)
 
 
 def _some_codes() -> list[Row]:

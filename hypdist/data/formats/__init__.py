@@ -11,7 +11,7 @@ from hypdist.choices import Format
 from hypdist.data import files, labels
 from hypdist.data.formats import delimited, fasttext, images, npz, records, sparse
 from hypdist.data.formats.guessing import BY_SUFFIX, fitted_to, guess
-from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, Rows, kind_of
+from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, UnparsedRows, kind_of
 from hypdist.errors import UsageError
 
 
@@ -92,7 +92,7 @@ def may_have_columns(pattern: Path, reading: Reading) -> bool:
     )
 
 
-def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> Rows:
+def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> UnparsedRows:
     chosen = reading.format or BY_SUFFIX.get(files.suffix(path))
     if path.is_dir():
         return images.read_folder(path, labelled)
@@ -115,7 +115,7 @@ def _read_rows(
     reading: Reading,
     labelled: bool,
     text: bool,
-) -> Rows:
+) -> UnparsedRows:
     if not labelled:
         reading = fitted_to(path, top, reading)
     chosen = chosen or guess(path, top, reading, labelled, text)
@@ -140,7 +140,7 @@ def _read_rows(
     return _with_lists_understood(path, rows) if labelled and not reading.literal else rows
 
 
-def _with_lists_understood(path: Path, rows: Rows) -> Rows:
+def _with_lists_understood(path: Path, rows: UnparsedRows) -> UnparsedRows:
     """A list of labels may be a row of a matrix of 0 and 1, or be filled up with −1."""
     ahead, items = itertools.tee(rows.items)
     sample = map(rows.parse, itertools.islice(ahead, labels.SAMPLE))
@@ -152,4 +152,4 @@ def _with_lists_understood(path: Path, rows: Rows) -> Rows:
             return row._replace(labels=labels.marked(row.labels, width, str(path)), classes=width)
         return row if len(row.labels) < 2 else row._replace(labels=labels.without_padding(row.labels))
 
-    return Rows(items, parse)
+    return UnparsedRows(items, parse)

@@ -20,7 +20,7 @@ from hypdist.data.rows import (
     MAX_LINE,
     Reading,
     Row,
-    Rows,
+    UnparsedRows,
     column_name,
     find_columns,
     missing_columns,
@@ -69,7 +69,9 @@ def header_of(top: Iterable[Line], wanted: list[Sequence[str]]) -> tuple[int, st
     return None
 
 
-def read(path: Path, top: list[Line], lines: Iterator[Line], reading: Reading, labelled: bool) -> Rows:
+def read(
+    path: Path, top: list[Line], lines: Iterator[Line], reading: Reading, labelled: bool
+) -> UnparsedRows:
     wanted = reading.wanted(labelled)
     ids = [[reading.id_column]] if reading.id_column else []
     names, rows = columns(path, top, lines, [*wanted, *ids], reading, labelled)
@@ -79,7 +81,7 @@ def read(path: Path, top: list[Line], lines: Iterator[Line], reading: Reading, l
         labels = in_cell(cells[0], names[0], reading, f"{path}, line {number}") if labelled else []
         return Row(labels, " ".join(cells[labelled : len(wanted)]), id=cells[-1] if ids else None)
 
-    return Rows(rows, parse)
+    return UnparsedRows(rows, parse)
 
 
 def columns(

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from hypdist.data import files
 from hypdist.data.files import Line
-from hypdist.data.rows import Reading, Row, Rows
+from hypdist.data.rows import Reading, Row, UnparsedRows
 from hypdist.errors import UsageError
 
 LABEL = re.compile(r"(?<!\S)__label__(\S*)")
 
 
-def read(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) -> Rows:
+def read(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) -> UnparsedRows:
     def parse(numbered: Line) -> Row:
         number, line = numbered
         parts = LABEL.split(line)
@@ -27,4 +27,6 @@ def read(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) ->
             )
         return Row([*parts[1::2]], "".join(parts[::2]).strip())
 
-    return Rows(files.without_blanks(path, lines, lambda line: line.strip(), reading, labelled), parse)
+    return UnparsedRows(
+        files.without_blanks(path, lines, lambda line: line.strip(), reading, labelled), parse
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 from hypdist.data import array_records, decoding
 from hypdist.data.files import Line
 from hypdist.data.formats import delimited
-from hypdist.data.rows import TEXT_COLUMNS, Locator, Reading, Row, Rows, as_label
+from hypdist.data.rows import TEXT_COLUMNS, Locator, Reading, Row, UnparsedRows, as_label
 from hypdist.errors import UsageError
 from hypdist.terminal import warn
 
@@ -47,7 +47,7 @@ def _row(path: Path, label: str | None) -> Row:
     return Row(labels, locator, id=str(path))
 
 
-def read_folder(root: Path, labelled: bool) -> Rows:
+def read_folder(root: Path, labelled: bool) -> UnparsedRows:
     def found() -> Iterator[tuple[Path, str | None]]:
         others, depths = [], set()
         for folder, names in walk(root):
@@ -67,14 +67,14 @@ def read_folder(root: Path, labelled: bool) -> Rows:
         if labelled and 1 not in depths:
             warn(f"the classes are the folders right inside {root}, and those hold only further folders")
 
-    return Rows(found(), lambda item: _row(*item))
+    return UnparsedRows(found(), lambda item: _row(*item))
 
 
-def read_image(path: Path) -> Rows:
-    return Rows([path], lambda _: _row(path, path.absolute().parent.name))
+def read_image(path: Path) -> UnparsedRows:
+    return UnparsedRows([path], lambda _: _row(path, path.absolute().parent.name))
 
 
-def read_array_record(path: Path) -> Rows:
+def read_array_record(path: Path) -> UnparsedRows:
     whole = str(path.absolute())
 
     def parse(record: int) -> Row:
@@ -82,7 +82,7 @@ def read_array_record(path: Path) -> Rows:
         decoding.shorter_side(locator, content)
         return Row(labels, locator, id=str(Locator(str(path), record)))
 
-    return Rows(range(array_records.count(whole)), parse)
+    return UnparsedRows(range(array_records.count(whole)), parse)
 
 
 def column_of(top: list[Line], reading: Reading) -> str | None:
@@ -95,7 +95,7 @@ def column_of(top: list[Line], reading: Reading) -> str | None:
     return next((name for name in _COLUMNS if named and delimited.header_of(top, [[name]])), None)
 
 
-def of_table(table: Path, rows: Rows) -> Rows:
+def of_table(table: Path, rows: UnparsedRows) -> UnparsedRows:
     """For rows whose text is a path."""
 
     def parse(item: object) -> Row:
@@ -107,4 +107,4 @@ def of_table(table: Path, rows: Rows) -> Rows:
         located = _row(next(filter(os.path.exists, forms), forms[0]), None).content
         return row._replace(content=located, id=row.content if row.id is None else row.id)
 
-    return Rows(rows.items, parse)
+    return UnparsedRows(rows.items, parse)

@@ -18,8 +18,8 @@ from hypdist.data.rows import (
     Label,
     Reading,
     Row,
-    Rows,
     Sparse,
+    UnparsedRows,
     find_columns,
     missing_columns,
 )
@@ -38,7 +38,7 @@ def label_file(path: Path) -> Path | None:
     return next((found for name in LABEL_FILES if (found := path.with_suffix(name)).exists()), None)
 
 
-def read(path: Path, reading: Reading, labelled: bool) -> Rows:
+def read(path: Path, reading: Reading, labelled: bool) -> UnparsedRows:
     """`y` has a label for each row, a list that is filled up with −1, or is a matrix of 0 and 1."""
     x, y = _arrays(path, reading, labelled)
     dense = isinstance(x, np.ndarray)
@@ -76,7 +76,7 @@ def read(path: Path, reading: Reading, labelled: bool) -> Rows:
             return Row(labels, content, classes)
         return Row(labels, Sparse(ids.astype(np.int32), content), classes, Declared(x.shape[1]))
 
-    return Rows(range(count), parse)
+    return UnparsedRows(range(count), parse)
 
 
 def _entries(matrix: Matrix, row: int) -> tuple[np.ndarray, np.ndarray]:

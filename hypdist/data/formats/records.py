@@ -19,7 +19,7 @@ from hypdist.data.rows import (
     Declared,
     Reading,
     Row,
-    Rows,
+    UnparsedRows,
     column_name,
     find_columns,
     missing_columns,
@@ -38,7 +38,7 @@ class _Fields(NamedTuple):
     id: str | None = None
 
 
-def read_jsonl(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) -> Rows:
+def read_jsonl(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) -> UnparsedRows:
     keys, fields = None, _Fields(None, [])
 
     def parse(line: Line) -> Row:
@@ -57,10 +57,10 @@ def read_jsonl(path: Path, lines: Iterator[Line], reading: Reading, labelled: bo
             keys, fields = list(record), _fields(dict.fromkeys(record, "any"), reading, labelled, where)
         return _row(record, fields, reading, where)
 
-    return Rows(files.without_blanks(path, lines, str.strip, reading, labelled), parse)
+    return UnparsedRows(files.without_blanks(path, lines, str.strip, reading, labelled), parse)
 
 
-def read_parquet(path: Path, reading: Reading, labelled: bool) -> Rows:
+def read_parquet(path: Path, reading: Reading, labelled: bool) -> UnparsedRows:
     import pyarrow.parquet  # Slow to import, and few runs need it.
 
     fields = _Fields(None, [])
@@ -88,7 +88,7 @@ def read_parquet(path: Path, reading: Reading, labelled: bool) -> Rows:
             except pyarrow.ArrowException as error:
                 raise UsageError(f"cannot read {path} as Parquet: {error}") from None
 
-    return Rows(
+    return UnparsedRows(
         enumerate(records(), 1), lambda item: _row(item[1], fields, reading, f"{path}, row {item[0]}")
     )
 

@@ -12,7 +12,7 @@ import numpy as np
 from hypdist.data import files
 from hypdist.data.files import Line
 from hypdist.data.labels import refuse_weights
-from hypdist.data.rows import MAX_FEATURES, MAX_ID, Declared, Label, Row, Rows, Sparse, as_label
+from hypdist.data.rows import MAX_FEATURES, MAX_ID, Declared, Label, Row, Sparse, UnparsedRows, as_label
 from hypdist.errors import UsageError
 
 HEADER = re.compile(r"\s*([0-9]{1,30})\s+([0-9]{1,30})\s+([0-9]{1,30})\s*")
@@ -24,14 +24,14 @@ _PAIR = re.compile(r"[0-9]+:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)
 _PAIRS = re.compile(rf"(?>{_PAIR.pattern}(?:\s+|\Z))*+")
 
 
-def read_libsvm(path: Path, lines: Iterator[Line]) -> Rows:
+def read_libsvm(path: Path, lines: Iterator[Line]) -> UnparsedRows:
     def parse(line: Line) -> Row:
         return Row(*_parse(line[1], MAX_ID, f"{path}, line {line[0]}"), None, Declared(numbered=True))
 
-    return Rows(((n, bare) for n, line in lines if (bare := line.partition("#")[0].strip())), parse)
+    return UnparsedRows(((n, bare) for n, line in lines if (bare := line.partition("#")[0].strip())), parse)
 
 
-def read_xc(path: Path, lines: Iterator[Line]) -> Rows:
+def read_xc(path: Path, lines: Iterator[Line]) -> UnparsedRows:
     lines = (line for line in lines if not line[1].startswith("#"))
     start, first = next((line for line in lines if line[1].strip()), (1, ""))
     header = HEADER.fullmatch(first)
@@ -73,7 +73,7 @@ def read_xc(path: Path, lines: Iterator[Line]) -> Rows:
                 )
         return Row(labels, content, classes, Declared(features, numbered=True))
 
-    return Rows(counted(), parse)
+    return UnparsedRows(counted(), parse)
 
 
 def _parse(line: str, features: int, where: str) -> tuple[list[Label], Sparse]:

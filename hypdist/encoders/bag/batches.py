@@ -15,7 +15,7 @@ from hypdist.data.features import power_of_two
 from hypdist.data.ragged import Ragged
 from hypdist.encoders.featurizer import BatchOutline, PortableInput
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 
 PORTABLE = {
     "ids": PortableInput("int32", ("batch", "width")),
@@ -67,7 +67,7 @@ class Bags:
         totals = [int(self.weights.lengths(rows).sum()) for rows in batches]
         return dataclasses.replace(self, least=power_of_two(min(max(totals), 4 * sum(totals) // len(totals))))
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Bag | Packed:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Bag | Packed:
         lengths = self.weights.lengths(rows)
         if not self.packed:
             width, rows = power_of_two(max(int(lengths.max()), 32)), share.of(np.resize(rows, size))
@@ -107,7 +107,7 @@ class Summed:
     def for_batches(self, batches: Sequence[np.ndarray]) -> Summed:
         return self
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Totals:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Totals:
         sums = np.zeros((size, self.embeddings.shape[1]), np.float32)
         sums[: len(rows)] = self.bags.weights.sums(self.bags.ids, self.embeddings, rows)
         return Totals(sums)

@@ -179,13 +179,13 @@ class BagSpec(FeaturesSpec):
 
 
 def _suited_radius(situation: Situation) -> float:
-    """Crowded classes need the room further out. A logit scale that is given needs its own contrast."""
+    """Crowded classes need the room further out. A logit scale that is given needs its own radius."""
     data, head = situation.data, situation.head
-    if situation.logit_scale is None or head.contrast(1) == head.contrast(2):
+    if situation.logit_scale is None or head.logit_gap(1) == head.logit_gap(2):
         crowding = math.log(max(data.classes, 20)) / head.dim
-        return schedules.rounded(min(3, 2 * crowding**0.5) * head.unit_length)
+        return schedules.to_two_digits(min(3, 2 * crowding**0.5) * head.unit_length)
     radii = np.geomspace(0.05, 6, 100) * head.unit_length
-    contrasts = [head.contrast(radius) for radius in radii]
-    return schedules.rounded(
-        np.interp(schedules.contrast(data) / situation.logit_scale, contrasts, radii).item()
+    gaps = [head.logit_gap(radius) for radius in radii]
+    return schedules.to_two_digits(
+        np.interp(schedules.logit_gap(data) / situation.logit_scale, gaps, radii).item()
     )

@@ -18,7 +18,7 @@ from hypdist.data.features import Features
 from hypdist.data.ragged import Ragged
 from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -147,7 +147,7 @@ class PictureRows:
         image = decoding.decoded(self.source(row), 2 * pictures.size)
         return np.asarray((pictures.warped if kind == "warp" else pictures.cropped)(image, draws))
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Pixels | np.ndarray:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Pixels | np.ndarray:
         """Every process draws for the whole batch, and opens only its own images."""
         seed, mine = self.training[1] if self.training else 0, share.of(np.arange(size))
         draws = np.random.RandomState([seed, epoch, rows[0]]).uniform(-1, 1, (len(rows), 6))

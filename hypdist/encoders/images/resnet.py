@@ -44,7 +44,7 @@ class Convolution(nnx.Module):
         self.norm = Norm(outputs)
 
     def __call__(self, x: Array, real: Array) -> Array:
-        return self.norm(weights.by_rows(weights.whole(self.filters)(x)), real)
+        return self.norm(weights.shard_rows(weights.gathered(self.filters)(x)), real)
 
 
 class Stage(nnx.Module):
@@ -81,5 +81,5 @@ class ResNet(nnx.Module):
         x = jax.nn.relu(self.stem(x, real))
         for stage in self.stages:
             x = stage(x, real)
-        h = self.norm(weights.whole(self.projection)(x.reshape(x.shape[0], -1)), real)
+        h = self.norm(weights.gathered(self.projection)(x.reshape(x.shape[0], -1)), real)
         return h / norm(h)

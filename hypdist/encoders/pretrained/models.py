@@ -65,4 +65,4 @@ def load_weights(body: nnx.Module, source: str, model: Tokenizer | Pictures) -> 
                 f"{source}: {name} must be finite and of shape {old.shape}, as its config.json says"
             )
         parameters[name].set_value(from_host(array, old.sharding))
-    peers.agree({f"the checksum of {source}": checksum})
+    peers.require_same({f"the checksum of {source}": checksum})

@@ -39,7 +39,7 @@ class PretrainedEncoder(nnx.Module):
         return self.projected(self.body(features))  # type: ignore[arg-type]
 
     def projected(self, pooled: Array) -> Array:
-        h = weights.whole(self.projection)(pooled / norm(pooled))
+        h = weights.gathered(self.projection)(pooled / norm(pooled))
         return h / norm(h)
 
 

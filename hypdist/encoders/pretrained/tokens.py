@@ -21,7 +21,7 @@ from hypdist.data.ragged import Offsets, Ragged
 from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError, require_extra
 from hypdist.sharding.layout import round_up
-from hypdist.sharding.processes import Share
+from hypdist.sharding.processes import BatchShare
 
 
 class Tokens(NamedTuple):
@@ -158,7 +158,7 @@ class TokenRows:
         step = power_of_two(most) // (8 if len(batches[0]) > 8 else 1)
         return dataclasses.replace(self, least=(round_up(most, step or 1), length))
 
-    def read(self, rows: np.ndarray, size: int, share: Share, epoch: int = 0) -> Tokens:
+    def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Tokens:
         lengths = self.texts.lengths(rows)
         starts, needed = _packed(lengths, length := self._length_for(lengths))
         count = self.least[0] or rows_for(size, self._sample.mean(), self._sample.std(), length)

@@ -17,7 +17,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.encoders.pretrained.tokens import Tokens
-from hypdist.sharding.weights import by_rows, whole
+from hypdist.sharding.weights import gathered, shard_rows
 
 Pooling = Literal["mean", "cls", "max"]
 
@@ -78,7 +78,7 @@ def through(layers: Iterable[Layer], x: Array, mask: Array | None, dtype: DTypeL
     length = x.shape[1]
 
     def apply(layer: Layer, x: Array, mask: Array | None) -> Array:
-        return by_rows(whole(jax.tree.map(lambda weight: weight.astype(dtype), layer))(x, length, mask))
+        return shard_rows(gathered(jax.tree.map(lambda weight: weight.astype(dtype), layer))(x, length, mask))
 
     x = x.reshape(-1, x.shape[2]).astype(dtype)
     for layer in layers:
@@ -112,12 +112,12 @@ class Transformer(nnx.Module):
         """Each text's pooled output. In several `parts`, the activations of only one exist at a time."""
 
         def states(*rows: Array) -> Array:
-            ids, positions, owners = map(by_rows, rows)
-            x = whole(self.norm)(by_rows(self.words(ids)) + whole(self.positions)(positions))
+            ids, positions, owners = map(shard_rows, rows)
+            x = gathered(self.norm)(shard_rows(self.words(ids)) + gathered(self.positions)(positions))
             return through(self.layers, x, owners[:, None, :, None] == owners[:, None, None, :], dtype, remat)
 
         x = in_parts(states, tuple(map(jnp.asarray, tokens[:3])), parts)[: tokens.ids.size]
-        return by_rows(self._pooled(x.astype(jnp.float32), tokens))
+        return shard_rows(self._pooled(x.astype(jnp.float32), tokens))
 
     def padded(self, ids: Array, mask: Array) -> Array:
         """The same for one text a row, whose tokens come first. Any sizes will do, symbolic ones too."""

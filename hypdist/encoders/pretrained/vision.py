@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from hypdist.encoders.images.pictures import Pixels
 from hypdist.encoders.pretrained.transformer import Layer, Stack, in_parts, layer_norm, through
-from hypdist.sharding.weights import by_rows, whole
+from hypdist.sharding.weights import gathered, shard_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +58,13 @@ class VisionTransformer(nnx.Module):
 
         def first_states(values: Array) -> Array:
             x, grid = (
-                (by_rows(values) / 255 - jnp.array(self.mean)) / jnp.array(self.deviation),
+                (shard_rows(values) / 255 - jnp.array(self.mean)) / jnp.array(self.deviation),
                 values.shape[1] // self.patch,
             )
             x = x.reshape(x.shape[0], grid, self.patch, grid, self.patch, 3).transpose(0, 1, 3, 5, 2, 4)
-            x = whole(self.patches)(x.reshape(x.shape[0], grid * grid, -1))
-            x = jnp.pad(x, [(0, 0), (1, 0), (0, 0)]) + whole(self.positions[...])
+            x = gathered(self.patches)(x.reshape(x.shape[0], grid * grid, -1))
+            x = jnp.pad(x, [(0, 0), (1, 0), (0, 0)]) + gathered(self.positions[...])
             return through(self.layers, x, None, dtype, remat).reshape(x.shape)[:, 0].astype(jnp.float32)
 
         x = in_parts(first_states, (jnp.asarray(pixels.values),), parts)[: pixels.values.shape[0]]
-        return by_rows(whole(self.norm)(x))
+        return shard_rows(gathered(self.norm)(x))

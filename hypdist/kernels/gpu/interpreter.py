@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import threading
 from typing import Any
 
-from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from hypdist.private_apis import wrap_gpu_interpreter
 
 
 class _InTurns(plgpu.InterpretGPUParams):
@@ -22,21 +22,16 @@ def parameters() -> object:
     Up to JAX 0.12.1, each device under `shard_map` resets the interpreter's state for all of them. So in our
     launches, and in nobody else's, the devices take turns.
     """
-    callbacks: Any = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks")
-    begin, end = callbacks._initialize_shared_memory, callbacks._clean_up_shared_memory
-
-    def take_turn(**arguments: object) -> object:
-        token = begin(**arguments)
-        if isinstance(arguments["interpret_params"], _InTurns):
-            memory = callbacks._get_shared_memory()
-            while not vars(memory).setdefault("turn", threading.Lock()).acquire(timeout=1):
-                memory.check_failed()
-        return token
-
-    def pass_turn(token: Array) -> Array:
-        if turn := getattr(callbacks._get_shared_memory(), "turn", None):
-            turn.release()
-        return end(token)
-
-    callbacks._initialize_shared_memory, callbacks._clean_up_shared_memory = take_turn, pass_turn
+    wrap_gpu_interpreter(_take_turn, _pass_turn)
     return _InTurns(detect_races=True)
+
+
+def _take_turn(launch: object, memory: Any) -> None:
+    if isinstance(launch, _InTurns):
+        while not vars(memory).setdefault("turn", threading.Lock()).acquire(timeout=1):
+            memory.check_failed()
+
+
+def _pass_turn(memory: Any) -> None:
+    if turn := getattr(memory, "turn", None):
+        turn.release()
