@@ -1,4 +1,9 @@
-"""Geometry: three models of hyperbolic space, and flat space."""
+"""Geometry: three models of hyperbolic space, and flat space.
+
+The method names and signatures follow hyperbolix, another JAX library of hyperbolic layers.
+
+Notation: the curvature is −c, and a point's *radius* ρ is √c times its distance from the origin.
+"""
 
 from hypdist.manifolds import isometry_mappings
 from hypdist.manifolds.base import Manifold

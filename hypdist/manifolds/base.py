@@ -46,7 +46,8 @@ class Manifold(abc.ABC):
     dtype: DTypeLike = jnp.float32
     c: float = dataclasses.field(default=1.0, kw_only=True)
 
-    # hyperbolix's choices of a formula for the distance. Ours has one, and ignores `version_idx`.
+    # Code written for the hyperbolix library passes these as `version_idx`, to choose a formula for the
+    # distance. Here each manifold has only one formula, so they have no effect.
     VERSION_DEFAULT = VERSION_SMOOTHENED = VERSION_MOBIUS_DIRECT = VERSION_MOBIUS = VERSION_METRIC_TENSOR = 0
 
     def __post_init__(self) -> None:
@@ -288,7 +289,8 @@ class Manifold(abc.ABC):
         Returns:
             Tangent vectors at x, (..., width).
         """
-        return self._cast(c, v)[1]
+        c, v = self._cast(c, v)
+        return v
 
     def is_in_manifold(self, x: ArrayLike, c: ArrayLike) -> Array:
         """Tests whether x is a point of the manifold, up to rounding.
@@ -300,17 +302,24 @@ class Manifold(abc.ABC):
         Returns:
             Booleans, (...).
         """
-        return jnp.all(jnp.isfinite(self._cast(c, x)[1]), axis=-1)
+        c, x = self._cast(c, x)
+        return jnp.all(jnp.isfinite(x), axis=-1)
 
 
 class Hyperbolic(Manifold):
-    """A model of hyperbolic space: a manifold whose points the heads can score."""
+    """The base class of the three models, or coordinate systems, of hyperbolic space.
+
+    Each converts its points to the unit hyperboloid (see `unit`), so that the heads, which are the
+    classifier's output layers, need only one formula for all three.
+
+    `_mlr` and `_busemann` are shared code. A model makes them public under hyperbolix's names for them.
+    """
 
     time_entries: ClassVar[int] = 0
-    """How many leading coordinates are not spatial."""
+    """How many time coordinates come before the spatial ones: 1 on the hyperboloid, otherwise 0."""
 
     origin_stretch: ClassVar[float] = 1.0
-    """The length in the metric of a tangent vector at the origin whose Euclidean length is 1."""
+    """The factor by which the metric stretches lengths at the origin: 2 on the ball, otherwise 1."""
 
     @abc.abstractmethod
     def to_unit(self, x: ArrayLike, c: ArrayLike) -> unit.Points:
@@ -325,7 +334,9 @@ class Hyperbolic(Manifold):
         """
 
     def tangent_to_unit(self, v: ArrayLike, c: ArrayLike) -> unit.Points:
-        """Computes `to_unit(expmap_0(v))` directly, as float32 saturates the ball near √c · distance = 12.
+        """Computes `to_unit(expmap_0(v))` without forming the point in this model's coordinates.
+
+        That avoids the ball's limit: in float32 it cannot hold a point beyond √c · distance ≈ 12.
 
         Args:
             v: Tangent vectors at the origin, (..., width).
@@ -346,7 +357,7 @@ class Hyperbolic(Manifold):
         clamping_factor: float | None = None,
         smoothing_factor: float = 50.0,
     ) -> Array:
-        """Computes the dense logits of hyperbolic multinomial logistic regression.
+        """Computes the logits of hyperbolic multinomial logistic regression (MLR), for all classes at once.
 
         Each is the signed distance from x to the hyperplane through expmap_0(r z/|z|) that is orthogonal to
         z, times the length of z in the metric.

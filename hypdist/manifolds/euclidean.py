@@ -27,9 +27,11 @@ class Euclidean(Manifold):
     """
 
     def _cast(self, c: ArrayLike, *arrays: ArrayLike) -> tuple[Array, ...]:
+        # c is unused and may be 0, which the base class would reject, so 1 stands in for it.
         return super()._cast(1.0, *arrays)
 
     def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
+        # This only casts to the compute type, and the methods below call it for that, on vectors too.
         return jnp.asarray(x, self.dtype)
 
     def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:

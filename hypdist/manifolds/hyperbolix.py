@@ -1,4 +1,7 @@
-"""Working with hyperbolix's manifolds and optimizers, without ever importing it."""
+"""Compatibility with the manifolds and optimizers of hyperbolix, another JAX library of hyperbolic layers.
+
+It is not a dependency, so its classes are found by name and it is never imported here.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,15 @@ def from_hyperbolix(manifold: Any) -> Any:
     names = [kind.__name__ for kind in type(manifold).__mro__ if kind.__module__.startswith("hyperbolix.")]
     if not names:
         return manifold
-    if names[0] not in _MANIFOLDS:
+    name = names[0]  # The object's own class, or the hyperbolix class that a user's subclass extends.
+    if name not in _MANIFOLDS:
         raise UsageError(
-            f"hypdist has no {names[0]} manifold, only {', '.join(_MANIFOLDS)}; give its parameters to "
+            f"hypdist has no {name} manifold, only {', '.join(_MANIFOLDS)}; give its parameters to "
             "hyperbolix's own optimizer, with optax.multi_transform"
         )
     dtype = getattr(manifold, "dtype", "float32")
-    c = float(getattr(manifold, "c", 0) or 1)
-    return _MANIFOLDS[names[0]](dtype, c=c)
+    c = float(getattr(manifold, "c", 0) or 1)  # A c that is missing, None or 0 becomes the default, 1.
+    return _MANIFOLDS[name](dtype, c=c)
 
 
 def register_with_hyperbolix(param_class: type) -> None:

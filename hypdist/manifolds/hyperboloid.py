@@ -25,8 +25,8 @@ class Hyperboloid(Hyperbolic):
         dist(x, y) = acosh(c (x₀ y₀ − x_s · y_s)) / √c
 
     That difference cancels far from the origin. So the methods work on the spatial coordinates, as
-    `ProperVelocity` does, and then rebuild the time coordinate: results lie on the sheet, or tangent to it.
-    `Manifold` documents them; this model adds `compute_mlr` and `busemann`.
+    `ProperVelocity` does, and then rebuild the time coordinate: points lie on the hyperboloid, and vectors
+    are tangent to it. `Manifold` documents the methods; this model adds `compute_mlr` and `busemann`.
 
     Args:
         dtype: The type that methods compute in and return: float32 or float64.
@@ -51,12 +51,15 @@ class Hyperboloid(Hyperbolic):
 
     @property
     def _chart(self) -> ProperVelocity:
+        """The same space in spatial coordinates alone. Most methods delegate to it."""
         return ProperVelocity(self.dtype)
 
     def _space(self, x: ArrayLike) -> Array:
+        """The spatial coordinates of a point or tangent vector, in the compute type."""
         return jnp.asarray(x, self.dtype)[..., 1:]
 
     def _point(self, space: Array, c: ArrayLike) -> Array:
+        """The point that has these spatial coordinates."""
         c, space = self._cast(c, space)
         return with_time(space, c)
 
@@ -68,11 +71,12 @@ class Hyperboloid(Hyperbolic):
     def to_unit(self, x: ArrayLike, c: ArrayLike) -> unit.Points:
         c, x = self._cast(c, x)
         points = unit.from_coordinates(jnp.sqrt(c) * x[..., :1], jnp.sqrt(c) * x[..., 1:])
-        # Time is a free input here, so the gap takes the derivative of the difference that it stands for.
+        # `gap` stands for time − |space|, but is computed as 1 / (time + |space|). The two agree only on
+        # the hyperboloid, and x₀ is an input that can vary by itself, so their gradients differ.
+        # Keep the accurate value, and give it the gradient of the difference.
         difference = points.time - norm(points.space)
-        return points._replace(
-            gap=lax.stop_gradient(points.gap) + (difference - lax.stop_gradient(difference))
-        )
+        gap = lax.stop_gradient(points.gap) + (difference - lax.stop_gradient(difference))
+        return points._replace(gap=gap)
 
     def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
         return self._point(self._space(x), c)
@@ -103,12 +107,14 @@ class Hyperboloid(Hyperbolic):
 
     def tangent_proj(self, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, v, x = self._cast(c, v, x)
-        return v + c * (dot(x[..., 1:], v[..., 1:]) - x[..., :1] * v[..., :1]) * x
+        minkowski_product = dot(x[..., 1:], v[..., 1:]) - x[..., :1] * v[..., :1]
+        return v + c * minkowski_product * x
 
     def egrad2rgrad(self, grad: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, grad, x = self._cast(c, grad, self.proj(x, c))
-        in_chart = grad[..., 1:] + grad[..., :1] / x[..., :1] * x[..., 1:]
-        return self._tangent(self._chart.egrad2rgrad(in_chart, x[..., 1:], c), x, c)
+        # The chain rule, with time as a function of the spatial coordinates: ∂x₀/∂x_s = x_s / x₀.
+        spatial_grad = grad[..., 1:] + grad[..., :1] / x[..., :1] * x[..., 1:]
+        return self._tangent(self._chart.egrad2rgrad(spatial_grad, x[..., 1:], c), x, c)
 
     def is_in_manifold(self, x: ArrayLike, c: ArrayLike) -> Array:
         c, x = self._cast(c, x)

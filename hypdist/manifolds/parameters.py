@@ -24,9 +24,13 @@ _calls: contextvars.ContextVar[list[tuple[LearnableCurvature, Array]]] = context
 
 
 class LearnedTag:
-    """Metadata that a learned curvature shares with its points, and that survives nnx transforms.
+    """A marker that links a `LearnableCurvature` to the `ManifoldParam`s that use it.
 
-    Tags are matched with `is`. All compare equal, so two models built alike have one tree structure.
+    The curvature's parameter and the points hold the same tag object in their metadata, which survives nnx
+    transforms. An optimizer finds the points' curvature by comparing tags with `is`.
+
+    Under `==` all tags are equal. Metadata is part of a pytree's structure, so otherwise two models built
+    alike would have different structures.
     """
 
     def __eq__(self, other: object) -> bool:
@@ -84,18 +88,22 @@ class LearnableCurvature(nnx.Module):
     def __call__(self) -> Array:
         """Returns c = exp(raw), a scalar array."""
         c = jnp.exp(self.raw[...])
-        _calls.get([]).append((self, c))
+        _calls.get([]).append((self, c))  # Recorded for `follow`. Outside it, the list is thrown away.
         return c
 
 
 def follow(curvature: Curvature) -> Curvature:
-    """Finds the `LearnableCurvature` whose value a callable returns. Anything else is returned as it is.
+    """Replaces a callable such as `lambda: model.curvature()` with the `LearnableCurvature` that it reads.
 
     A lambda keeps reading the model that it closed over, not the copy that `nnx.jit` traces, so
     calling it there would give a stale constant. The module itself is traced with the model.
+
+    To find the module, this runs the callable once and sees whether its result is the very array that a
+    `LearnableCurvature` returned. If not, the callable is returned as it is. A number is checked, and
+    returned as a float.
     """
     if not callable(curvature):
-        as_curvature(curvature, jnp.float32)
+        as_curvature(curvature, jnp.float32)  # Raises unless it is one positive number.
         return float(curvature)
     calls: list[tuple[LearnableCurvature, Array]] = []
     token = _calls.set(calls)
@@ -109,7 +117,11 @@ def follow(curvature: Curvature) -> Curvature:
 
 
 def curvature_tag(curvature: Curvature | LearnedTag) -> Curvature | LearnedTag:
-    """Converts a curvature to the static form that a `ManifoldParam` keeps as metadata."""
+    """Converts a curvature to the static form that a `ManifoldParam` keeps as metadata.
+
+    That is a `LearnedTag` for a learned curvature, and a float for a fixed one. A callable that `follow`
+    cannot resolve is kept: the optimizer tries it again, and raises an error if that fails too.
+    """
     if isinstance(curvature, LearnedTag):
         return curvature
     followed = follow(curvature)

@@ -12,7 +12,10 @@ from hypdist.manifolds.vectors import cap_norm, dot, norm
 
 
 def max_norm(c: Array) -> Array:
-    """The largest norm that `proj` lets through: 1/√c − ε^0.75."""
+    """The largest norm that `proj` lets through: 1/√c − ε^0.75, for the machine epsilon ε of c's type.
+
+    Much closer to the boundary, 1 − c|x|² would be only rounding error.
+    """
     return 1 / jnp.sqrt(c) - float(jnp.finfo(c.dtype).eps) ** 0.75
 
 
@@ -22,7 +25,10 @@ def margin(squared_norm: Array, c: ArrayLike) -> Array:
 
 
 def _mobius_add(x: Array, y: Array, c: Array) -> Array:
-    # Written in x + y, so that nothing cancels when y is near −x.
+    """Möbius addition x ⊕ y, without projection.
+
+    The usual formula is rearranged in terms of x + y, so that nothing cancels when y is near −x.
+    """
     total = x + y
     margin_x = margin(dot(x, x), c)
     spread = c * dot(total, total)
@@ -87,6 +93,7 @@ class Poincare(Hyperbolic):
 
     def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
         c, x, y = self._cast(c, x, y)
+        # sinh(√c · distance / 2), from the formula in the class's docstring.
         half_chord = norm(x - y) * jnp.sqrt(c / (margin(dot(x, x), c) * margin(dot(y, y), c)))
         return 2 / jnp.sqrt(c) * jnp.arcsinh(half_chord)[..., 0]
 
@@ -101,12 +108,15 @@ class Poincare(Hyperbolic):
 
     def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, y, x = self._cast(c, y, x)
-        # |−x ⊕ y| saturates for far pairs, so the length comes from `dist`. For a near pair the two
-        # floored norms cancel, which keeps the derivative at y = x.
+        # The result points along −x ⊕ y, whose numerator is `heading`, and has the Euclidean length
+        # dist / λ. The usual formula takes that length from |−x ⊕ y|, which rounds to the ball's boundary
+        # when x and y are far apart.
         step = y - x
         length = norm(step)
         margin_x = margin(dot(x, x), c)
         heading = margin_x * step - c * length**2 * x
+        # |heading|, written as a multiple of `length`. Near y = x, `dist` is a multiple of it too, so the
+        # floor that `norm` puts on it divides out, and the derivative at y = x is right.
         heading_length = length * jnp.sqrt(margin_x * margin(dot(y, y), c) + c * length**2)
         return margin_x / 2 * self.dist(x, y, c)[..., None] / heading_length * heading
 
@@ -115,13 +125,18 @@ class Poincare(Hyperbolic):
 
     def ptransp(self, v: ArrayLike, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         c, v, x, y = self._cast(c, v, x, y)
-        # The gyration gyr[y, −x] is the rotation (p + Ω)/(p − Ω), with p = 1 − c x·y and Ω = c x∧y.
-        # Written in y − x, it stays a rotation for a short step near the boundary.
+        # Transport rotates v in the plane of x and y, and scales it by λ(x) / λ(y). The rotation, known as
+        # the gyration gyr[y, −x], is
+        #     (p + Ω) / (p − Ω) = 1 + 2 (pΩ + Ω²) / (p² + c² (|x|²|y|² − (x·y)²)),
+        # with the number p = 1 − c x·y and the matrix Ω = c (x yᵀ − y xᵀ). It is expanded in x and y − x,
+        # so that rounding does not change v's length on a short step near the boundary.
         step = y - x
+        # Dot products, named by their factors; s is `step`.
         xx, xs, ss = dot(x, x), dot(x, step), dot(step, step)
         xv, sv = dot(x, v), dot(step, v)
         margin_x, margin_y = margin(xx, c), margin(dot(y, y), c)
         p = margin_x - c * xs
+        # (pΩ + Ω²) v = c (along_x · x − along_step · step)
         along_x = p * sv + c * (xs * sv - ss * xv)
         along_step = p * xv + c * (xx * sv - xs * xv)
         turn = 2 * c / (margin_x * margin_y + c * ss)

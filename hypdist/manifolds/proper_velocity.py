@@ -1,4 +1,4 @@
-"""The proper velocity model: the hyperboloid, charted by its spatial coordinates."""
+"""The proper velocity model: the hyperboloid, with each point given by its spatial coordinates alone."""
 
 from __future__ import annotations
 
@@ -12,16 +12,22 @@ from hypdist.manifolds.vectors import MAX_RADIUS, MIN_NORM, dot, norm
 
 
 def lorentz_factor(x: Array, c: ArrayLike) -> Array:
-    """The Lorentz factor γ = √(1 + c|x|²), which is cosh ρ for a point at radius ρ."""
+    """The Lorentz factor γ = √(1 + c|x|²), which is cosh ρ for ρ = √c · dist_0(x)."""
     return jnp.sqrt(1 + c * dot(x, x))
 
 
 def half_chord(x: Array, y: Array, c: Array) -> Array:
-    """sinh(D/2) for D = √c · dist(x, y), from a law of cosines in which all terms are positive."""
+    """Computes sinh(D/2), where D = √c · dist(x, y), keeping a last axis of length 1.
+
+    For points at radii ρ₁ and ρ₂, an angle θ apart, the hyperbolic law of cosines can be written as a sum,
+    whose terms cannot cancel:
+
+        sinh²(D/2) = sinh²((ρ₁ − ρ₂)/2) + sinh ρ₁ · sinh ρ₂ · sin²(θ/2)
+    """
     norm_x, norm_y = norm(x), norm(y)
     s = jnp.sqrt(c)
     radial = jnp.sinh((jnp.arcsinh(s * norm_x) - jnp.arcsinh(s * norm_y)) / 2)
-    turn = x / norm_x - y / norm_y
+    turn = x / norm_x - y / norm_y  # Its length is 2 sin(θ/2).
     return jnp.sqrt(jnp.maximum(radial**2 + c * norm_x * norm_y * dot(turn, turn) / 4, MIN_NORM**2))
 
 
@@ -50,7 +56,8 @@ class ProperVelocity(Hyperbolic):
         return unit.from_coordinates(lorentz_factor(x, c), jnp.sqrt(c) * x)
 
     def proj(self, x: ArrayLike, c: ArrayLike) -> Array:
-        return self._cast(c, x)[1]
+        c, x = self._cast(c, x)
+        return x
 
     def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         c, x, y = self._cast(c, x, y)
@@ -72,6 +79,7 @@ class ProperVelocity(Hyperbolic):
 
     def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, y, x = self._cast(c, y, x)
+        # D / sinh D · (y − cosh D · x) for D = √c · dist(x, y), in terms of half = sinh(D/2).
         half = half_chord(x, y, c)
         return jnp.arcsinh(half) / (half * jnp.sqrt(1 + half**2)) * (y - x - 2 * half**2 * x)
 
@@ -82,6 +90,7 @@ class ProperVelocity(Hyperbolic):
 
     def ptransp(self, v: ArrayLike, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         c, v, x, y = self._cast(c, v, x, y)
+        # v + c ⟨y − cosh D · x, v⟩ / (1 + cosh D) · (x + y), for D = √c · dist(x, y).
         excess = 2 * half_chord(x, y, c) ** 2  # cosh D − 1
         towards_y = self.tangent_inner(y - x - excess * x, v, x, c)[..., None]
         return v + c * towards_y / (2 + excess) * (x + y)
@@ -92,8 +101,9 @@ class ProperVelocity(Hyperbolic):
 
     def tangent_inner(self, u: ArrayLike, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, u, v, x = self._cast(c, u, v, x)
-        # Carried to the origin, where the metric is a dot product. The difference in the class's
-        # formula would lose a radial vector's whole length in float32 from ρ = 8 on.
+        # Transport u and v to the origin, where the metric is a dot product. The formula in the class's
+        # docstring subtracts nearly equal terms for a vector along x, and in float32 would leave only
+        # rounding error from radius ρ = 8 on.
         gamma = lorentz_factor(x, c)
         u, v = (w - c * dot(x, w) / (gamma * (1 + gamma)) * x for w in (u, v))
         return dot(u, v)[..., 0]

@@ -1,4 +1,8 @@
-"""The unit hyperboloid X₀² − |X_s|² = 1, where every model's points meet every head's classes."""
+"""The unit hyperboloid X₀² − |X_s|² = 1: the coordinates in which hyperbolic heads compute their logits.
+
+It has curvature −1. X₀ is a point's time coordinate, and X_s holds its spatial coordinates. Every model of
+hyperbolic space converts its points to these, with `Hyperbolic.to_unit`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from hypdist.manifolds.vectors import MAX_RADIUS, dot, norm
 
 
 class Points(NamedTuple):
-    """Points at radius ρ in direction u."""
+    """Points of the unit hyperboloid, at distance ρ from the origin along the unit vector u."""
 
     time: Array  # (..., 1): cosh ρ
     space: Array  # (..., dim): sinh ρ · u
@@ -34,38 +38,51 @@ def from_tangent(v: Array) -> Points:
 
 
 def hyperplane(shift: Array) -> tuple[Array, Array]:
-    """Returns (−sinh t, cosh t) for the shift t, capped at `MAX_RADIUS`.
+    """Returns (−sinh t, cosh t), the coefficients of a hyperplane's normal, for t = `shift`.
 
-    The hyperplane at distance t along a unit vector ẑ has the normal (−sinh t, cosh t · ẑ).
+    The hyperplane at distance t from the origin along a unit vector ẑ has the normal (−sinh t, cosh t · ẑ).
+    The plain dot product of a point X with it is the sinh of X's signed distance from the hyperplane.
+    t is clipped to ±`MAX_RADIUS`.
     """
     shift = jnp.clip(shift, -MAX_RADIUS, MAX_RADIUS)
     return -jnp.sinh(shift), jnp.cosh(shift)
 
 
 def horosphere_argument(points: Points, direction: Array) -> Array:
-    """X₀ − X_s · ẑ for a unit vector ẑ; its logarithm is the Busemann function.
+    """Computes X₀ − X_s · ẑ for the unit vector ẑ = `direction`, keeping a last axis of length 1.
 
-    The difference cancels when a far point lines up with ẑ. There it is e^−ρ + sinh ρ · |u − ẑ|²/2.
+    Its logarithm is the Busemann function, whose level sets are called horospheres.
+
+    The difference cancels when a far point lines up with ẑ. Such points use the equal sum
+    e^−ρ + sinh ρ · |u − ẑ|²/2 instead, with ρ and u as in `Points`.
     """
     length = norm(points.space)
     along = dot(points.space, direction)
+    # Within 60° of ẑ, and away from the origin, where u is ill defined. Elsewhere little cancels.
     lined_up = along > jnp.maximum(length / 2, 1)
+    # u − ẑ. The other points divide by 1, which keeps the gradient of their unused branch finite.
     miss = points.space / jnp.where(lined_up, length, 1) - direction
     return jnp.where(lined_up, points.gap + length * dot(miss, miss) / 2, points.time - along)
 
 
 def clamp_limit(clamping_factor: float, dtype: DTypeLike) -> float:
-    """The size at which the clamp sets in: clamping_factor · ln(2/ε), for the type's epsilon ε."""
+    """The cap on the argument of a hyperplane's asinh: clamping_factor · ln(2/ε), for dtype's epsilon ε."""
     return clamping_factor * math.log(2 / float(jnp.finfo(dtype).eps))
 
 
 def hyperplane_logits(
     points: Points, z: Array, shift: Array, clamping_factor: float | None, smoothing_factor: float
 ) -> Array:
-    """Computes |z| · asinh(clamp(X · normal)) for every point and hyperplane: (..., classes)."""
+    """Computes |z| · asinh(clamp(X · normal)) for every point and hyperplane: (..., classes).
+
+    Each class's normal comes from its row of z and its shift, as `hyperplane` describes. The optional clamp
+    is that of hyperbolix 1.0.0. It leaves values within ±`clamp_limit` alone. At the limit it drops by
+    ln 2 / `smoothing_factor`, and beyond that it rises smoothly back toward the limit.
+    """
     length = norm(z)
-    time, stretch = hyperplane(shift.reshape(-1, 1))
-    a = jnp.matmul(points.space, (stretch / length * z).T, precision="highest") + points.time * time.T[0]
+    normal_time, stretch = hyperplane(shift.reshape(-1, 1))  # (classes, 1) each
+    normal_space = stretch / length * z  # (classes, dim)
+    a = jnp.matmul(points.space, normal_space.T, precision="highest") + points.time * normal_time.T[0]
     if clamping_factor is not None:
         limit = clamp_limit(clamping_factor, a.dtype)
         bent = limit - jax.nn.softplus(smoothing_factor * (limit - jnp.abs(a))) / smoothing_factor
