@@ -19,8 +19,8 @@ IGNORED = -1
 def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) -> Array:
     """Converts labels to class ids of `shape`, or with one more axis for several labels a row.
 
-    Labels with an entry for each class, all 0 or 1, are read as a label matrix: as ids they would be full of
-    repeats. The range of the ids is checked unless they are traced.
+    Labels of shape (*shape, num_classes) that are all 0 or 1 are read as a label matrix, since nobody would
+    list the ids 0 and 1 over and over. The range of the ids is checked unless they are traced.
     """
     matrix_shape = (*shape, num_classes)
     if hasattr(labels, "tocsr") and labels.shape == matrix_shape:  # type: ignore[union-attr]
@@ -99,7 +99,10 @@ def _matrix_to_ids(labels: np.ndarray) -> np.ndarray:
 
 
 def _traced_matrix_to_ids(labels: Array) -> Array:
-    """`_matrix_to_ids` for traced labels. Invalid ones become an id out of range, whose loss is NaN."""
+    """`_matrix_to_ids` for traced labels, whose values can neither set the width nor raise an error.
+
+    So the result keeps one column a class, and invalid labels become an id out of range, whose loss is NaN.
+    """
     num_classes = labels.shape[-1]
     out_of_range = num_classes
     is_integer = jnp.issubdtype(labels.dtype, jnp.integer)
@@ -119,10 +122,12 @@ def label_sets(labels: Array, num_classes: int) -> tuple[Array, Array]:
         invalid row's ids are all `IGNORED`.
     """
     ids = labels.astype(jnp.int32)
-    fits = (ids.astype(labels.dtype) == labels) & ((ids < 0) == (labels < 0))
-    valid = jnp.all(fits & (ids >= IGNORED) & (ids < num_classes), axis=1)
+    # The cast can wrap a wide or unsigned id around into the valid range.
+    fits_int32 = (ids.astype(labels.dtype) == labels) & ((ids < 0) == (labels < 0))
+    valid = jnp.all(fits_int32 & (ids >= IGNORED) & (ids < num_classes), axis=1)
     ids = jnp.where(valid[:, None], ids, IGNORED)
     if ids.shape[1] > 1:
         ids = jnp.sort(ids, axis=1, descending=True)
-        ids = jnp.where(jnp.diff(ids, axis=1, prepend=IGNORED) == 0, IGNORED, ids)
+        is_repeat = jnp.diff(ids, axis=1, prepend=IGNORED) == 0
+        ids = jnp.where(is_repeat, IGNORED, ids)
     return ids, valid

@@ -30,7 +30,7 @@ class Margin:
             raise UsageError(f"margin must be 0 or more, and an angle below π, not {self.size}")
 
     def logit(self, link: Link, points: Points, own: Planes) -> Array:
-        """Each row's logit for its label, whose planes are `own`, with the margin applied."""
+        """Each row's logit for its label, with the margin applied. Row i of `own` is row i's label."""
         space = own.space
         penalty = jnp.asarray(self.size, own.scale.dtype)
         if self.size and self.kind == "angular":
@@ -44,13 +44,16 @@ class Margin:
         A rotation past π would bring the class closer again, so the excess becomes an additive penalty.
 
         Returns:
-            The points and the classes' spatial vectors, in that plane's two coordinates, and the penalty.
+            The points, the classes' spatial vectors and the penalty. The spatial parts of both are (rows, 2):
+            coordinates in that plane, whose first axis runs along the point.
         """
-        side = jnp.where(own.scale < 0, -1, 1)[:, None]  # Where the link is a distance, less is better.
+        # With a negative scale, as when the logit is minus a distance, the class lies along −own.space.
+        side = jnp.where(own.scale < 0, -1, 1)[:, None]
         point_length, class_length = norm(points.space), norm(own.space)
         u = points.space / point_length
         v = side * own.space / class_length
-        angle = 2 * jnp.arctan2(norm(u - v), norm(u + v)) + self.size
+        between = 2 * jnp.arctan2(norm(u - v), norm(u + v))  # arccos(u · v), but accurate near 0 and π.
+        angle = between + self.size
         excess = jnp.where(angle > jnp.pi, angle - jnp.pi, 0)
         rotated = side * class_length * jnp.hstack([jnp.cos(angle - excess), jnp.sin(angle - excess)])
         points = points._replace(space=jnp.hstack([point_length, jnp.zeros_like(point_length)]))

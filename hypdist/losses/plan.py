@@ -25,7 +25,7 @@ from hypdist.kernels.workload import Device, Workload
 from hypdist.sharding.layout import Axes, Layout, Result, vary, varying_axes
 
 LOG_WEIGHT = "log_weight"
-"""In a sampled table, the entry that is added to each class's logit."""
+"""The key under which a sampled softmax puts `Sample.log_weights` among the head's parameter arrays."""
 
 
 class Constants(NamedTuple):
@@ -81,13 +81,16 @@ class LossPlan:
         require_choice("precision", precision, get_args(Precision))
         layout = head.layout(batch_axes)
         device = Device.of(layout.mesh)
-        local_rows = max(1, -(-math.prod(x.shape[:-1]) // layout.batch_shards))
-        work = Shape(local_rows, head.padded_classes // layout.class_shards)
+        num_rows = math.prod(x.shape[:-1])
+        local_rows = max(1, -(-num_rows // layout.batch_shards))  # Rounded up.
+        local_shape = Shape(local_rows, head.padded_classes // layout.class_shards)
         formula = Formula(head.link, precision, smoothing, binary)
         spans_processes = jax.process_count() > 1 and layout.mesh.size > jax.local_device_count()
-        devices = device.working_at_once(layout.mesh.size)
+        competing_devices = device.working_at_once(layout.mesh.size)
         dtype = jnp.dtype(head.compute_dtype(x))
-        workload = Workload(device, work, head.dim, formula, dtype, spans_processes, k, devices)
+        workload = Workload(
+            device, local_shape, head.dim, formula, dtype, spans_processes, k, competing_devices
+        )
         backend = select(implementation, workload, tile)
         return cls(layout, backend, backend.spelled(formula), sampled)
 
@@ -95,8 +98,12 @@ class LossPlan:
         return head.class_dims | ({LOG_WEIGHT: 0} if self.sampled else {})
 
     def table(self, head: Head) -> Table:
-        """Describes one shard of the head to the kernels, with the logit scale and bias in its planes."""
-        # The backward pass outlives this trace, so it may hold the head's settings but not its arrays.
+        """Tells the kernels how to read one shard of the head, and how to turn its classes into `Planes`.
+
+        The logit scale, the bias and a sample's log-weights are folded into the planes' scale and offset.
+        """
+        # The custom VJP calls `planes` after this trace has ended, so closing over the head's arrays would
+        # leak tracers. This copy of the head has None in their place.
         settings = jax.tree.map(lambda _: None, head)
 
         def planes(rows: Rows, constants: Constants) -> Planes:
@@ -114,6 +121,7 @@ class LossPlan:
         )
 
     def walk(self, head: Head) -> Walk:
+        """The kernels' forward and backward loops over one shard of the head."""
         return Walk(self.backend, self.formula, self.table(head))
 
     def table_specs(self, head: Head) -> dict[str, P]:
@@ -123,18 +131,21 @@ class LossPlan:
     def on_each_device(
         self, function: Callable[..., Result], head: Head, out_specs: object, table_specs: object = None
     ) -> Callable[[object, object, Constants], Result]:
-        """Runs `function(rows of the batch, shard of the table, constants, first class id)` on each device.
+        """Wraps `function(batch, shard, constants, start)` in a `shard_map` over (batch, table, constants).
 
-        All but the shard are marked as varying on entry, so their gradients are summed over the mesh
-        once, outside the kernels' loops. `table_specs` is for a shard that comes with further arrays.
+        Each device gets its rows of the batch, its shard of the table, and `start`, its first class id.
+        All but the shard are marked on entry as varying over the mesh. JAX sums a gradient across devices
+        at that mark, so it does so once, and not in each iteration of the kernels' loops.
+
+        Pass `table_specs` if the table comes with further arrays, such as an optimizer's state.
         """
         layout = self.layout
 
         def run(batch: object, shard: object, constants: Constants) -> Result:
-            first = layout.first_class(head.padded_classes // layout.class_shards)
+            start = layout.first_class(head.padded_classes // layout.class_shards)
             axes = varying_axes((batch, shard, constants)).union(layout.class_axes, layout.batch_axes)
-            batch, constants, first = vary((batch, constants, first), axes)
-            return function(batch, shard, constants, first)
+            batch, constants, start = vary((batch, constants, start), axes)
+            return function(batch, shard, constants, start)
 
         in_specs = (layout.batch_spec, table_specs or self.table_specs(head), P())
         return layout.shard_map(run, in_specs, out_specs, check_vma=self.backend.tracks_varying_axes)

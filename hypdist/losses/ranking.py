@@ -106,25 +106,27 @@ def _top_k(
     shape = (*x.shape[:-1], k)
 
     def device_best(
-        batch: tuple[Points, Array | None], shard: Rows, constants: Constants, first: Array
+        batch: tuple[Points, Array | None], shard: Rows, constants: Constants, start: Array
     ) -> tuple[Ranking, Array | None]:
+        """One shard's k best classes and, with `normalize`, its peak and mass as (rows, 1, 2)."""
         points, excluded = batch
         no_labels = jnp.full_like(points.time[:, 0], IGNORED, jnp.int32)
         queries = plan.formula.queries(points, no_labels, excluded)
         best, summary = shard_top_k(
-            plan.backend, plan.formula, plan.table(head), k, queries, shard, constants, first, normalize
+            plan.backend, plan.formula, plan.table(head), k, queries, shard, constants, start, normalize
         )
         if summary is None:
             return best, None
         return best, jnp.stack([summary.peak, summary.mass], axis=1)[:, None]
 
-    def best(table: Rows, x: Array, excluded: Array | None, constants: Constants) -> Ranking:
+    def overall_best(table: Rows, x: Array, excluded: Array | None, constants: Constants) -> Ranking:
         if x.size == 0:
             return jnp.zeros(shape, constants.c.dtype), jnp.zeros(shape, jnp.int32)
         rows = x.reshape(-1, head.in_dim)
         points = head.points(pad_rows(rows, layout.batch_shards), constants.c)
         if excluded is not None:
             excluded = pad_rows(excluded.reshape(len(rows), -1), layout.batch_shards)
+        # The shards' results are joined along axis 1, so the candidates are (rows, shards · k).
         side_by_side = P(layout.batch_axes or None, layout.class_axes or None)
         on_devices = plan.on_each_device(device_best, head, side_by_side)
         candidates, summaries = on_devices((points, excluded), table, constants)
@@ -136,11 +138,12 @@ def _top_k(
         return scores[: len(rows)].reshape(shape), ids[: len(rows)].reshape(shape)
 
     arrays = lax.stop_gradient((head.table(), x, excluded, constants))
-    return layout.run(best, *arrays, out_spec=(*spec_of(x)[:-1], None))
+    return layout.run(overall_best, *arrays, out_spec=(*spec_of(x)[:-1], None))
 
 
 def _log_probabilities(scores: Array, peaks: Array, masses: Array) -> Array:
     """Normalises scores, given each shard's largest logit and its Σ exp(logit − peak): (rows, shards)."""
     peak = peaks.max(axis=1, keepdims=True)
     mass = jnp.sum(masses * jnp.exp(peaks - peak), axis=1, keepdims=True)
+    # The peak's own class adds 1 to the mass. The floor is for a row that excludes every class.
     return (scores - peak) - jnp.log(jnp.maximum(mass, 1))

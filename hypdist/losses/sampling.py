@@ -61,21 +61,23 @@ def sample_classes(key: Array, labels: ArrayLike, num_classes: int, negatives: i
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _sample(key: Array, labels: Array, num_classes: int, strata: int, layout: Layout) -> Sample:
+def _sample(key: Array, labels: Array, num_classes: int, num_ranges: int, layout: Layout) -> Sample:
     def sample(key: Array, labels: Array) -> Sample:
+        # The appended −1 is padding, which keeps the array from being empty.
         labels = jnp.append(jnp.where(labels < num_classes, labels, -1), -1)
         positives = distinct(labels, max(1, min(len(labels) - 1, num_classes)))
-        index = jnp.arange(strata, dtype=jnp.int32)
-        base_size, remainder = divmod(num_classes, strata)
+        index = jnp.arange(num_ranges, dtype=jnp.int32)
+        base_size, remainder = divmod(num_classes, num_ranges)
         sizes = base_size + (index < remainder)  # The first `remainder` ranges have one class more.
         starts = index * base_size + jnp.minimum(index, remainder)
-        drawn = starts + jax.random.randint(key, (strata,), 0, sizes, jnp.int32)
+        drawn = starts + jax.random.randint(key, (num_ranges,), 0, sizes, jnp.int32)
         negatives = jnp.where(positions(positives, drawn) < 0, drawn, NO_ROW)
         ids, weights = jax.lax.sort_key_val(
             jnp.concatenate([positives, negatives]),
             jnp.concatenate([jnp.ones_like(positives), sizes]),
         )
         log_weights = jnp.where(ids == NO_ROW, NO_LOGIT, jnp.log(weights.astype(float)))
+        # The padding sorts last, and there are at most `num_classes` real ids, so only padding is cut.
         return Sample(ids[:num_classes], log_weights[:num_classes])
 
     return layout.run(sample, key, labels, out_spec=())

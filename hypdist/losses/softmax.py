@@ -123,7 +123,10 @@ def _with_logsumexp(losses: Array, terms: Terms) -> tuple[Array, Array]:
 
 
 def _first_label_loss(terms: Terms) -> Array:
-    """−ln of the first label's probability, as a softplus, which keeps its accuracy as that nears 1."""
+    """−ln p of the first label, computed as softplus(logsumexp(other logits) − its logit).
+
+    Unlike logsumexp(all logits) − its logit, this stays accurate as p nears 1.
+    """
     peak, mass, _ = terms.other_classes  # The mass is at least 1 unless there is no other class at all.
     return jax.nn.softplus((peak - terms.first_label) + jnp.log(jnp.where(mass == 0, 1, mass)))
 
@@ -172,6 +175,8 @@ class Softmax(Objective):
     additive = False
 
     def __call__(self, terms: Terms) -> Array:
+        # The loss is logsumexp − (the target's mean logit). Start with the whole target on the first label,
+        # then correct for spreading it over all labels, and for smoothing it over all classes.
         first = terms.first_label
         loss = _first_label_loss(terms)
         label_mean = (first + terms.further_labels) / jnp.maximum(terms.num_labels, 1)

@@ -27,10 +27,15 @@ from hypdist.sharding.rows import positions
 
 
 class Terms(NamedTuple):
-    """The numbers that a row's loss is made from. Each array is (rows,)."""
+    """The numbers that a row's loss is made from. Each array is (rows,).
+
+    One label of each row, the first after `label_sets`, is left out of the kernels' sums and scored apart,
+    at full precision and with any margin. Its further labels stay in those sums, like any other class.
+    """
 
     other_classes: Summary
-    """The summary of the logits of all classes except the row's first label."""
+    """Over all classes but the first label and the excluded ones: the largest logit (`peak`),
+    Σ exp(logit − peak) (`mass`), and a sum for label smoothing or the binary loss (`total`)."""
     first_label: Array
     """The logit of its first label."""
     further_labels: Array
@@ -55,7 +60,10 @@ class Objective(abc.ABC):
     scores_unlabelled: ClassVar[bool]
     """Whether a row with no label has a loss."""
     additive: ClassVar[bool]
-    """Whether the other classes only add their `total` to the loss. Its gradient then needs no first pass."""
+    """Whether the loss is `other_classes.total` plus terms of the labels alone.
+
+    Its gradient then does not depend on that total, so `update_while_scoring` skips the forward pass.
+    """
     margin: Margin = Margin()
 
     @abc.abstractmethod
@@ -143,7 +151,8 @@ def streamed_losses(
 ) -> Any:
     """Computes each row's loss from the fields of a `Call`.
 
-    `finish` may turn the losses and their terms into a pytree of such arrays, which is then the result.
+    To return more than the losses, pass `finish(losses, terms)`, which gives a pytree of (rows,) arrays.
+    Each is masked and reshaped as the losses would be.
     """
     layout = plan.layout
     shape = x.shape[:-1]
@@ -195,7 +204,10 @@ def shard_terms(
     other_classes: Summary,
     label_planes: Planes,
 ) -> Terms:
-    """Computes the `Terms` of the shard whose first class is `start`. Labels on other shards add zeros."""
+    """Computes the `Terms` of the shard whose first class is `start`. Labels on other shards add zeros.
+
+    `label_planes` has one class for each of the flattened label ids: (rows · width, ...).
+    """
 
     def in_shard(ids: Array) -> Array:
         return (start <= ids) & (ids < start + walk.table.local_classes)
@@ -207,7 +219,8 @@ def shard_terms(
 
     first_planes = jax.tree.map(lambda leaf: leaf[:, 0], planes)
     first = margin.logit(formula.link, points, first_planes)
-    # The further labels also count among the other classes, so they are scored as the tiles scored them.
+    # The further labels' logits are also inside `other_classes`. Round them as the kernels did there, so
+    # that the two copies cancel in the loss.
     queries = formula.queries(points, labels[:, 0])
     further = formula.paired_logits(queries, jax.tree.map(lambda leaf: leaf[:, 1:], planes))
     terms = Terms(

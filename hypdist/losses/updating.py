@@ -1,4 +1,8 @@
-"""A loss that hands each block of its table's gradient to an update, and never holds the whole."""
+"""A loss fused with the optimizer's step for the head.
+
+The backward pass updates each block of classes as soon as it has that block's gradient, so the gradient of
+the whole table (the head's parameters) is never held in memory.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +24,18 @@ from hypdist.manifolds.unit import Points
 from hypdist.sharding.layout import pad_rows, spec_of, vary, varying_axes
 
 Tables = tuple[Rows, ...]
-"""A table's parameters, and then any state that is laid out like them."""
+"""The head's parameters, followed by any optimizer state that is laid out like them, such as moments."""
 
 
 class Update(Protocol):
-    """An optimizer's step for some rows. It must be a pytree of scalars, as it is passed through `jit`."""
+    """An optimizer's step for a block of classes.
+
+    The callable is itself an argument of `jit`, so it must be a pytree. Its leaves, such as the learning
+    rate, must be scalars.
+    """
 
     def __call__(self, tables: Tables, gradient: Rows) -> Tables:
-        """The new values of some rows. Classes come first in every array."""
+        """The block's new parameters and state. Axis 0 of every array runs over its classes."""
 
 
 class Updated(NamedTuple):
@@ -42,14 +50,17 @@ class Updated(NamedTuple):
 def update_while_scoring(
     call: Call, weights: Array | None, tables: Tables, update: Update
 ) -> tuple[Array, Updated]:
-    """Steps `tables` along the gradient of Σ weights · losses, by default the mean over the scored rows.
+    """Computes the losses, and applies `update` to `tables` with the gradient of Σ weights · losses.
+
+    Without `weights`, that sum is the mean over the rows that have a loss. `call` must have no sample.
 
     Returns:
-        A surrogate for that sum, which has its gradient for x and the constants but not its value; and the
-        losses with the updated tables.
+        A scalar to differentiate in place of that sum, and the losses with the updated tables. The scalar's
+        value means nothing, but its gradient for `call.x` and `call.constants` is the sum's.
     """
     arrays = lax.stop_gradient((call.head, call.x, call.labels, call.constants, weights, tables, update))
     updated, gradients = _update(*arrays, call.plan, call.objective)
+    # The gradients are constants here, so the derivative of Σ gradient · value hands them to the caller.
     pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves((call.x, call.constants)), strict=True)
     return sum((jnp.sum(gradient * value) for gradient, value in pairs), jnp.zeros(())), updated
 
@@ -66,14 +77,16 @@ def _update(
     plan: LossPlan,
     objective: Objective,
 ) -> tuple[Updated, tuple[Array, Constants]]:
+    """Runs the step on the mesh. Returns its result, and the gradients of x and the constants."""
     layout = plan.layout
     shape = x.shape[:-1]
     specs = tuple({name: plan.table_specs(head)[name] for name in table} for table in tables)
+    updated_specs = Updated(layout.batch_spec, specs, P())  # type: ignore[arg-type]
     on_devices = plan.on_each_device(
         functools.partial(_device_update, plan, head, objective),
         head,
-        (Updated(layout.batch_spec, specs, P()), layout.batch_spec, P()),  # type: ignore[arg-type]
-        (specs, P()),
+        out_specs=(updated_specs, layout.batch_spec, P()),  # For (updated, d_points, d_constants).
+        table_specs=(specs, P()),  # For (tables, update).
     )
 
     def run(
@@ -101,8 +114,11 @@ class _Carry(NamedTuple):
 
     tables: Tables
     block: Tables
-    """The next block's rows. If an iteration read its own, XLA would fuse the read of one array into the
-    write of another, and then copy both whole to keep them apart."""
+    """The block to update next, which the previous iteration read from `tables`.
+
+    If an iteration read its own block, XLA would fuse the read of one array into the write of another, and
+    then copy both whole arrays to keep them apart.
+    """
     square: Array
     """The squared length of the gradient so far."""
 
@@ -122,7 +138,11 @@ def _device_update(
 ) -> tuple[Updated, Points, Constants]:
     """Runs the loss's forward and backward pass on one device, and updates its shard block by block.
 
-    No collective is differentiated, as the cotangent of each is known.
+    The chain rule is applied by hand: from the losses to the terms, and from those to the points and classes.
+    `Terms.all_reduce` is not differentiated. It is a sum, so each shard takes the cotangent of the result.
+
+    Returns:
+        The step's result, and the gradients of the points and the constants.
     """
     points, labels, weights = batch
     tables, update = state
@@ -132,7 +152,7 @@ def _device_update(
     inputs = walk_inputs(walk, points, labels, constants, start)
 
     label_planes = walk.targets(inputs, tables[0])
-    if objective.additive:  # The backward pass sums the other classes on its way.
+    if objective.additive:  # No forward pass: the backward one finds `total`, which is added at the end.
         other_classes, kept = Summary.empty(inputs.queries.time), None
     else:
         other_classes, kept = walk.forward(inputs, tables[0], keep=True)
@@ -150,14 +170,18 @@ def _device_update(
     d_points, d_label_planes = pull_terms(d_terms)
 
     def write(carry: _Carry, index: Array, _: Rows, gradient: Rows) -> _Carry:
-        new = jax.tree.map(functools.partial(table.own, index), update(carry.block, gradient), carry.block)
+        """Updates the block `index`, and reads the next. The backward pass goes from last to first."""
+        stepped = update(carry.block, gradient)
+        # The last block may overlap the one before it. The classes that they share are left to that one.
+        new = jax.tree.map(functools.partial(table.own, index), stepped, carry.block)
         tables = tuple(table.write(whole, index, part) for whole, part in zip(carry.tables, new, strict=True))
         squares = (jnp.sum(jnp.square(part.astype(losses.dtype))) for part in gradient.values())
         return _Carry.at(table, tables, jnp.maximum(index - 1, 0), sum(squares, carry.square))
 
     square = vary(jnp.zeros((), losses.dtype), varying_axes(tables))
     carry = _Carry.at(table, tables, jnp.int32(table.count - 1), square)
-    sink = Sink(carry, lambda carry, _: carry.block[0], write, layout.batch_axes)
+    sink = Sink(carry, read=lambda carry, _: carry.block[0], write=write, batch_axes=layout.batch_axes)
+    # `peak` has no gradient. Its slot gives the kernels the global peak, which `mass` is relative to.
     d_other_classes = d_terms.other_classes._replace(peak=terms.other_classes.peak)
     pulled = walk.backward(inputs, kept, (d_other_classes, d_label_planes), sink)
 
