@@ -24,12 +24,15 @@ from hypdist.sharding.table import ShardedTable
 class Head(ShardedTable):
     """The base class of all heads: a classifier whose logits are scale[k] · link(X · W[k]) + offset[k].
 
-    X is the input as a point of the unit hyperboloid, and W[k] is made from the parameters of class k.
+    X is the input as a point (time, space) of the unit hyperboloid, the one of curvature −1. A Euclidean head
+    uses (0, x) instead. W[k] is made from the parameters of class k. X · W[k] is the plain dot product, so W
+    carries any Minkowski sign. The link is an elementwise function, such as asinh.
+
     Parameters are split by class over the mesh that is set when the head is built, and padded to fit it.
 
-    To add a head, create its parameters with `class_param`, and supply `link`, `points` (input to X),
-    `planes` (parameters to W, scale and offset) and `from_activations`. Sharding, the losses and every
-    kernel then work for it.
+    To add a head, list its parameters in `class_dims`, each with the position of its class axis, and create
+    them with `class_param`. Then supply `link`, `points` (input to X), `planes` (parameters to W, scale and
+    offset) and `from_activations` (for `lift`). Sharding, the losses and every kernel then work for it.
 
     Args:
         in_dim: The width of the input.
@@ -59,7 +62,7 @@ class Head(ShardedTable):
         if not time_entries < in_dim:
             raise UsageError(f"in_dim must be at least {time_entries + 1}, not {in_dim}")
         super().__init__(out_dim, class_axis)
-        self.in_dim = self.in_features = int(in_dim)
+        self.in_dim = self.in_features = int(in_dim)  # `FGGLorentzMLR` uses the second name.
         self.out_dim = self.num_classes
         self.dim = self.in_dim - time_entries
 
@@ -80,7 +83,7 @@ class Head(ShardedTable):
         return jnp.promote_types(x.dtype, jnp.float32)
 
     def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
-        """The c to compute with, given the caller's."""
+        """Returns the c to compute with: the caller's, or the head's default if that is None."""
         return 1.0 if c is None else c
 
     def __call__(self, x: ArrayLike, c: ArrayLike | None = None) -> Array:
@@ -138,7 +141,7 @@ class Head(ShardedTable):
         for name, rows in self.rows(ids).items():
             getattr(part, name).set_value(rows)
         part.out_dim = part.num_classes = len(ids)
-        part.touched = None
+        part.touched = None  # It holds all of its own rows, even inside `touched_rows`.
         return part
 
 
@@ -149,17 +152,22 @@ def planes_in(head: Head, rows: Rows, c: Array) -> Planes:
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _dense_logits(head: Head, x: Array, c: Array, layout: Layout) -> Array:
+    """Computes the logits of all classes as one array, with the formula that the kernels apply to a tile."""
+
     def logits(table: Rows, x: Array, c: Array) -> Array:
         formula = Formula(head.link)
         points = head.points(x.reshape(-1, head.in_dim), c)
-        queries = formula.queries(points, jnp.zeros(len(points.time), jnp.int32))
+        unused_labels = jnp.zeros(len(points.time), jnp.int32)
+        queries = formula.queries(points, unused_labels)
         rows = {name: jnp.moveaxis(table[name], dim, 0) for name, dim in head.class_dims.items()}
         planes = planes_in(head, rows, c)
-        linked = head.link.apply(formula.argument(queries, planes), queries.floor[:, None])
+        products = formula.argument(queries, planes)  # X · W, (batch, padded classes)
+        linked = head.link.apply(products, queries.floor[:, None])
         padded = planes.scale * linked + planes.offset
         return padded[:, : head.num_classes].reshape(*x.shape[:-1], head.num_classes)
 
-    # An Explicit axis cannot split an uneven count, nor two axes of one array.
+    # An Explicit mesh axis must divide the array axis that it splits, and can split only one axis of an
+    # array. So the result is split by class only if there is no padding and the batch uses other mesh axes.
     batch_spec = spec_of(x)[:-1]
     batch_axes = {name for axes in batch_spec for name in axis_names(axes)}
     can_split = head.num_classes == head.padded_classes and batch_axes.isdisjoint(layout.class_axes)

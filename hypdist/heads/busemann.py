@@ -24,7 +24,8 @@ from hypdist.sharding.draws import Initializer
 class BusemannHead(HyperbolicHead):
     """What the two Busemann heads share: logit = bias − exp(log_scale) · B(x).
 
-    B is the Busemann function of the ideal point in the direction of the class's row of `kernel`.
+    A class is the point at infinity in the direction of its row of `kernel`. B is that point's Busemann
+    function: how much further x is from it than the origin is. The level sets of B are the horospheres.
     """
 
     class_dims: ClassVar[dict[str, int]] = {"kernel": 0, "log_scale": 0, "bias": 0}
@@ -35,9 +36,11 @@ class BusemannHead(HyperbolicHead):
             "kernel", Initializer("normal", self.dim**-0.5), (self.dim,), rngs, dtype
         )
         self.bias = self.class_param("bias", Initializer("constant", 0), (), rngs, dtype)
+        # Each scale starts as its row's length. Copying `bias` gives `log_scale` its sharding annotation.
         self.log_scale = self.bias.replace(_log_length(self.kernel[...]))
 
     def planes(self, rows: Rows, c: Array) -> Planes:
+        # W = (1, −z/|z|), so that B(x) = ln(X · W) / √c.
         z, offset = rows["kernel"], rows["bias"]
         return Planes(
             time=jnp.ones_like(offset),
@@ -130,6 +133,7 @@ class PoincareBusemannSpec(HyperbolicSpec):
     module: ClassVar[type[BusemannHead]] = HypRegressionPoincareBusemann
 
     def logit_gap(self, radius: float) -> float:
+        # At c = 1, −B is the radius along the class's direction, and −ln cosh(radius) at a right angle to it.
         return radius + self.unit_length * math.log(math.cosh(radius / self.unit_length))
 
 

@@ -95,13 +95,21 @@ class DistanceHead(HyperbolicHead):
         self.prototypes.set_value(_projected(self.manifold, self.prototypes[...], c))
 
     def points(self, x: Array, c: Array) -> Points:
-        # As in `dist`, a hyperboloid point's time follows from its other coordinates.
-        return super().points(x if self.input_space == "tangent" else self.manifold.proj(x, c), c)
+        if self.input_space != "tangent":
+            # On the hyperboloid this recomputes the time coordinate, which `Hyperboloid.dist` ignores too.
+            x = self.manifold.proj(x, c)
+        return super().points(x, c)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
+        # W = (P₀, −P_s) for the prototype P on the unit hyperboloid, so that X · W = cosh(√c · dist).
         point = self.manifold.to_unit(self.manifold.proj(rows["prototypes"], c), c)
         time = point.time[:, 0]
-        return Planes(time, -point.space, jnp.full_like(time, -1) / jnp.sqrt(c), jnp.zeros_like(time))
+        return Planes(
+            time=time,
+            space=-point.space,
+            scale=jnp.full_like(time, -1) / jnp.sqrt(c),
+            offset=jnp.zeros_like(time),
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -112,7 +120,8 @@ def _projected(manifold: Hyperbolic, drawn: Array, c: Array) -> Array:
 
 class DistanceSpec(HyperbolicSpec):
     module = DistanceHead
-    fast_precision = "bfloat16x3"  # Near classes differ by a small part of a product.
+    # For a class near the input, the large terms of X · W nearly cancel, and bfloat16 would lose the rest.
+    fast_precision = "bfloat16x3"
     has_points = True
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
@@ -127,6 +136,7 @@ class DistanceSpec(HyperbolicSpec):
         )
 
     def logit_gap(self, radius: float) -> float:
+        # The distance between two points at this radius and a right angle apart, by hyperbolic Pythagoras.
         return self.unit_length * math.acosh(math.cosh(radius / self.unit_length) ** 2)
 
     def row_length(self, radius: float) -> float:
@@ -134,7 +144,8 @@ class DistanceSpec(HyperbolicSpec):
 
     def vectors(self, head: Head, rows: Rows, c: ArrayLike) -> Array:
         assert isinstance(head, DistanceHead)
-        return head.manifold.logmap_0(head.manifold.proj(rows["prototypes"], c), c)[:, 1:]
+        tangents = head.manifold.logmap_0(head.manifold.proj(rows["prototypes"], c), c)
+        return tangents[:, 1:]  # `construct` uses the hyperboloid, whose first coordinate is time.
 
     def rows_of_vectors(self, head: Head, vectors: Array, c: ArrayLike) -> Rows:
         assert isinstance(head, DistanceHead)

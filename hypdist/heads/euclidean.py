@@ -45,8 +45,8 @@ class EuclideanHead(Head):
             self.bias = self.class_param("bias", Initializer("constant", 0), (), rngs, param_dtype)
 
     def points(self, x: Array, c: Array) -> Points:
-        zeros = jnp.zeros_like(x[:, :1], c.dtype)
-        return Points(zeros, x.astype(c.dtype), zeros)
+        zeros = jnp.zeros_like(x[:, :1], c.dtype)  # c serves only to give the compute type.
+        return Points(time=zeros, space=x.astype(c.dtype), gap=zeros)
 
     def from_activations(self, v: Array, c: Array) -> Array:
         return v
@@ -80,7 +80,9 @@ class LinearHead(EuclideanHead):
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         offset = rows["bias"]
-        return Planes(jnp.zeros_like(offset), rows["kernel"], jnp.ones_like(offset), offset)
+        return Planes(
+            time=jnp.zeros_like(offset), space=rows["kernel"], scale=jnp.ones_like(offset), offset=offset
+        )
 
 
 class CosineHead(EuclideanHead):
@@ -132,7 +134,7 @@ class CosineHead(EuclideanHead):
     def planes(self, rows: Rows, c: Array) -> Planes:
         z = rows["kernel"]
         zeros = jnp.zeros_like(z[:, 0])
-        return Planes(zeros, (1 / norm(z)) * z, zeros + self.scale, zeros)
+        return Planes(time=zeros, space=(1 / norm(z)) * z, scale=zeros + self.scale, offset=zeros)
 
 
 class LinearSpec(HeadSpec):
@@ -143,7 +145,7 @@ class CosineSpec(HeadSpec):
     module = CosineHead
 
     def logit_gap(self, radius: float) -> float:
-        return 16.0
+        return 16.0  # The default `scale` of `CosineHead`, as the cosine falls from 1 to 0.
 
     def unused(self, data: Statistics) -> dict[str, str]:
         return dict.fromkeys(("input_scale", "max_norm"), "the cosine head ignores its input's length")

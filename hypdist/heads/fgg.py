@@ -94,18 +94,27 @@ class FGGLorentzMLR(Head):
         return manifold.expmap_0(tangent_at_origin(manifold, v), c)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        # Classes last, as stored. The transposes then cancel or fold into products, and none is carried out.
+        # W = (−n sinh t, cosh t · z), with n and t as in the class's docstring.
+        # `rows` has classes first, but `kernel` is stored with classes last. Working in the stored order lets
+        # XLA cancel each transpose or fold it into a product, so that none is carried out.
         z = rows["kernel"].T
-        s = jnp.sqrt(c)
+        sqrt_c = jnp.sqrt(c)
         square = jnp.sum(z * z, axis=0)
-        length = jnp.sqrt(square + self.eps)
-        time, stretch = unit.hyperplane(-s * rows["bias"] * (square / (square + self.eps)) / length)
-        return Planes(length * time, (stretch * z).T, jnp.ones_like(time) / s, jnp.zeros_like(time))
+        n = jnp.sqrt(square + self.eps)
+        t = -sqrt_c * rows["bias"] * (square / (square + self.eps)) / n
+        minus_sinh_t, cosh_t = unit.hyperplane(t)
+        return Planes(
+            time=n * minus_sinh_t,
+            space=(cosh_t * z).T,
+            scale=jnp.ones_like(t) / sqrt_c,
+            offset=jnp.zeros_like(t),
+        )
 
 
 class FGGSpec(HyperbolicSpec):
     module = FGGLorentzMLR
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
-        # Its hyperplane lies at bias / |z|, so a short row would start far from every input.
+        # A hyperplane lies at distance bias / |z| from the origin. `build` multiplies z by `init_scale`, so
+        # the bias is scaled to match; otherwise a small `init_scale` would put it far from every input.
         return FGGLorentzMLR(self.dim + 1, classes, rngs=rngs, init_bias=0.5 * self.init_scale)

@@ -92,15 +92,23 @@ class HypRegressionPoincare(ClampedHead):
         self.bias = self.point_param("bias", Initializer("normal", 0.01), rngs, dtype)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        # W = (−g, ẑ + g q), where q = √c · proj(p) and g = 2 q·ẑ / (1 − |q|²).
-        # q is kept as the factor `to_q` on p, so that no second (classes, dim) array is made.
+        # W is the hyperplane's unit normal on the hyperboloid, so that X · W = sinh(√c · signed distance):
+        #     W = (−g, ẑ + g q),  where ẑ = z/|z|,  q = √c · proj(p)  and  g = 2 q·ẑ / (1 − |q|²).
+        # q is written as `to_q` · p and never formed, which saves a second (classes, dim) array.
         z, p = rows["kernel"], rows["bias"]
-        s = jnp.sqrt(c)
-        length, p_length = norm(z), norm(p)
-        to_q = s * shrinkage(p_length, poincare.max_norm(c))
-        g = 2 * to_q * dot(p, z) / (length * poincare.margin((to_q * p_length) ** 2, 1))
-        scale = 2 / s * length[:, 0]
-        return Planes(-g[:, 0], (1 / length) * z + (g * to_q) * p, scale, jnp.zeros_like(scale))
+        sqrt_c = jnp.sqrt(c)
+        z_length, p_length = norm(z), norm(p)
+        to_q = sqrt_c * shrinkage(p_length, poincare.max_norm(c))
+        twice_q_dot_z = 2 * to_q * dot(p, z)
+        margin = poincare.margin((to_q * p_length) ** 2, 1)  # 1 − |q|², kept positive
+        g = twice_q_dot_z / (z_length * margin)
+        scale = 2 / sqrt_c * z_length[:, 0]
+        return Planes(
+            time=-g[:, 0],
+            space=(1 / z_length) * z + (g * to_q) * p,
+            scale=scale,
+            offset=jnp.zeros_like(scale),
+        )
 
 
 class GaneaSpec(ClampedSpec):
@@ -108,7 +116,7 @@ class GaneaSpec(ClampedSpec):
     has_points = True
 
     def logit_gap(self, radius: float) -> float:
-        return 2 * radius
+        return 2 * radius  # The logit is 2|z| times the distance.
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
         return self._instance(classes, rngs=rngs, clamping_factor=self.clamping_factor, curvature=curvature)

@@ -27,7 +27,10 @@ InputSpace = Literal["manifold", "tangent"]
 
 
 def tangent_at_origin(manifold: Hyperbolic, v: Array) -> Array:
-    """The manifold's tangent vector at the origin with the direction and length of the spatial vector v."""
+    """Converts v (..., dim) to a tangent vector at the origin whose length in the manifold's metric is |v|.
+
+    That halves v on the Poincaré ball, and prepends a time coordinate of 0 on the hyperboloid.
+    """
     v = v.astype(manifold.dtype) / manifold.origin_stretch
     return jnp.concatenate([jnp.zeros_like(v[..., :1]), v], axis=-1) if manifold.time_entries else v
 
@@ -36,8 +39,9 @@ class HyperbolicHead(Head):
     """A head for points of one hyperbolic model, or for tangent vectors at its origin."""
 
     model: ClassVar[type[Hyperbolic]] = Hyperbolic  # type: ignore[type-abstract]
+    """The manifold class that the head requires. The default accepts any model of hyperbolic space."""
     curvature: Curvature
-    """Set by a head whose parameters are points. It is then the c of every call."""
+    """The c of every call. Only heads with points as parameters have it, as a point belongs to one c."""
 
     def __init__(
         self,
@@ -77,22 +81,25 @@ class HyperbolicHead(Head):
         return self.manifold.dtype
 
     def resolve_curvature(self, c: ArrayLike | None) -> ArrayLike:
+        """Returns the caller's c, else the head's own `curvature`, else 1. Raises if the first two differ."""
         own = getattr(self, "curvature", None)
         if own is None:
+            # A manifold stores a c but never computes with it. Defaulting to 1 would silently ignore it.
             if c is None and self.manifold.c != 1:
                 raise UsageError(
                     f"a manifold only keeps its c={self.manifold.c}; pass c= to each call, and to lift"
                 )
             return super().resolve_curvature(c)
         if c is None:
+            # `follow` found no `LearnableCurvature` behind this callable, so under jit it could be stale.
             if callable(own) and not isinstance(own, LearnableCurvature):
                 raise UsageError(
                     "this head cannot follow its curvature callable; pass c= in each call, or create a "
                     "LearnableCurvature before the head and pass it as curvature="
                 )
             return own() if callable(own) else own
-        if not isinstance(c, jax.core.Tracer):
-            as_curvature(c, jnp.float32)
+        if not isinstance(c, jax.core.Tracer):  # A traced c has no value to compare.
+            as_curvature(c, jnp.float32)  # Raises unless c is one positive number.
             value = own() if callable(own) else own
             if isinstance(value, jax.core.Tracer):
                 raise UsageError(f"c={c} is fixed, but this head's curvature is learned; leave c out")

@@ -59,8 +59,8 @@ class ClampedHead(HyperbolicHead):
 class HyperplaneHead(ClampedHead):
     """A head whose class is the hyperplane through expmap_0(r ẑ), orthogonal to z.
 
-    z is a row of `kernel` (classes, dim) and r the entry of `bias` (classes, 1). The logit is the signed
-    distance to the hyperplane times the length of z, both in the manifold's metric.
+    z is a row of `kernel` (classes, dim), ẑ = z/|z|, and r is the entry of `bias` (classes, 1). The logit is
+    the signed distance to the hyperplane times the length of z, both in the manifold's metric.
     """
 
     def create_parameters(self, rngs: nnx.Rngs, dtype: DTypeLike) -> None:
@@ -73,12 +73,15 @@ class HyperplaneHead(ClampedHead):
         return Initializer("normal", (2 * self.dim * self.num_classes) ** -0.5), Initializer("normal", 0.01)
 
     def planes(self, rows: Rows, c: Array) -> Planes:
+        # W = (−sinh t, cosh t · ẑ), where t is √c times the hyperplane's signed distance from the origin.
         z = rows["kernel"]
-        s = jnp.sqrt(c)
+        sqrt_c = jnp.sqrt(c)
         length = norm(z)[:, 0]
-        time, stretch = unit.hyperplane(self.model.origin_stretch * s * rows["bias"][:, 0])
-        scale = self.model.origin_stretch / s * length
-        return Planes(time, (stretch / length)[:, None] * z, scale, jnp.zeros_like(scale))
+        t = self.model.origin_stretch * sqrt_c * rows["bias"][:, 0]
+        minus_sinh_t, cosh_t = unit.hyperplane(t)
+        scale = self.model.origin_stretch / sqrt_c * length
+        space = (cosh_t / length)[:, None] * z
+        return Planes(time=minus_sinh_t, space=space, scale=scale, offset=jnp.zeros_like(scale))
 
 
 class HypRegressionPoincarePP(HyperplaneHead):
@@ -212,7 +215,7 @@ class PoincarePPSpec(ClampedSpec):
     module = HypRegressionPoincarePP
 
     def logit_gap(self, radius: float) -> float:
-        return 2 * radius
+        return 2 * radius  # The logit is 2|z| times the distance.
 
 
 class HyperboloidSpec(ClampedSpec):

@@ -27,12 +27,14 @@ class MatrixHead(EuclideanHead):
     class_dims: ClassVar[dict[str, int]] = {"kernel": 0}
 
     def __init__(self, matrix: Array, classes: int, class_axis: Axes) -> None:
+        # This skips `EuclideanHead.__init__`, which would draw a new kernel.
         Head.__init__(self, matrix.shape[1], classes, class_axis=class_axis)
-        self.kernel = nnx.Param(pad_rows(matrix, Layout.on(mesh_of(matrix), class_axis).class_shards))
+        shards = Layout.on(mesh_of(matrix), class_axis).class_shards
+        self.kernel = nnx.Param(pad_rows(matrix, shards))
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         zeros = jnp.zeros_like(rows["kernel"][:, 0])
-        return Planes(zeros, rows["kernel"], zeros + 1, zeros)
+        return Planes(time=zeros, space=rows["kernel"], scale=zeros + 1, offset=zeros)
 
 
 def as_head(head: HeadLike) -> Head:
@@ -53,7 +55,8 @@ def as_head(head: HeadLike) -> Head:
 def _row_axes(matrix: Array, annotation: tuple[Axes, ...] | None) -> Axes:
     """The mesh axes that split a matrix's rows.
 
-    An array shows only its Explicit axes. For Auto axes, go by the parameter's annotation, or assume `model`.
+    An array's JAX type records only the Explicit mesh axes that split it. For Auto axes, this goes by
+    `annotation`, the nnx parameter's `out_sharding`, or else assumes the mesh axis `model`.
     """
     if explicit := spec_of(matrix)[0]:
         return explicit
