@@ -20,15 +20,18 @@ class Card(NamedTuple):
     lanes: int
     """float32 units in a multiprocessor."""
     shared_kib: int
+    """Shared memory in a multiprocessor."""
     cache_mib: int
+    """The L2 cache."""
     bytes_per_second: int
+    """Memory bandwidth."""
     gigahertz: float
     memory_gib: float
 
     def description(self) -> str:
         """The card as the text of XLA's GpuTargetConfigProto.
 
-        A program's shared memory is the multiprocessor's, less 1 KiB.
+        A thread block may use all of a multiprocessor's shared memory but 1 KiB, which CUDA reserves.
         """
         facts = {
             "threads_per_warp": 32,

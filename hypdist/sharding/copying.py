@@ -12,12 +12,16 @@ from hypdist.sharding.layout import Layout, round_up
 from hypdist.sharding.rows import NO_ROW, put_rows, take_rows
 from hypdist.sharding.table import ShardedTable
 
-_AT_A_TIME = 2**15
+_ROWS_AT_A_TIME = 2**15
 
 
 def copy_rows(old: ShardedTable, new: ShardedTable, sources: np.ndarray) -> str:
-    """`sources` has each new row's old id, or −1. Says how many rows were kept, added and dropped."""
-    kept, size = np.flatnonzero(sources >= 0), round_up(_AT_A_TIME, jax.sharding.get_abstract_mesh().size)
+    """Overwrites each row i of `new` with row `sources[i]` of `old`, unless that id is −1.
+
+    Returns a summary for the user: how many rows were kept, added and dropped.
+    """
+    kept = np.flatnonzero(sources >= 0)
+    size = round_up(_ROWS_AT_A_TIME, jax.sharding.get_abstract_mesh().size)
     for start in range(0, len(kept), size):
         ids = np.full((2, size), NO_ROW, np.int32)
         targets = kept[start : start + size]
@@ -32,4 +36,5 @@ def copy_rows(old: ShardedTable, new: ShardedTable, sources: np.ndarray) -> str:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _move(source: Layout, target: Layout, dim: int, old: Array, new: Array, ids: np.ndarray) -> Array:
+    """Copies the rows `ids[0]` of `old` to the rows `ids[1]` of `new`."""
     return put_rows(target, new, dim, ids[1], take_rows(source, old, dim, ids[0]).astype(new.dtype))

@@ -15,7 +15,10 @@ from hypdist.sharding.layout import Axes, Layout, round_up
 
 
 class Initializer(NamedTuple):
-    """Initial values: `size` times a standard normal, a uniform within ±1, or 1."""
+    """A distribution of initial values.
+
+    `size` is its scale: the normal's standard deviation, the uniform's bound (±size), or the constant.
+    """
 
     kind: Literal["normal", "uniform", "constant"]
     size: float
@@ -50,7 +53,7 @@ def _draw_table(
 ) -> Array:
     classes = shape[class_dim]
     spec = class_spec(class_axis, class_dim, len(shape))
-    # Drawn classes first, which gives a class the same values under any padding.
+    # The class axis leads while drawing, so that a class gets the same values however much padding follows.
     padded = (round_up(classes, layout.class_shards), *shape[:class_dim], *shape[class_dim + 1 :])
 
     def create(key: Array, size: Array) -> Array:

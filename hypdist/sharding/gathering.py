@@ -10,6 +10,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 _PIECE_WORDS = 2**24
+"""The most 32-bit words that one broadcast sends."""
 
 
 def from_host(array: np.ndarray, sharding: jax.sharding.Sharding) -> Array:
@@ -28,7 +29,7 @@ def on_host(array: Array, keep: bool = True) -> np.ndarray:
     whole = np.empty(array.shape if keep else (0,) * array.ndim, array.dtype)
     here = {shard.device: shard.data for shard in array.addressable_shards}
     places = array.sharding.devices_indices_map(array.shape)
-    # Of the devices with the same shard, one sends it.
+    # One sender for each distinct shard, keyed by the text of its slices. Sorting makes all processes agree.
     senders = {repr(places[device]): device for device in sorted(places, key=operator.attrgetter("id"))}
     shape = array.sharding.shard_shape(array.shape)
     for device in senders.values():
@@ -40,13 +41,16 @@ def on_host(array: Array, keep: bool = True) -> np.ndarray:
 
 
 def _broadcast(shard: np.ndarray, is_source: bool) -> np.ndarray:
-    """Sends a shard from one process to all, in pieces of about a quarter at most, to bound device memory.
+    """Sends a shard from one process to all.
 
-    It goes as integer bits, since a broadcast is a sum and would turn −0 into 0.
+    To bound device memory, it goes in pieces of at most about a quarter of the shard. They are sent as
+    integer bits, since a broadcast is a sum and would turn −0 into 0.
     """
     content = shard.reshape(-1).view(np.uint8)
-    size = min(_PIECE_WORDS, len(content) // 16 + 1)
-    pieces = np.pad(content, (0, -len(content) % (4 * size))).view(np.uint32).reshape(-1, size)
+    words = len(content) // 4
+    piece_words = min(_PIECE_WORDS, words // 4 + 1)
+    padded = np.pad(content, (0, -len(content) % (4 * piece_words)))
+    pieces = padded.view(np.uint32).reshape(-1, piece_words)
     with jax.set_mesh(None):
         for piece in pieces:
             piece[:] = multihost_utils.broadcast_one_to_all(piece, is_source)

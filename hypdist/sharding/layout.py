@@ -48,13 +48,17 @@ def mesh_of(array: ArrayLike) -> AbstractMesh:
 
 
 def spec_of(array: ArrayLike) -> tuple[Axes, ...]:
-    """The Explicit axes that split each axis of `array`."""
+    """The partition spec in the type of `array`, an entry for each axis. Only Explicit mesh axes appear."""
     spec = tuple(jax.typeof(array).sharding.spec)
     return spec + (None,) * (jnp.ndim(array) - len(spec))
 
 
 def checked_axes(mesh: AbstractMesh, axes: Axes, argument: str) -> tuple[str, ...]:
-    """Returns the names in `axes`, and raises if the mesh lacks one. Without a mesh there are none."""
+    """Returns the names in `axes`, or () if there is no mesh.
+
+    Each must be a free axis of the mesh: one that no enclosing `shard_map` has made manual. Otherwise it
+    raises an error that names `argument`, the caller's parameter that `axes` came from.
+    """
     names = () if mesh.empty else axis_names(axes)
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     if not set(names) <= set(free):
@@ -70,7 +74,7 @@ def varying_axes(tree: object) -> frozenset[str]:
 
 
 def vary(tree: Tree, axes: Iterable[str]) -> Tree:
-    """Marks every leaf as differing along `axes`. In reverse, that sums its gradient over them."""
+    """Marks every leaf as differing between devices along `axes`. The backward pass sums over those axes."""
 
     def mark(leaf: Array) -> Array:
         missing = tuple(sorted(set(axes) - varying_axes(leaf)))
@@ -89,12 +93,13 @@ class Layout:
 
     @classmethod
     def on(cls, mesh: AbstractMesh, class_axis: Axes, batch_axes: Axes = None) -> Layout:
-        """Assigns the axes of `mesh`. By default, each that does not split the classes splits the batch."""
+        """Makes the layout for `mesh`. `batch_axes` defaults to every free axis that is not a class axis."""
         classes = checked_axes(mesh, class_axis, "class_axis")
         if batch_axes is None:
             batch_axes = tuple(name for name in mesh.axis_names if name not in (*classes, *mesh.manual_axes))
         batch = checked_axes(mesh, batch_axes, "batch_axes")
-        # A batch that arrives split along a class axis is gathered along it: each class meets each row.
+        # A class axis is never a batch axis, since every class must meet every row of the batch. A batch
+        # that arrives split along one is gathered along it.
         return cls(
             mesh,
             tuple(name for name in classes if mesh.shape[name] > 1),
@@ -134,7 +139,7 @@ class Layout:
     def run(self, function: Callable[..., Result], *args: object, out_spec: tuple[Axes, ...]) -> Result:
         """Calls `function` with every axis in Auto mode, where it may pad, reshape and slice any array.
 
-        On Explicit axes, each result is then laid out as `out_spec`.
+        If the mesh has Explicit axes, each result is then sharded as `out_spec`. Otherwise that is ignored.
         """
         return self.run_as(P(*out_spec), function, *args)
 

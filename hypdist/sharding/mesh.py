@@ -54,10 +54,11 @@ def make_mesh(
         )
     slices = {getattr(device, "slice_index", 0) for device in devices[:size]}
     if len(slices) > 1:
-        # Such as the hosts of a GPU cluster. In this order, neighbouring devices lie along `model`.
+        # The devices span several slices, such as the hosts of a GPU cluster. Keeping their order puts
+        # neighbouring devices along `model`.
         grid = np.reshape(devices[:size], (data, model))
     else:
-        # On a TPU slice, an axis of the mesh may be a part of a physical one.
+        # The flag lets a mesh axis take only part of one axis of a TPU slice's physical grid.
         grid = mesh_utils.create_device_mesh((data, model), devices[:size], allow_split_physical_axes=True)
     return Mesh(grid, (DATA, MODEL), axis_types=(AxisType.Explicit,) * 2)
 

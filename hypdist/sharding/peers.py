@@ -32,6 +32,7 @@ _GRACE_SECONDS = 3.0
 
 
 _ERRORS: dict[str, type[Exception]] = {"usage": UsageError, "diverged": DivergedError, "other": PeerError}
+"""The exception that the other processes raise, for each kind of reported failure."""
 
 
 def _store() -> Any:
@@ -39,15 +40,18 @@ def _store() -> Any:
 
 
 class _Channel:
-    """A namespace in the coordinator's store, in which all processes number their exchanges alike.
+    """A key prefix in the coordinator's store, for `all_gather`'s values and for reports of failure.
 
-    A failure leaves those numbers out of step, so `fail_together` opens a new channel on entry and on exit.
+    Each process counts its calls of `all_gather`, and calls with the same count exchange values. A failure
+    leaves the counts out of step, so `fail_together` opens a new channel on entry and on exit.
     """
 
     def __init__(self, number: int) -> None:
         self.number = number
         self.rounds: collections.Counter[tuple[int, ...]] = collections.Counter()
+        """How many times this process has called `all_gather`, for each group of processes."""
         self.watched = False
+        """Whether this is the channel of a `fail_together` block, whose thread polls it for failures."""
 
     def failure(self) -> Exception | None:
         """The error that some process has reported on this channel, if any."""
@@ -60,6 +64,7 @@ class _Channel:
 
 _channel = _Channel(0)
 _leaving = threading.Lock()
+"""Lets only one thread, the main one or the watcher of `fail_together`, run `leave`."""
 
 
 def count() -> int:
@@ -78,7 +83,10 @@ def is_leader() -> bool:
 
 
 def all_gather(value: Json, among: Sequence[int] | None = None) -> list[Json]:
-    """Gathers a JSON value from every process, in order. All must call it, or all that are `among` these."""
+    """Gathers a JSON value from each of the processes `among`, by default all, in that order.
+
+    Every one of those processes must call it.
+    """
     group = tuple(range(count()) if among is None else among)
     if len(group) <= 1:
         return [value]
@@ -94,7 +102,8 @@ def all_gather(value: Json, among: Sequence[int] | None = None) -> list[Json]:
             raise failure
         pause = min(2 * pause, 0.1)
         time.sleep(pause)
-    client.key_value_delete(f"{folder}/{turn - 1}/{index()}")  # All have read it, as they have come here.
+    # Every process has written this turn's value, so all have finished reading the previous turn's.
+    client.key_value_delete(f"{folder}/{turn - 1}/{index()}")
     values = {int(key.rpartition("/")[2]): json.loads(text) for key, text in found}
     return [values[member] for member in group]
 
@@ -133,9 +142,10 @@ def require_same(facts: Mapping[str, object]) -> None:
 
 @contextlib.contextmanager
 def fail_together() -> Iterator[None]:
-    """An error inside the block, on any process, ends it on all, with that error's message.
+    """A context in which an error on any process makes all of them fail, with that error's message.
 
-    A process that is waiting for the others raises it. One that is busy or in a collective cannot, and exits.
+    A process that is waiting in `all_gather` raises the error. One that is busy or in a device collective
+    cannot, so after a grace period a background thread prints the message and ends the process.
     """
     global _channel
     if count() == 1 or _channel.watched:
@@ -172,7 +182,10 @@ def fail_together() -> Iterator[None]:
 
 
 def leave(message: str, status: int) -> NoReturn:
-    """Exits along with the others. Python's own way out would wait for collectives that will never end."""
+    """Prints `message`, waits for the other processes to shut down too, and exits with `status`.
+
+    It uses `os._exit`, because a normal exit would wait for collectives that will never finish.
+    """
     with _leaving:
         print(message, file=sys.stderr, flush=True)
         with contextlib.suppress(RuntimeError):

@@ -19,21 +19,32 @@ from hypdist.sharding.visible import own_gpus
 def start(
     coordinator: str | None, count: int | None, index: int | None, cluster: str | None, timeout: int
 ) -> None:
-    """Joins the other processes, unless it has already. JAX detects a cluster only if `cluster` is given."""
+    """Connects this process to the others of its job, unless it is connected already.
+
+    Args:
+        coordinator: The host:port of process 0.
+        count: The number of processes.
+        index: This process's number.
+        cluster: The launcher from which JAX detects the three above, or "auto" for any. None detects nothing.
+        timeout: The seconds to wait for another process's heartbeat, or for it to shut down.
+    """
     if jax.distributed.is_initialized():
         return
     if cluster == "k8s" and importlib.util.find_spec("kubernetes") is None:
         raise UsageError("--cluster k8s needs Kubernetes' client; install hypdist's extra k8s")
     # JAX's own service would swallow SIGTERM, which the trainer handles along with Ctrl-C.
     jax.config.update("jax_enable_preemption_service", False)
-    local = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]:"))
+    # By default the coordinator listens on every interface, even if it was given a loopback address.
+    is_loopback = coordinator is not None and coordinator.startswith(("127.", "localhost:", "[::1]:"))
+    # To JAX, None means "try every launcher", and "deactivate" means "try none".
+    detection = None if cluster == "auto" else (cluster or "deactivate")
     try:
         jax.distributed.initialize(
             coordinator,
             count,
             index,
-            cluster_detection_method=None if cluster == "auto" else cluster or "deactivate",
-            coordinator_bind_address=coordinator if local else None,
+            cluster_detection_method=detection,
+            coordinator_bind_address=coordinator if is_loopback else None,
             heartbeat_timeout_seconds=timeout,
             shutdown_timeout_seconds=timeout,
         )

@@ -1,6 +1,7 @@
 """Reading and writing some rows of a sharded table, at a cost that does not depend on its size.
 
-Call these with every axis in Auto mode, as `Layout.run` does. Every device knows all the ids.
+Call these with every mesh axis in Auto mode, as `Layout.run` does. A table's rows lie along its axis `dim`.
+Where the table is split, the ids are replicated, and each device handles those that fall in its own shard.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ NO_ROW = 2**31 - 1
 def distinct(ids: Array, size: int) -> Array:
     """Sorts the ids that are not negative, drops repeats, and pads them to `size` with `NO_ROW`."""
     ids = jnp.sort(jnp.where(ids < 0, NO_ROW, ids.astype(jnp.int32)).reshape(-1))
+    # Equal ids get the same position, so they overwrite each other.
     position = jnp.cumsum(jnp.diff(ids, prepend=ids[:1]) > 0, dtype=jnp.int32)
     return jnp.full(size, NO_ROW, jnp.int32).at[position].set(ids, mode="drop")
 
@@ -29,14 +31,20 @@ def positions(sorted_ids: Array, ids: Array) -> Array:
 
 
 def _index(layout: Layout, shard: Array, dim: int, ids: Array) -> tuple[slice | Array, ...]:
-    """The index that selects these ids from a shard. Other devices' rows get a position past its end."""
+    """The index that selects these ids from a shard.
+
+    Negative ids and other devices' rows get a position past its end, which reads as 0 and is not written.
+    """
     size = shard.shape[dim]
     local = ids - layout.first_class(size)
     return (*[slice(None)] * dim, jnp.where((ids >= 0) & (local >= 0), local, size))
 
 
 def take_rows(layout: Layout, table: Array, dim: int, ids: Array) -> Array:
-    """Gathers these rows into a table that is padded and sharded like `table`. Ids out of range give 0."""
+    """Gathers the rows `ids` into a smaller table that is sharded like `table`. Ids out of range give 0.
+
+    The result is padded with rows of zeros, to a multiple of the number of class shards.
+    """
 
     def take(shard: Array, ids: Array) -> Array:
         rows = shard.at[_index(layout, shard, dim, ids)].get(mode="fill", fill_value=0)

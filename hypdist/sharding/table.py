@@ -22,7 +22,7 @@ from hypdist.sharding.rows import NO_ROW, positions, put_rows, take_rows
 
 
 class ShardedTable(nnx.Module):
-    """What heads and embeddings share. A row is called a class in both.
+    """The base class of heads and embeddings. Here "class" also means a row of an embedding.
 
     The class axis of each parameter is split over the mesh axes `class_axis`, and padded with zeros
     to fit them. Padding shows in no result; `get_weights` and `set_weights` leave it out.
@@ -37,7 +37,8 @@ class ShardedTable(nnx.Module):
         self.num_classes = int(num_classes)
         self.class_axis = class_axis if isinstance(class_axis, str | None) else axis_names(class_axis)
         self.touched: Array | None = nnx.data(None)
-        """Inside `touched_rows`: the sorted ids of the only rows that the parameters hold."""
+        """None, except inside `hypdist.touched_rows`, which shrinks the parameters to the rows that a step
+        uses. There it is the ids of those rows, sorted and padded with `NO_ROW`."""
 
     def class_param(
         self,
@@ -48,11 +49,14 @@ class ShardedTable(nnx.Module):
         dtype: DTypeLike,
         variable: Callable[..., nnx.Param] = nnx.Param,
     ) -> nnx.Param:
-        """Creates a sharded, annotated parameter with an array of shape `entry` for each class."""
+        """Creates the sharded parameter `name`, which holds an array of shape `entry` for each class.
+
+        `class_dims[name]` says where the class axis goes. `variable` wraps the values as an `nnx.Param`.
+        """
         dim = self.class_dims[name]
         shape = (*entry[:dim], self.num_classes, *entry[dim:])
         value = draw_table(rngs.params(), draw, shape, dim, self.class_axis, dtype)
-        if dim:  # For optimizers that keep one number a row.
+        if dim:  # Optimizers that keep a statistic for each row assume axis 0, unless told otherwise.
             variable = functools.partial(variable, row_axis=dim)
         if jax.sharding.get_abstract_mesh().empty:  # nnx refuses an annotation where there is no mesh.
             return variable(value)
@@ -94,7 +98,10 @@ class ShardedTable(nnx.Module):
         return _rows(self, ids, self.layout())
 
     def classes_first(self, ids: Array) -> dict[str, Array]:
-        """Like `rows`, in float32 at least and with the class axis first. The count must fit the shards."""
+        """Like `rows`, but with the class axis first, and in float32 or wider.
+
+        The number of ids must be a multiple of the number of class shards.
+        """
         result = {}
         for name, rows in self.rows(ids).items():
             dtype = jnp.promote_types(rows.dtype, jnp.float32)
@@ -190,12 +197,14 @@ class ShardedTable(nnx.Module):
 
 
 def _take(module: ShardedTable, layout: Layout, dim: int, table: Array, ids: Array) -> Array:
-    """Gathers rows from one of the module's arrays. Padding ids give zeros, and rows that it lacks NaN."""
+    """Gathers rows from one of the module's arrays. −1 and `NO_ROW` give zeros, and absent rows NaN."""
     found = ids if module.touched is None else positions(module.touched, ids)
     rows = take_rows(layout, table, dim, found)
-    missing = (ids != -1) & (ids != NO_ROW) & ((found < 0) | (ids >= module.num_classes))
-    missing = jnp.pad(missing, (0, rows.shape[dim] - len(ids)))
-    return jnp.where(jnp.expand_dims(missing, [i for i in range(rows.ndim) if i != dim]), jnp.nan, rows)
+    is_real = (ids != -1) & (ids != NO_ROW)
+    missing = is_real & ((found < 0) | (ids >= module.num_classes))
+    missing = jnp.pad(missing, (0, rows.shape[dim] - len(ids)))  # `take_rows` pads its result.
+    other_axes = [axis for axis in range(rows.ndim) if axis != dim]
+    return jnp.where(jnp.expand_dims(missing, other_axes), jnp.nan, rows)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
@@ -281,7 +290,10 @@ def tables_in(model: nnx.Module) -> dict[tuple[str | int, ...], ShardedTable]:
 
 
 def unpadded(model: nnx.Module, arrays: Mapping[str, Array], keep: bool = True) -> dict[str, np.ndarray]:
-    """Copies arrays to the host and drops the tables' padding. Their keys are dotted paths in `model`."""
+    """Copies `arrays`, keyed by dotted paths in `model`, to the host and drops the tables' padding.
+
+    `keep` is as in `on_host`: a process that passes False only helps the others to gather.
+    """
     whole = {name: on_host(array, keep) for name, array in arrays.items()}
     for path, table in tables_in(model).items():
         for parameter in table.class_dims:

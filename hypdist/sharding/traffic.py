@@ -8,10 +8,13 @@ import re
 
 from jax.stages import Compiled
 
+# These match the text of the compiled HLO.
 _COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+"""Captures a computation's ENTRY mark (empty unless it is the main one), its name and its body."""
 _COLLECTIVE = re.compile(
     r" = (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 )
+"""Captures the type of a collective's result."""
 _ARRAY = re.compile(r"(?:[a-z]+(\d+)|pred)\[([\d,]*)\]")
 _CALLED = re.compile(r"(?:body|calls|to_apply)=%?([\w.-]+)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')

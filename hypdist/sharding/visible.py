@@ -1,4 +1,7 @@
-"""Which of a node's GPUs belong to this process. JAX would give each task one, whatever it was allotted."""
+"""Which of a node's GPUs belong to this process, which Slurm or Open MPI started as one of its tasks.
+
+Left to itself, JAX gives each task a single GPU, however many the launcher allotted to it.
+"""
 
 from __future__ import annotations
 
@@ -23,16 +26,19 @@ def own_gpus(environment: Mapping[str, str]) -> str | None:
         return None
     visible = listed.count(",") + 1
     per_task = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
+    # The list is this task's own if it is shorter than the node's must be, or as long as one task's share.
     if visible < max(tasks, int(environment.get("SLURM_GPUS_ON_NODE", 0))) or per_task == str(visible):
-        return "all"  # The launcher has shown this task only its own.
+        return "all"
+    # Otherwise every task sees all of the node's GPUs, and takes an even share.
     return ",".join(map(str, range(rank * visible // tasks, (rank + 1) * visible // tasks)))
 
 
 def _place_on_node(environment: Mapping[str, str]) -> tuple[int, int] | None:
-    """This task's number on its node, and how many are there."""
+    """This task's number on its node, and the node's task count. None if no launcher gives them."""
     if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
         return int(environment["OMPI_COMM_WORLD_LOCAL_RANK"]), int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"])
-    if counts := environment.get("SLURM_STEP_TASKS_PER_NODE"):  # Such as 2(x3),1.
+    if counts := environment.get("SLURM_STEP_TASKS_PER_NODE"):
+        # For example, "2(x3),1" means three nodes with 2 tasks each, and then one node with 1.
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
         by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]
         return int(environment["SLURM_LOCALID"]), by_node[int(environment["SLURM_NODEID"])]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from hypdist.sharding.layout import Axes, Tree
 
 LARGE = 2**22
-"""A user's encoder with more numbers than this is sharded, where it does not say how."""
+"""The parameter count above which a user's own encoder is passed to `annotate`, and so is sharded."""
 
 
 def sliced(shape: tuple[int, ...]) -> tuple[Axes, ...]:
