@@ -12,6 +12,7 @@ from hypdist.optim.span import Moments
 from hypdist.sharding.layout import Tree
 
 _Carry = tuple[tuple[Array, Moments], tuple[Array, Moments]]
+"""The loop's state: the whole gradient and moments, which the results overwrite, and their next block."""
 
 
 def update_in_blocks(
@@ -24,24 +25,25 @@ def update_in_blocks(
     """Computes `function(x, grad, moments)` on blocks of rows, of about `entries` numbers each.
 
     A step on a manifold has several inner products, and XLA stores the operands of each. For a whole
-    table those would be copies of it; for a block they stay in cache. Each block of the update overwrites
-    that of the gradient.
+    table those would be copies of it; for a block they stay in cache. To need no new table-sized array, the
+    loop writes each block's update over its gradient, and its new moments over the old ones.
     """
     rows = max(1, entries * len(x) // max(1, x.size))
     if x.ndim < 2 or len(x) <= rows:
         return function(x, grad, moments)
 
     def read(arrays: Tree, index: Array | int) -> Tree:
-        # A slice that would pass the end slides back, over rows that are already updated.
         return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, index * rows, rows), arrays)
 
     def visit(index: Array, carry: _Carry) -> _Carry:
         results, block = carry
+        # A dynamic slice that would pass the end starts earlier instead, so the last block may overlap the
+        # one before it. The rows that they share hold results already, and must keep them.
         start = jnp.minimum(index * rows, len(x) - rows)
-        fresh = (start + jnp.arange(rows)) >= index * rows
+        pending = (start + jnp.arange(rows)) >= index * rows
 
         def write(whole: Array, old: Array, new: Array) -> Array:
-            part = jnp.where(jnp.expand_dims(fresh, range(1, new.ndim)), new, old)
+            part = jnp.where(jnp.expand_dims(pending, range(1, new.ndim)), new, old)
             return lax.dynamic_update_slice_in_dim(whole, part, index * rows, 0)
 
         results = jax.tree.map(write, results, block, function(read(x, index), *block))

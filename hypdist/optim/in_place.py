@@ -26,9 +26,10 @@ class RowUpdate:
     """The optimizer's current step, as a pytree that can be applied to any rows of one table."""
 
     count: Array
+    """The step's number, from 1."""
     learning_rate: Array
     steps: tuple[tuple[str, Step, float], ...] = dataclasses.field(metadata={"static": True})
-    """Each parameter's name, step and c."""
+    """For each of the table's parameters: its name, the `Step` that updates it, and its fixed curvature c."""
 
     def __call__(self, tables: Tables, gradient: Rows) -> Tables:
         """The new values of some rows, as the optimizer would give them. Rows come first in every array."""
@@ -49,11 +50,11 @@ class RowUpdate:
 
 
 class InPlace:
-    """Takes one table's step out of an optimizer, so that the caller can apply it row by row.
+    """Lets the caller update one table in the optimizer's stead, a few rows at a time.
 
-    Create it before `optimizer.update`, apply `update` to rows of `tables`, and `commit` the results
-    afterwards. `optimizer.update` sees a zero gradient for the table. Under `jit` its work on the table is
-    dropped, because `commit` replaces the results.
+    Create it before `optimizer.update`, apply `self.update` to rows of `self.tables`, and `commit` the
+    results after `optimizer.update`, which is given a zero gradient for the table. Under `jit` the
+    optimizer's own work on the table is dropped, because `commit` replaces its results.
     """
 
     def __init__(self, model: nnx.Module, optimizer: nnx.Optimizer, table: ShardedTable) -> None:
@@ -75,12 +76,13 @@ class InPlace:
             parameter = getattr(table, name)
             if id(parameter) not in trained:
                 raise UsageError(f"{type(table).__name__}.{name} is not among this optimizer's parameters")
-            path, (leaf,) = trained[id(parameter)]
+            path, (leaf,) = trained[id(parameter)]  # A table's parameter holds just one array.
             if leaf.curvature_leaf is not None:
                 raise UsageError(
                     f"a learned curvature moves every point of {type(table).__name__}.{name} once the whole "
                     "gradient is known; fix the curvature, or take the gradient and call optimizer.update"
                 )
+            # `RowUpdate` is given arrays with their rows first, however the table stores them.
             rows_first = dataclasses.replace(leaf, row_axis=0)
             steps.append((name, method.step_for(rows_first, value.ndim), leaf.c))
             params[name] = parameter

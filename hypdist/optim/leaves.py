@@ -30,18 +30,26 @@ class Leaf:
     spec: tuple[Axes, ...]
     """Its sharding on Auto axes, which a traced array does not show."""
     is_curvature: bool = False
+    """Whether it is the parameter ln c of a `LearnableCurvature`."""
     row_axis: int = 0
+    """The array axis that numbers its rows: a head's class axis, or else the first."""
     manifold: Hyperbolic | None = None
+    """The manifold that its points lie on. None for a plain (Euclidean) parameter."""
     c: float = 1.0
+    """The manifold's c, if that is fixed."""
     curvature_leaf: int | None = None
-    """Where c is learned: the position of its logarithm among the leaves."""
+    """If the manifold's c is learned: the position of ln c among the leaves."""
     learning_rate_factor: float = 1.0
     """A factor on the learning rate, from the parameter's metadata."""
     decays: bool = True
     """Whether weight decay applies to it."""
 
     def pooled_axes(self, ndim: int, by_row: bool) -> tuple[int, ...]:
-        """The axes whose entries share one second moment: a point's, or with `by_row` a row's."""
+        """The axes whose entries share one second moment.
+
+        A point's coordinates always share one. In a plain parameter each entry has its own, or with `by_row`
+        each row.
+        """
         if self.manifold:
             return (ndim - 1,)
         return tuple(axis for axis in range(ndim) if by_row and axis != self.row_axis)
@@ -76,6 +84,9 @@ class _Entry(NamedTuple):
 
 
 def _leaf(entry: _Entry, entries: list[_Entry]) -> Leaf:
+    """Makes the `Leaf` of one entry. `entries` is searched for its curvature, if that is learned."""
+    # A `LearnableCurvature` and the points that use it hold one `LearnedTag` in their metadata: the curvature
+    # under "learned_tag", and the points under "curvature", where other points have a number or a callable.
     metadata = entry.metadata
     leaf = Leaf(
         entry.spec,
@@ -141,4 +152,7 @@ def _spec(node: object, value: Array) -> tuple[Axes, ...]:
 
 
 def _common_prefix_length(left: jax.tree_util.KeyPath, right: jax.tree_util.KeyPath) -> int:
-    return next((i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b), len(left))
+    for index, (left_key, right_key) in enumerate(zip(left, right, strict=False)):
+        if left_key != right_key:
+            return index
+    return len(left)

@@ -27,7 +27,9 @@ class Adam(Rule):
         mu = self.beta1 * moments[0] + (1 - self.beta1) * grad
         nu = self.beta2 * moments[1] + (1 - self.beta2) * square
         bias1, bias2 = ((1 - beta**count).astype(grad.dtype) for beta in (self.beta1, self.beta2))
-        return mu * (1 / (bias1 * (jnp.sqrt(nu / bias2) + self.eps))), (mu, nu)
+        # A point has one second moment, so this divides once for each point and not for each coordinate.
+        scale = 1 / (bias1 * (jnp.sqrt(nu / bias2) + self.eps))
+        return mu * scale, (mu, nu)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,8 @@ class RowAdagrad(Rule):
 
     def direction(self, grad: Array, square: Array, moments: Moments, count: Array) -> tuple[Array, Moments]:
         nu = moments[1] + square
-        return grad * (1 / (jnp.sqrt(nu) + self.eps)), (None, nu)
+        scale = 1 / (jnp.sqrt(nu) + self.eps)  # One number for each row.
+        return grad * scale, (None, nu)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,8 +137,9 @@ def riemannian_adagrad(
         v ← v + ⟨g, g⟩
         x ← expmap(−learning_rate · (g / (√v + eps) − weight_decay · logmap(origin, x)), x)
 
-    Any other row adds the mean of g² to its v, and takes the Euclidean step. A row is a head's class, or else
-    an entry of the first axis. Sharding and learned curvature work as in `riemannian_adam`.
+    A row of any other parameter adds the mean of its g² to its v, and takes the Euclidean step. In a head,
+    a row is the weights of one class; elsewhere it is a slice along the first axis. Sharding and learned
+    curvature work as in `riemannian_adam`.
 
     Args:
         learning_rate: A number or an optax schedule. Start from five times the one that suits Adam.

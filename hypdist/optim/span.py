@@ -1,4 +1,4 @@
-"""Taking a step on the ball in three dimensions, whatever the dimension of the ball."""
+"""A cheaper step on the Poincaré ball, computed in the subspace of at most three dimensions that it uses."""
 
 from __future__ import annotations
 
@@ -25,19 +25,27 @@ def step_in_span(
 ) -> tuple[Array, Moments]:
     """Computes `step(x, grad, moments)` in three coordinates, for a step that commutes with rotations.
 
-    Its results lie in the span of the point, its gradient and its first moment. The Cholesky factor of their
-    Gram matrix gives them coordinates there, so the step's own dozen inner products are of length three.
-    The factor is accurate only if the metric is isotropic, which rules out the hyperboloid: far out, a radial
-    vector's coordinates dwarf those of a tangential one of the same length.
+    The results of such a step are linear combinations of the point, its gradient and its first moment. So
+    for each point, this writes those three vectors in an orthonormal basis of their span, runs `step` there,
+    and maps the results back. The step's dozen inner products are then of length three, however wide x is.
+    Without a first moment there are two vectors, and two coordinates.
+
+    The coordinates come from the Cholesky factor of the vectors' Gram matrix. That is accurate only if the
+    metric is the same in every direction, which rules out the hyperboloid: far out, a radial vector's
+    coordinates dwarf those of a tangential one of the same length.
     """
     mu, nu = moments
     vectors = [vector.astype(dtype) for vector in (x, grad, mu) if vector is not None]
     factor = _cholesky(vectors)
 
-    def to_coordinates(row: list[Array]) -> Array:
-        return jnp.stack(row + [jnp.zeros_like(row[0])] * (len(vectors) - len(row)))  # Rows last.
+    def to_coordinates(factor_row: list[Array]) -> Array:
+        """Pads one row of the triangular factor with zeros, to an array (coordinates, points)."""
+        zeros = [jnp.zeros_like(factor_row[0])] * (len(vectors) - len(factor_row))
+        return jnp.stack(factor_row + zeros)
 
     def from_coordinates(coordinates: Array) -> Array:
+        """The full-width vectors that have these coordinates, as weighted sums of `vectors`."""
+        # Solves factorᵀ · weights = coordinates by back substitution.
         weights: dict[int, Array] = {}
         for j in reversed(range(len(vectors))):
             known = sum(weight * factor[i][j] for i, weight in weights.items())
@@ -48,7 +56,7 @@ def step_in_span(
     point, gradient, *moment = map(to_coordinates, factor)
     span_mu = moment[0] if moment else None
     span_nu = None if nu is None else nu.reshape(1, -1)
-    change, (new_mu, new_nu) = jax.vmap(step, 1, 1)(point, gradient, (span_mu, span_nu))
+    change, (new_mu, new_nu) = jax.vmap(step, in_axes=1, out_axes=1)(point, gradient, (span_mu, span_nu))
     change = from_coordinates(change)
     if new_mu is not None:
         new_mu = from_coordinates(new_mu)
@@ -60,13 +68,15 @@ def step_in_span(
 def _cholesky(vectors: list[Array]) -> list[list[Array]]:
     """The Cholesky factor of the vectors' Gram matrix, as a lower triangle of arrays.
 
-    Row i has vector i's coordinates along the orthonormal axes that vectors 0 to i give.
+    `factor[i][j]`, for j ≤ i, is vector i's coordinate along axis j of the basis that Gram–Schmidt would make
+    from the vectors. It is a flat array with one number for each point.
     """
     factor: list[list[Array]] = [[] for _ in vectors]
-    for j, i in itertools.combinations_with_replacement(range(len(vectors)), 2):
+    for j, i in itertools.combinations_with_replacement(range(len(vectors)), 2):  # Column by column, j ≤ i.
         product = lax.optimization_barrier(dot(vectors[i], vectors[j])).reshape(-1)
         rest = product - sum(a * b for a, b in zip(factor[i], factor[j][:j], strict=True))
-        # A vector in line with the earlier ones still gets an axis, or its part below rounding would be lost.
+        # On the diagonal, `rest` is the squared length of the vector's part outside the earlier ones' span.
+        # If that is small it may round to 0 or less, and the part would be lost, so it has a lower bound.
         least = 4 * jnp.finfo(product.dtype).eps * product
         if i == j:
             factor[i].append(jnp.sqrt(jnp.maximum(rest, least)))

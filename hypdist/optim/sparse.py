@@ -71,13 +71,13 @@ def touched_rows(
         for variable, dim in arrays[table]:
             full = variable.get_value()
             full_arrays.append((table, variable, dim, full))
-            variable.set_value(_move(take_rows, layout, dim, full, table.touched))
+            variable.set_value(_take_or_put(take_rows, layout, dim, full, table.touched))
     try:
         yield
     finally:
         for table, variable, dim, full in full_arrays:
             rows = variable.get_value()
-            variable.set_value(_move(put_rows, table.layout(), dim, full, table.touched, rows))
+            variable.set_value(_take_or_put(put_rows, table.layout(), dim, full, table.touched, rows))
         for table in ids:
             table.touched = None
 
@@ -88,8 +88,10 @@ def _distinct(rows: int, size: int, ids: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _move(function: Callable[..., Array], layout: Layout, dim: int, table: Array, *rest: Array) -> Array:
-    """Runs `take_rows` or `put_rows` on a table, and shards the result by row."""
+def _take_or_put(
+    function: Callable[..., Array], layout: Layout, dim: int, table: Array, *rest: Array
+) -> Array:
+    """Runs `function`, which is `take_rows` or `put_rows`, and shards the result along its row axis `dim`."""
     return layout.run(
         lambda table, *rest: function(layout, table, dim, *rest),
         table,
@@ -124,7 +126,8 @@ def _row_arrays(
 
 
 def _riemannian_moments(optimizer: nnx.Optimizer) -> nnx.State:
-    """Finds the moments `mu` and `nu` in the optimizer's state, which must have no other arrays."""
+    """Finds the moments `mu` and `nu` in the optimizer's state, whose other arrays must be scalars."""
+    # `MultiSteps` accumulates whole gradients, so it is refused. As a leaf, it hides the state that it wraps.
     parts = jax.tree.leaves(
         optimizer.opt_state,
         is_leaf=lambda node: isinstance(node, RiemannianState | optax.MultiStepsState),

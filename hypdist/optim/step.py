@@ -33,7 +33,11 @@ class Rule(abc.ABC):
 
     @abc.abstractmethod
     def direction(self, grad: Array, square: Array, moments: Moments, count: Array) -> tuple[Array, Moments]:
-        """The direction of ascent at step `count`, from 1, given the gradient and its squared length."""
+        """Returns the direction of ascent and the new moments, at step number `count` (from 1).
+
+        `square` is what the second moment accumulates: ⟨grad, grad⟩ in the manifold's metric for a point,
+        and otherwise grad², averaged over each row if `by_row`.
+        """
 
 
 class Scalars(NamedTuple):
@@ -81,8 +85,9 @@ class Step:
             update, new_moments = curved(x, grad, moments)
 
         if self.stochastic_rounding and x.dtype == jnp.bfloat16:
-            # The update stays wide, so that adding it gives just the value that was drawn.
-            update = stochastic_round(x + update, x, scalars.step, stream=0).astype(update.dtype) - x
+            # The update is not cast to bfloat16, so that the caller's x + update is exactly `rounded`.
+            rounded = stochastic_round(x + update, x, scalars.step, stream=0)
+            update = rounded.astype(update.dtype) - x
         else:
             update = update.astype(grad.dtype)
         mu, nu = moments
@@ -108,7 +113,11 @@ class Step:
     def _curved(
         self, manifold: Hyperbolic, stored: Array, grad: Array, moments: Moments, scalars: Scalars
     ) -> tuple[Array, Moments]:
-        """The step of points on a manifold, rescaled from the curvature c to `next_c`."""
+        """The step of points on a manifold.
+
+        It starts from x, the projection of the `stored` points onto the manifold, but the update that it
+        returns is to be added to `stored`.
+        """
         learning_rate = scalars.learning_rate.astype(manifold.dtype)
         c = scalars.c.astype(manifold.dtype)
         next_c = scalars.next_c.astype(manifold.dtype)
@@ -120,6 +129,7 @@ class Step:
             direction -= self.weight_decay * manifold.logmap(manifold.origin_like(x, c), x, c)
         move = manifold.expmap if self.use_expmap else manifold.retraction
         moved = move(-learning_rate * direction, x, c)
+        # If a learned c changes, this carries the points to the new manifold, with √c · x unchanged.
         rescale = jnp.sqrt(c / next_c)
         if mu is not None:
             mu = rescale * manifold.ptransp(mu, x, moved, c)

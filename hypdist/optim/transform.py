@@ -58,20 +58,22 @@ class Riemannian:
         leaves = describe(params, self.mask)
         values = jax.tree.leaves(params)
         keeps_mu, keeps_nu = self.rule.keeps_moments()
-        squares = (
+        second_moments = (
             self._zeros(x, leaf.pooled_axes(jnp.ndim(x), self.rule.by_row))
             for leaf, x in zip(leaves, values, strict=True)
         )
         mu = _like(params, map(self._zeros, values)) if keeps_mu else None
-        nu = _like(params, squares) if keeps_nu else None
+        nu = _like(params, second_moments) if keeps_nu else None
         return RiemannianState(jnp.zeros((), jnp.int32), mu, nu, leaves)
 
     def _zeros(self, x: Array, pooled: tuple[int, ...] = ()) -> Array:
         """The initial moment of x, with length 1 along the `pooled` axes."""
-        # Rounded to the nearest bfloat16, an average with a decay of 0.999 would never move.
+        # A moment is kept in bfloat16 only with stochastic rounding: rounded to the nearest, an average with
+        # a decay of 0.999 would never move. A pooled moment is small, so it stays in float32.
         narrow = self.stochastic_rounding and not pooled and jnp.result_type(x) == jnp.bfloat16
         dtype = jnp.bfloat16 if narrow else jnp.promote_types(jnp.result_type(x), jnp.float32)
-        return jnp.zeros_like(jnp.max(x, pooled, keepdims=True) if pooled else x, dtype)
+        template = jnp.max(x, pooled, keepdims=True) if pooled else x  # Only for its shape and sharding.
+        return jnp.zeros_like(template, dtype)
 
     def schedule(self, steps_taken: Array) -> tuple[Array, Array]:
         """The number of the next step, from 1, and its learning rate."""
@@ -147,16 +149,20 @@ def _with_points_following_curvature(
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _on_shards(step: Step, leaf: Leaf, x: Array, *rest: Any) -> tuple[Array, Moments]:
-    """Runs `step` under `shard_map`, each device on its own part of x. An unsharded x needs none."""
+    """Runs `step(x, *rest)` under `shard_map`, each device on its own part of x.
+
+    `rest` is the gradient and the moments, which are split like x, and the `Scalars`.
+    """
     mesh = mesh_of(x)
     spec = spec_of(x) if any(spec_of(x)) else leaf.spec
     # Entries that share a second moment must be on one device.
     spec = tuple(None if dim in step.pooled else axes for dim, axes in enumerate(spec))
     names = {name for axes in spec for name in axis_names(axes)}
     free_axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    # x is not split, or it is split along an axis that this mesh lacks or an enclosing `shard_map` has taken.
     if not names or not names <= free_axes:
         return step(x, *rest)
-    layout = Layout(mesh, (), ())
+    layout = Layout(mesh, class_axes=(), batch_axes=())  # Only its mesh is used.
     like_x = P(*spec)
     sharded = layout.shard_map(step, in_specs=(like_x, like_x, like_x, P()), out_specs=like_x)
     return layout.run(sharded, x, *rest, out_spec=spec_of(x))
