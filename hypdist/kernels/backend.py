@@ -19,16 +19,16 @@ class Backend(abc.ABC):
     """
 
     block: Shape
-    """How much `stream` hands over in one call."""
+    """The rows and classes that each call of a method below is given."""
 
     @property
     @abc.abstractmethod
     def name(self) -> str:
-        """The `implementation` that asks for it."""
+        """The value of the loss's `implementation` argument that selects this backend."""
 
     @property
     def tile(self) -> Shape:
-        """The `tile` that asks for it."""
+        """The value of the loss's `tile` argument that selects this backend's tile size."""
         return self.block
 
     @property
@@ -38,7 +38,7 @@ class Backend(abc.ABC):
 
     @property
     def keeps_products(self) -> bool:
-        """Whether the forward pass keeps its matrix products, which spares the backward pass one in three."""
+        """Whether the forward pass keeps its matrix product, so the backward one makes two, not three."""
         return False
 
     @property
@@ -47,23 +47,28 @@ class Backend(abc.ABC):
         return False
 
     def spelled(self, formula: Formula) -> Formula:
-        """The same mathematics, as this backend's compiler likes it."""
+        """A `Formula` with the same mathematics, written so that this backend's compiler makes it fast."""
         return formula
 
     @abc.abstractmethod
-    def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary: ...
+    def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
+        """The forward pass over one block: each row's `Summary` of these classes."""
 
     def linearize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Linearized:
-        """`summarize`, with the sums' derivatives if this backend `linearizes`."""
+        """`summarize`, plus the summary's derivatives with respect to the rows if `linearizes` is true."""
         return Linearized(self.summarize(formula, queries, planes, ids), None, None)
 
     @abc.abstractmethod
     def gradients(
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, cotangent: Summary
-    ) -> Gradients: ...
+    ) -> Gradients:
+        """The backward pass over one block, given the cotangent of the rows' `Summary`."""
 
     def rank(
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, best: Ranking, summarize: bool
     ) -> tuple[Ranking, Summary]:
-        """`best`, of the classes before these, brought up to date; and if asked, the summary of these."""
+        """Merges this block's classes into `best`, each row's top k of the earlier blocks.
+
+        Also returns this block's summary, which is meaningful only if `summarize` is true.
+        """
         raise NotImplementedError(f"{self.name} has no top-k")

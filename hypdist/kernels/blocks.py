@@ -14,10 +14,10 @@ from hypdist.kernels.tile import NO_LOGIT, Planes, Queries, Summary
 from hypdist.sharding.layout import Tree, pad_rows
 
 Shared = Any
-"""A pytree that the caller's `planes` needs for every block, such as c. Gradients reach it."""
+"""A pytree of what all classes share, such as the curvature c, for `Table.planes`. It gets gradients."""
 
 Rows = dict[str, Array]
-"""A head's parameters by name, for some classes."""
+"""A head's parameters by name, for some classes. These are rows of the head's table, not of the batch."""
 
 
 class Shape(NamedTuple):
@@ -38,7 +38,7 @@ def stack_queries(queries: Queries, size: int) -> Queries:
 
 
 def stack_cotangent(cotangent: Summary, size: int) -> Summary:
-    """`stack`, with a peak for the padding rows so high that their zero weight never meets an overflow."""
+    """`stack`, with a huge peak for the padding rows, so that exp(logit − peak) is 0 there and never ∞."""
     return stack(cotangent, size)._replace(peak=stack(cotangent.peak, size, -NO_LOGIT))
 
 
@@ -54,12 +54,17 @@ class Table:
     planes: Callable[[Rows, Shared], Planes]
     """Maps rows, classes first, and the constants that all classes share, to planes."""
     class_dims: dict[str, int]
+    """For each parameter, the axis that runs over the classes."""
     num_classes: int
+    """The classes in all shards together, without padding."""
     local_classes: int
+    """The classes in one shard, with padding."""
     size: int
+    """The classes in a block."""
 
     @property
     def count(self) -> int:
+        """The number of blocks in the shard."""
         return -(-self.local_classes // self.size)
 
     def _start(self, index: Array) -> Array:
@@ -72,7 +77,10 @@ class Table:
         return local, local >= index * self.size
 
     def ids(self, index: Array, first: Array) -> Array:
-        """A block's global class ids: −1 for padding, and for classes that the block before it has."""
+        """A block's global class ids, in the shard whose first class has the id `first`.
+
+        The id is −1 for padding, and for classes that the block before it has.
+        """
         local, own = self._positions(index)
         return jnp.where(own & (first + local < self.num_classes), first + local, -1)
 
@@ -88,7 +96,11 @@ class Table:
         }
 
     def write(self, shard: Rows, index: Array, rows: Rows) -> Rows:
-        """Blocks may overlap, so write them last to first."""
+        """Stores a block's rows in the shard.
+
+        Write the blocks from last to first. The last may overlap the one before it, which owns the classes
+        in the overlap and so must overwrite them.
+        """
         start, dims = self._start(index), self.class_dims
         return {
             name: lax.dynamic_update_slice_in_dim(
@@ -105,6 +117,6 @@ class Table:
         }
 
     def add(self, block: Planes, index: Array, local: Array, planes: Planes) -> Planes:
-        """Adds to a block those of `planes` whose positions in the shard are the block's own."""
+        """Adds `planes[i]` to the class at position `local[i]` in the shard, if this block owns it."""
         within = jnp.where(local >= index * self.size, local - self._start(index), self.size)
         return jax.tree.map(lambda total, part: total.at[within].add(part, mode="drop"), block, planes)

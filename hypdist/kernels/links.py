@@ -1,6 +1,10 @@
 """The links and their derivatives, defined once for every backend.
 
-They use only operations that lower in XLA and in Mosaic, and are never differentiated by JAX.
+A logit is scale · link(X · W) + offset, where X is a row's point on the unit hyperboloid and W is a class's
+vector. Each has a time coordinate and `dim` space coordinates.
+
+The links use only operations that both XLA and Mosaic (Pallas's compiler) support. Each returns its own
+derivative, so JAX never differentiates one.
 """
 
 from __future__ import annotations
@@ -31,7 +35,10 @@ class Link(abc.ABC):
         """link(a) and link′(a). `floor` is the least a that the product can resolve."""
 
     def floor(self, points: unit.Points, rounding: float) -> Array:
-        """Each row's `floor`, for products with this relative error."""
+        """Each row's `floor`, for products whose relative error is `rounding`.
+
+        By default it is the least X · W for W = (1, −ẑ) with a unit vector ẑ, plus the product's error.
+        """
         return points.gap + rounding * norm(points.space)
 
     def apply(self, a: Array, floor: Array) -> Array:
@@ -39,7 +46,10 @@ class Link(abc.ABC):
         return _apply(self, a, floor)
 
     def paired(self, points: unit.Points, time: Array, space: Array) -> Array:
-        """link(X[i] · W[i]) for W = (time, space), exact and differentiable: the target's term."""
+        """link(X[i] · W[i]) for each row i and its label's W = (time, space).
+
+        Unlike a tile, it works at full precision and without a floor. It is differentiable.
+        """
         a = points.time[..., 0] * time + dot(points.space, space)[..., 0]
         return self.apply(a, jnp.zeros_like(a))
 
@@ -82,7 +92,10 @@ class Logarithm(Link):
 
 @dataclasses.dataclass(frozen=True)
 class Acosh(Link):
-    """The distance head's link, for W = (P₀, −P_s). Like `Logarithm`, it keeps its slope at the floor."""
+    """The distance head's link: the distance from X to a class's point P, for W = (P.time, −P.space).
+
+    Like `Logarithm`, it keeps its slope at the floor.
+    """
 
     def __call__(self, a: Array, floor: Array, log: Log = jnp.log) -> tuple[Array, Array]:
         a = jnp.where(a < floor, floor, a)
@@ -99,7 +112,11 @@ class Acosh(Link):
 
 @dataclasses.dataclass(frozen=True)
 class Asinh(Link):
-    """The hyperplane heads' link: asinh, after the smooth clamp if there is a `clamping_factor`."""
+    """The hyperplane heads' link: asinh, after a smooth clamp if there is a `clamping_factor`.
+
+    Where |a| exceeds `unit.clamp_limit`, the clamp replaces it by limit − softplus(β (limit − |a|)) / β.
+    β is the `smoothing_factor`.
+    """
 
     clamping_factor: float | None = None
     smoothing_factor: float = 50.0
@@ -140,14 +157,16 @@ def _asinh(a: Array, log: Log) -> tuple[Array, Array]:
 
 @functools.cache
 def _clamped_polynomials(limit: float, beta: float, eps: float) -> tuple[tuple[float, ...], ...] | None:
-    """Beyond the clamp's limit, the link and its slope over e = exp(β (m − |a|)), as polynomials in e − ½.
+    """Two polynomials that give link(|a|) and link′(a) / decay beyond the clamp's limit.
 
-    They spare a logarithm and a division. None where short ones do not reach `eps`, as in float64.
-    In e itself they would be slow: XLA turns each power of an exponential into another exponential.
+    Their variable is u = decay − ½, where decay = exp(β (limit − |a|)). In the decay itself they would be
+    slow: XLA turns each power of an exponential into another exponential.
+
+    They spare a logarithm and a division. Returns None if short ones do not reach `eps`, as in float64.
     """
 
     def clamped(u: np.ndarray) -> np.ndarray:
-        return limit - np.log(u + 1.5) / beta
+        return limit - np.log(u + 1.5) / beta  # u + 1.5 is 1 + decay.
 
     value = polynomials.fit(lambda u: np.arcsinh(clamped(u)), -0.5, 0.5, eps * np.arcsinh(limit) / 2)
     slope = polynomials.fit(

@@ -50,9 +50,10 @@ def log(x: Array) -> Array:
     if x.dtype != jnp.float32:
         return jnp.log(x)
     bits = lax.bitcast_convert_type(x, jnp.int32)
+    # Subtracting the bits of √½ picks the exponent that leaves 1 + f in [√½, √2), where the fit holds.
     exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     f = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32) - 1  # x = 2^exponent · (1 + f)
-    keep_nan = x - x
+    keep_nan = x - x  # 0 for a finite x. Without it, the bit operations would turn a NaN into a number.
     return (exponent.astype(jnp.float32) * math.log(2) + keep_nan) + (
         f + f * f * evaluate(_log_remainder(), f)
     )
@@ -78,6 +79,7 @@ def exp(x: Array) -> Array:
     # Adding 1.5 · 2²³ leaves the integer in the lowest bits, without the range checks of a conversion.
     exponent = lax.bitcast_convert_type(whole + 1.5 * 2**23, jnp.int32) << 23
     f = x - whole
-    # Ending in a product would let XLA's library fusions take the polynomial, and run it four times slower.
+    # The result is 2^f · 2^whole, made by adding to the exponent's bits. If it were a multiplication, XLA
+    # would hand the whole polynomial to a library fusion, which runs it four times slower.
     mantissa = lax.bitcast_convert_type(1 + f * evaluate(_exp2_remainder(), f), jnp.int32)
     return lax.bitcast_convert_type(mantissa + exponent, jnp.float32)

@@ -24,9 +24,11 @@ def split(x: Array, count: int) -> list[Array]:
     """bfloat16 terms that add up to x, the largest first."""
     if count == 1:
         return [x.astype(jnp.bfloat16)]
-    # Rounded by its bits, as XLA may drop a conversion there and back, and no kernel has reduce_precision.
+    # Rounds to bfloat16 by adding half a unit in its last place and clearing the low 16 bits. XLA may drop a
+    # conversion to bfloat16 and back, and Pallas kernels cannot use `lax.reduce_precision`.
     x = x.astype(jnp.float32)
-    lead = lax.bitcast_convert_type((lax.bitcast_convert_type(x, jnp.int32) + 2**15) & -(2**16), jnp.float32)
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    lead = lax.bitcast_convert_type((bits + 2**15) & -(2**16), jnp.float32)
     return [lead.astype(jnp.bfloat16), *split(x - lead, count - 1)]
 
 
@@ -36,9 +38,10 @@ def pairs(count: int) -> list[tuple[int, int]]:
 
 
 def with_time(space: Array, time: Array, precision: Precision) -> Array:
-    """`space` with further columns, so that one product serves `time` too, and rounds none of it.
+    """Appends `time` to `space` as columns, so that one matrix product covers both.
 
-    Zeros then keep a row's length a multiple of 16 bytes, as tensor cores need.
+    Below the precision "highest", `time` takes three columns of bfloat16 terms, so that the product does not
+    round it. Columns of zeros then make a row's length a multiple of 16 bytes, as tensor cores need.
     """
     columns = [time] if precision == "highest" else split(time, TERMS["highest"])
     both = jnp.hstack([space, jnp.stack(columns, axis=1).astype(space.dtype)])

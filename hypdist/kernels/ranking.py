@@ -11,6 +11,7 @@ from hypdist.kernels.tile import Formula, Queries, Ranking, Summary
 from hypdist.sharding.layout import vary, varying_axes
 
 GROUP = 32
+"""How many neighbouring classes `candidates` keeps or drops together."""
 
 _Found = tuple[Ranking, Summary | None]
 
@@ -26,7 +27,11 @@ def shard_top_k(
     first: Array,
     summarize: bool,
 ) -> tuple[Ranking, Summary | None]:
-    """Ties go to the lower id. With fewer than k classes it fills up with −∞. It may `summarize` them all."""
+    """Each row's k best classes in a shard, and with `summarize` also its `Summary` of the whole shard.
+
+    `first` is the id of the shard's first class. Ties go to the lower id. If there are fewer than k classes,
+    the scores are padded with −∞.
+    """
     batch = stack_queries(formula.rounded(queries), backend.block.rows)
 
     def visit(index: Array, found: _Found) -> _Found:

@@ -23,15 +23,16 @@ from hypdist.kernels.xla.backend import Xla
 Implementation = Literal["auto", "xla", "pallas", "pallas-gpu", "pallas-hopper", "pallas-tpu"]
 
 GPU_KERNELS_SINCE = (0, 11, 2)
-"""The version of JAX. Python 3.11 has only older ones."""
+"""The oldest JAX that compiles the GPU kernels. No version this new supports Python 3.11."""
 
 GPU_INTERPRETER_SINCE = (0, 12)
+"""The oldest JAX that interprets them without a GPU."""
 
 MOST_K = 64
-"""The GPU kernel keeps each row's best classes in registers."""
+"""The largest k for the GPU's top-k kernel, which keeps each row's best classes in registers."""
 
 LEAST_LOGITS = 2**20
-"""On a device. With fewer, no choice saves what it costs to measure, so "auto" measures nothing."""
+"""The fewest logits on one device for which "auto" times anything. With fewer, timing does not pay."""
 
 
 class Unavailable(Exception):
@@ -39,7 +40,11 @@ class Unavailable(Exception):
 
 
 def select(implementation: Implementation, workload: Workload, tile: tuple[int, int] | None) -> Backend:
-    """A kernel that is asked for by name is interpreted on any platform but its own."""
+    """The backend for a workload, given the user's `implementation` and `tile`.
+
+    A kernel that is asked for by name is interpreted on any platform but its own. If it cannot run this
+    workload, XLA does, with a warning; only "pallas-hopper" raises instead.
+    """
     require_choice("implementation", implementation, get_args(Implementation))
     shape = None if tile is None else tiles.checked(tile)
     if implementation in ("auto", "xla") and shape:
@@ -60,6 +65,7 @@ def select(implementation: Implementation, workload: Workload, tile: tuple[int, 
 
 
 def _choice(workload: Workload) -> Choice:
+    """What "auto" picks. Under an active `Autotuner` all losses share one choice, which its owner reports."""
     autotuner = active_autotuner()
     if autotuner and not workload.k:
         autotuner.choice = autotuner.choice or _autotuned(workload, autotuner)
@@ -101,7 +107,10 @@ def _autotuned_tile(workload: Workload, autotuner: Autotuner) -> Choice:
 
 
 def faster_in_bfloat16(workload: Workload, autotuner: Autotuner) -> bool:
-    """Whether bfloat16 products save a CPU a tenth of this workload's time. Not every XLA uses its units."""
+    """Whether bfloat16 products save a CPU a tenth of this workload's time.
+
+    It is timed, because XLA does not always use the bfloat16 instructions that a CPU has.
+    """
     if not cores.has_bfloat16_units():
         return False
     in_bfloat16 = workload._replace(formula=dataclasses.replace(workload.formula, precision="bfloat16"))
@@ -116,7 +125,11 @@ def xla(workload: Workload, tile: Shape | None) -> Backend:
 
 
 def kernels(implementation: Implementation, workload: Workload, tile: Shape | None) -> list[Backend]:
-    """The one with this tile; or without a tile, those that are worth timing, the likeliest first."""
+    """The Pallas backends for a workload. Raises `Unavailable` if there is none.
+
+    With a `tile`, the list has only the nearest match. Without, it has all that are worth timing, and the one
+    that is likeliest to be fastest comes first.
+    """
     if implementation == "pallas-tpu" or (implementation == "pallas" and workload.device.platform == "tpu"):
         return _tpu_kernels(workload, tile)
     on_hopper = workload.device.capability == tilings.HOPPER

@@ -24,16 +24,20 @@ class ShardInputs(NamedTuple):
 
     queries: Queries
     labels: Array
-    """The classes whose planes the loss scores apart, flat."""
+    """All the rows' labels, flattened. The loss gets their planes from `Walk.targets`, and scores them."""
     constants: Shared
     first: Array
     """The shard's first class id."""
 
 
 class Sink(NamedTuple, Generic[Carry]):
-    """Where the backward pass finds its parameters, and leaves each block's gradient."""
+    """Where the backward pass finds its parameters, and leaves each block's gradient.
+
+    `stream` collects the blocks' gradients in one array. A fused step applies each as an update instead.
+    """
 
     carry: Carry
+    """The initial state, which `write` updates from block to block."""
     read: Callable[[Carry, Array], Rows]
     """Gives the parameters of the block with this index."""
     write: Callable[[Carry, Array, Rows, Rows], Carry]
@@ -50,14 +54,22 @@ class Kept(NamedTuple):
 
 
 class Pulled(NamedTuple, Generic[Carry]):
+    """The results of `Walk.backward`."""
+
     carry: Carry
+    """The sink's state after all blocks."""
     queries: Queries
+    """The gradients of `time` and `space`. The other fields hold None."""
     constants: Shared
+    """The gradient of `ShardInputs.constants`."""
     summary: Summary
+    """The forward pass's result, for a caller that skipped that pass."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Walk:
+    """The loss's forward and backward loops over the blocks of one shard."""
+
     backend: Backend
     formula: Formula
     table: Table
@@ -66,12 +78,12 @@ class Walk:
         return jnp.clip(inputs.labels - inputs.first, 0, self.table.local_classes - 1)
 
     def targets(self, inputs: ShardInputs, shard: Rows) -> Planes:
-        """The planes of the labels. A label that is elsewhere gets some class's plane."""
+        """The planes of the labels. A label on another shard gets some class's plane."""
         rows = self.table.take(vary(shard, varying_axes(inputs.queries)), self._positions(inputs))
         return self.table.planes(rows, inputs.constants)
 
     def _nothing(self, batch: Queries, linearize: bool) -> Linearized:
-        """Of no classes."""
+        """The summary of no classes, with zero derivatives where they are needed: the start of a merge."""
         formula, zeros = self.formula, Slopes.zeros(batch)
         linearize = linearize and self.backend.linearizes
         return Linearized(
@@ -106,22 +118,23 @@ class Walk:
     def backward(
         self, inputs: ShardInputs, kept: Kept | None, cotangents: tuple[Summary, Planes], sink: Sink[Carry]
     ) -> Pulled[Carry]:
-        """Pulls back the cotangents of `forward` and `targets`. The first has the forward pass's `peak`.
+        """The backward pass, given the cotangents of the results of `forward` and of `targets`.
+
+        The `peak` of the first is no cotangent: it is the peak that the loss measured `mass` against.
 
         The shard's gradient is finished block by block: the targets' part is added to it, and it is summed
         over the axes that split the batch. Done outside, either would need an array the size of the table.
-        With nothing `kept`, this pass also does the forward one's work, on the blocks that it has at hand.
+        If `kept` is None, there was no forward pass, and this one also computes the summary as it goes.
         """
         backend, formula, table = self.backend, self.formula, self.table
-        batch, axes = (
-            stack_queries(formula.rounded(inputs.queries), backend.block.rows),
-            varying_axes(inputs.queries),
-        )
+        batch = stack_queries(formula.rounded(inputs.queries), backend.block.rows)
+        axes = varying_axes(inputs.queries)
         cotangent = stack_cotangent(cotangents[0], backend.block.rows)
+        d_targets = cotangents[1]
 
         def visit(sums: _Sums, index: Array, products: Array | None) -> tuple[_Sums, None]:
             parameters, ids = sink.read(sums.carry, index), table.ids(index, inputs.first)
-            # Narrow parameters get a gradient that is rounded once, after its sum over the mesh.
+            # Widened first, so that a bfloat16 parameter's gradient is rounded once, after the mesh sums it.
             wide = {name: rows.astype(batch.time.dtype) for name, rows in parameters.items()}
             planes, pull_back = jax.vjp(table.planes, vary(wide, axes), inputs.constants)
 
@@ -137,7 +150,8 @@ class Walk:
             d_planes, (d_rows, found) = lax.scan(
                 visit_rows, _zeros_like(planes), (batch, cotangent, products)
             )
-            d_block, d_shared = pull_back(table.add(d_planes, index, self._positions(inputs), cotangents[1]))
+            d_planes = table.add(d_planes, index, self._positions(inputs), d_targets)
+            d_block, d_shared = pull_back(d_planes)
             d_block = lax.psum(d_block, sink.batch_axes) if sink.batch_axes else d_block
             d_block = {name: rows.astype(parameters[name].dtype) for name, rows in d_block.items()}
             return _Sums(
@@ -176,7 +190,10 @@ def _scan_blocks(
     count: int,
     reverse: bool = False,
 ) -> tuple[Carry, Any]:
-    """`lax.scan`, with each block's index. It is counted, as an array of them would grow with the table."""
+    """`lax.scan` over `count` blocks, which also gives `visit` each block's index.
+
+    The index is a counter in the carry, because an array of indices would grow with the table.
+    """
 
     def step(counted: tuple[Array, Carry], x: Any) -> tuple[tuple[Array, Carry], Any]:
         index, carry = counted
@@ -215,10 +232,10 @@ def _backward(
 ) -> tuple[ShardInputs, Rows]:
     inputs, shard, peak, kept = residuals
     sink = Sink(
-        _zeros_like(shard),
-        lambda _, index: walk.table.read(shard, index),
-        lambda d_shard, index, _, d_block: walk.table.write(d_shard, index, d_block),
-        tuple(sorted(varying_axes(inputs.queries) - varying_axes(shard))),
+        carry=_zeros_like(shard),
+        read=lambda _, index: walk.table.read(shard, index),
+        write=lambda d_shard, index, _, d_block: walk.table.write(d_shard, index, d_block),
+        batch_axes=tuple(sorted(varying_axes(inputs.queries) - varying_axes(shard))),
     )
     pulled = walk.backward(inputs, kept, (cotangents[0]._replace(peak=peak), cotangents[1]), sink)
     d_inputs = ShardInputs(pulled.queries, None, pulled.constants, None)  # type: ignore[arg-type]

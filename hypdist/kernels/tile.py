@@ -2,7 +2,10 @@
 
     logit[b, k] = scale[k] · link(time[k] · X₀[b] + space[k] · X_s[b]) + offset[k]
 
-A row's first label is left out of every sum: the loss adds it apart, at full precision.
+X₀ and X_s are the time and space coordinates of row b's point X (`Queries`). Class k has the vector
+W = (time, space), a scale and an offset (`Planes`). So the link's argument is X · W.
+
+A row's first label is left out of every sum: the loss scores it separately, at full precision.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ Ranking = tuple[Array, Array]
 
 
 class Planes(NamedTuple):
-    """Classes, in the form that all heads share."""
+    """Some classes, as the four terms of the logit's formula. Every head turns its parameters into these."""
 
     time: Array  # (classes,)
     space: Array  # (classes, dim)
@@ -43,7 +46,7 @@ class Queries(NamedTuple):
     time: Array  # (batch,)
     space: Array  # (batch, dim)
     floor: Array  # (batch,): the least product that rounding leaves meaningful
-    labels: Array  # (batch,) int32
+    labels: Array  # (batch,) int32: each row's first label, or −1
     excluded: tuple[Array, ...] = ()
     """Further classes that each row leaves out, or −1; (batch,) each."""
 
@@ -65,13 +68,13 @@ class Summary(NamedTuple):
         return Summary(peak, mass, self.total + other.total)
 
     def merged(self) -> Summary:
-        """Of summaries that are stacked along a first axis."""
+        """Merges summaries that are stacked along the first axis."""
         peak = self.peak.max(0)
         return Summary(peak, jnp.sum(self.mass * jnp.exp(self.peak - peak), 0), self.total.sum(0))
 
 
 class Slopes(NamedTuple):
-    """The derivatives of one number a row, for that row's `Queries.time` and `Queries.space`."""
+    """The gradient of a per-row scalar with respect to that row's `Queries.time` and `Queries.space`."""
 
     time: Array  # (batch,)
     space: Array  # (batch, dim)
@@ -85,7 +88,10 @@ class Slopes(NamedTuple):
 
 
 class Linearized(NamedTuple):
-    """A summary, with the derivatives of the sums that its loss uses, where the forward pass finds those."""
+    """A summary, with the gradients of its `mass` and `total` with respect to the rows.
+
+    A gradient is None if the loss does not use that sum, or if the backend leaves it to the backward pass.
+    """
 
     summary: Summary
     mass: Slopes | None
@@ -97,19 +103,21 @@ class Linearized(NamedTuple):
         return Linearized(summary, *slopes)
 
     def merged(self) -> Linearized:
-        """Of several that are stacked along a first axis."""
+        """Merges several that are stacked along the first axis."""
         summary = self.summary.merged()
         return Linearized(summary, *jax.tree.map(lambda parts: parts.sum(axis=0), self._at(summary.peak)))
 
     def pull_back(self, cotangent: Summary) -> Slopes:
-        """The rows' gradient. The `mass` of `cotangent` is for a mass at its own `peak`."""
+        """The rows' gradient. `cotangent.mass` is the cotangent of Σ exp(logit − cotangent.peak)."""
         pairs = zip(self._at(cotangent.peak), (cotangent.mass, cotangent.total), strict=True)
         parts = [slopes.times(weights) for slopes, weights in pairs if slopes is not None]
         return jax.tree.map(lambda *each: sum(each), *parts)
 
     def _at(self, peak: Array) -> tuple[Slopes | None, Slopes | None]:
-        """The derivatives, were the exponentials shifted by this peak."""
-        return self.mass and self.mass.times(jnp.exp(self.summary.peak - peak)), self.total
+        """The gradients of `mass` and `total`, with the mass rescaled to Σ exp(logit − peak)."""
+        if self.mass is None:
+            return None, self.total
+        return self.mass.times(jnp.exp(self.summary.peak - peak)), self.total
 
 
 class Gradients(NamedTuple):
@@ -122,18 +130,23 @@ class Gradients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """What is fixed when a tile is compiled."""
+    """Computes a tile's logits, their summary and its gradients. Its fields are fixed at compile time.
+
+    A backend may override methods with faster equivalents: see `Backend.spelled`.
+    """
 
     link: Link
     precision: Precision = "highest"
     smoothing: bool = False
+    """Whether the softmax loss has label smoothing, and so needs the sum of the logits."""
     binary: bool = False
+    """Whether the loss is the binary cross-entropy, and not the softmax's."""
 
     def log(self, x: Array) -> Array:
         return jnp.log(x)
 
     def exp(self, x: Array) -> Array:
-        """Its result counts only where x is at most about 0."""
+        """eˣ. An override need only be right for x up to about 0, as results for larger x are masked out."""
         return jnp.exp(x)
 
     def stored(self, tile: Array) -> Array:
@@ -201,13 +214,14 @@ class Formula:
     def paired_logits(self, queries: Queries, planes: Planes) -> Array:
         """Each row's logits for its own planes (batch, count, …), rounded and floored as in a tile."""
         rows, classes = queries.space[:, None], planes.space
-        if self.precision == "bfloat16":
+        if self.precision == "bfloat16":  # It has 8 bits of exponent and 7 of mantissa.
             rows, classes = (lax.reduce_precision(operand, 8, 7) for operand in (rows, classes))
         a = jnp.sum(rows * classes, axis=-1) + queries.time[:, None] * planes.time
         return planes.scale * self.link.apply(a, queries.floor[:, None]) + planes.offset
 
     def softplus(self, z: Array) -> Array:
-        # Nearly all of very many terms are so tiny that 1 + e rounds to 1; log1p does not lower.
+        # For most classes e is so small that 1 + e rounds to 1, yet their sum matters. Not every backend can
+        # compile log1p, so a small e takes its series.
         e = self.exp(-jnp.abs(z))
         small = e < float(jnp.finfo(z.dtype).eps) ** (1 / 4)
         series = e * (1 + e * (e * (1 / 3 - e / 4) - 1 / 2))
@@ -218,6 +232,7 @@ class Formula:
         return jnp.where(z < 0, e, 1) / (1 + e)
 
     def counted(self, queries: Queries, ids: Array) -> Array:
+        """The mask of the logits that enter the sums: all but padding, first labels and excluded classes."""
         counted = self.of_classes(ids) >= 0
         for left_out in (queries.labels, *queries.excluded):
             counted &= self.of_classes(ids) != self.of_rows(left_out)
@@ -241,9 +256,11 @@ class Formula:
     def pull_back(
         self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
     ) -> tuple[Array, Callable[[], Planes]]:
-        """The gradient of X · W, and a function for the classes' gradients but that of `space`.
+        """The elementwise part of the backward pass, which recomputes the tile's logits.
 
-        It recomputes the tile. The `peak` of `cotangent` is at least the forward pass's.
+        Returns the gradient with respect to a = X · W, and a function that computes the gradients of the
+        classes' `time`, `scale` and `offset`. That of `space` takes a matrix product, which the caller makes.
+        The `peak` of `cotangent` is at least the forward pass's.
         """
         logits, value, slope = self.logits(queries, planes, spatial)
         # A logit's gradient is its row's weight times its share.
@@ -251,6 +268,7 @@ class Formula:
             weights, shares = cotangent.total, self.sigmoid(logits)
         else:
             weights, shares = cotangent.mass, self.exp(logits - self.of_rows(cotangent.peak))
+        # The weights stay separate only if `sum_rows` applies them for free and no smoothing term is added.
         if self.smoothing or not self.weighs_for_free:
             weights, shares = jnp.ones_like(weights), self.of_rows(weights) * shares
         if self.smoothing:

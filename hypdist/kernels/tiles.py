@@ -10,13 +10,14 @@ from hypdist.sharding.layout import round_up
 
 CPU_ROWS = 512
 
+# Each of these describes XLA's tiles as (most rows, most classes, the logits in each tile that is timed).
+
 _ON_A_CPU = CPU_ROWS, 2**13, (2**17, 2**16, 2**19)
-"""The most rows and classes in XLA's tile, and its logits. The first two suit a core's own cache, and the
-last has work for several threads."""
+"""Tiles of 2¹⁷ and 2¹⁶ logits suit a core's own cache. One of 2¹⁹ has work for several threads."""
 
 _ON_AN_ACCELERATOR = 4096, 2**17, (2**26, 2**22)
-"""The same. The first tile is so large that launching, and the bytes that each block moves for the batch's
-rows, hardly count. The second stays in the L2 cache."""
+"""A tile of 2²⁶ logits is so large that launching it, and moving the batch's rows for it, hardly count. One
+of 2²² stays in the L2 cache."""
 
 
 def checked(tile: tuple[int, int]) -> Shape:
@@ -32,13 +33,14 @@ def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
 
 
 def for_xla(workload: Workload, wanted: Shape | None) -> Shape:
-    """About the `wanted` tile, or the default. A last block that is not full costs as much as any."""
+    """XLA's tile: the `wanted` one or else the default, adjusted to fit the workload."""
     on_cpu, work = workload.device.platform == "cpu", workload.size
     if workload.k and on_cpu:  # Longer, because each row of each tile pays for a selection.
         return fitted(Shape(64, 8192 if work.rows > 2 else 2**16), work)
     rows, classes = wanted or worth_timing(workload)[0]
     blocks = -(-work.classes // classes)
-    if blocks * classes > 1.01 * work.classes:  # So where that would show, the blocks share evenly.
+    # A last block that is not full costs as much as a full one. If that wastes over 1%, even the blocks out.
+    if blocks * classes > 1.01 * work.classes:
         classes = _aligned(-(-work.classes // blocks), on_cpu)
     return fitted(Shape(rows, classes), work)
 
@@ -55,8 +57,9 @@ def worth_timing(workload: Workload) -> list[Shape]:
 def worth_keeping(workload: Workload) -> bool:
     """Whether a device keeps its products for the backward pass.
 
-    Once they leave the cache, narrow ones are made again as quickly as they are read. And glibc maps a buffer
-    of over 32 MiB afresh at every call, whose page faults cost more than any products do.
+    Up to dim 128, products that no longer fit the cache are recomputed as quickly as they are read back. At
+    any dim, glibc maps a buffer of over 32 MiB afresh at every call, and its page faults cost more than
+    recomputing does.
     """
     most_mib = 24 if workload.dim > 128 else 4
     return workload.size.rows * workload.size.classes * workload.dtype.itemsize <= most_mib * 2**20
@@ -68,20 +71,24 @@ def _aligned(classes: int, on_cpu: bool) -> int:
 
 
 def for_gpu(workload: Workload, tiling: Tiling) -> Shape:
-    """A kernel's block."""
+    """The block that a GPU kernel takes in one launch."""
     if tiling.narrow or workload.k:
         return _for_kernel(workload, tiling.tile, 2**15)
-    rows = min(workload.size.rows, 2**13)  # The gradient of X · W is written out, and takes 128 MiB at most.
+    # A wide tiling writes out the gradient of X · W, which may take 128 MiB: 2²⁶ bfloat16 numbers.
+    rows = min(workload.size.rows, 2**13)
     return _for_kernel(workload, tiling.tile, rows, 2**26 // tiling.terms // rows)
 
 
 def for_tpu(workload: Workload, tile: Shape) -> Shape:
-    """A kernel's block, whose rows' gradient takes 2 MiB of VMEM."""
+    """The block that a TPU kernel takes in one launch. Its rows' gradient takes 2 MiB of VMEM."""
     rows = 2**19 // max(workload.dim, 128)
     return fitted(_for_kernel(workload, tile, max(rows, tile.rows)), workload.size, tile.rows)
 
 
-def _for_kernel(workload: Workload, tile: Shape, rows: int, classes: int = 2**22) -> Shape:
-    """With as many classes as have 16 MiB of planes, or 8,192 to fill a card, and no more than `classes`."""
-    classes = min(max(2**22 // max(workload.dim, 64), 2**13 * (workload.device.platform == "gpu")), classes)
+def _for_kernel(workload: Workload, tile: Shape, rows: int, most_classes: int = 2**22) -> Shape:
+    """A block of up to `rows` rows, and of as many classes as have 16 MiB of float32 planes."""
+    classes = 2**22 // max(workload.dim, 64)
+    if workload.device.platform == "gpu":
+        classes = max(classes, 2**13)  # Fewer would not fill the card.
+    classes = min(classes, most_classes)
     return fitted(Shape(rows, round_up(classes, tile.classes)), workload.size)

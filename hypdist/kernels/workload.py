@@ -55,7 +55,7 @@ class Device(NamedTuple):
 
     @property
     def model(self) -> str:
-        """What tells its speed from another's. JAX calls every processor "cpu"."""
+        """The hardware's name in the autotuning cache. `kind` will not do for CPUs, which all have "cpu"."""
         return f"{cores.processor()}, {cores.usable_cores()} cores" if self.platform == "cpu" else self.kind
 
 
@@ -73,7 +73,7 @@ class Workload(NamedTuple):
     k: int = 0
     """How many classes `top_k` finds, or 0 for a loss."""
     devices: int = 1
-    """From `Device.working_at_once`."""
+    """How many devices compete for this process's cores: see `Device.working_at_once`."""
 
     @property
     def name(self) -> str:

@@ -24,19 +24,24 @@ from hypdist.kernels.workload import Workload
 from hypdist.manifolds import unit
 
 MOST = Shape(2**13, 2**17)
-"""More work than this only repeats the same blocks."""
+"""The largest workload that is timed. A larger one only repeats the same blocks."""
 
 TOLERANCE: dict[Precision, float] = {"highest": 1e-4, "bfloat16x3": 1e-3, "bfloat16": 1e-2}
-"""On a result's relative error as a whole."""
+"""The largest relative error that a whole result may have, against XLA's."""
 
 ROW_TOLERANCE = 0.1
-"""On that of any one row. It is wide, since rounding may put a product on either side of the clamp's jump."""
+"""The same for any one row. It is wide because a clamped `Asinh` jumps at its limit, and rounding may put a
+product on either side of that."""
 
 ROUNDS = 5
 
 
 def stand_in(workload: Workload) -> Workload:
-    """What is measured instead. Sizes go up to a power of two, less one so that no tile is full."""
+    """The workload that is timed in place of this one, so that similar sizes share a measurement.
+
+    Each size is rounded up to a power of two, at most `MOST`, and then reduced by one, so that the check of
+    the results covers a partly filled tile.
+    """
     sizes = (min(1 << (size - 1).bit_length(), most) for size, most in zip(workload.size, MOST, strict=True))
     return workload._replace(size=Shape(*(max(1, size - 1) for size in sizes)))
 
@@ -46,16 +51,17 @@ def best_backend(workload: Workload, baseline: Backend, others: list[Backend]) -
     ratios, faults = {baseline: 1.0}, []
     with jax.default_device(workload.device.present()), jax.enable_x64(workload.dtype == jnp.float64):
         arrays = _arrays(workload)
-        theirs = functools.partial(_program(workload, baseline), *arrays)
-        expected = jax.block_until_ready(theirs())
+        run_baseline = functools.partial(_program(workload, baseline), *arrays)
+        expected = jax.block_until_ready(run_baseline())
         for backend in others:
-            ours = functools.partial(_program(workload, backend), *arrays)
-            if fault := _fault(workload, ours, expected):
+            run_backend = functools.partial(_program(workload, backend), *arrays)
+            if fault := _fault(workload, run_backend, expected):
                 faults.append(
                     f"{backend.name} in tiles of {backend.tile.rows} × {backend.tile.classes} {fault}"
                 )
             else:
-                ratios[backend] = statistics.median(seconds(ours) / seconds(theirs) for _ in range(ROUNDS))
+                rounds = [seconds(run_backend) / seconds(run_baseline) for _ in range(ROUNDS)]
+                ratios[backend] = statistics.median(rounds)
     best = min(ratios, key=ratios.__getitem__)
     findings = ["nothing else is faster"]
     if best != baseline:
@@ -89,7 +95,8 @@ def _arrays(workload: Workload) -> tuple[Array, Rows, Array, Array]:
             / workload.dim**0.5
         )
 
-    # A class is a point, so that each product is a cosh, which every link takes; or else either sign of it.
+    # Each class is a point on the hyperboloid, so X · W is a cosh: at least 1, and in every link's domain.
+    # For links that also take negative products, the time coordinates get random signs.
     space = vectors(classes)
     signs = 1 if isinstance(workload.formula.link, Logarithm | Acosh) else rng.choice([-1, 1], classes)
     time = signs * np.sqrt(1 + np.sum(space**2, axis=1))
@@ -102,7 +109,7 @@ def _arrays(workload: Workload) -> tuple[Array, Rows, Array, Array]:
 
 
 def _program(workload: Workload, backend: Backend) -> Callable[..., object]:
-    """Takes `_arrays`."""
+    """The jitted function that is checked and timed: top-k, or a loss with gradients. It takes `_arrays`."""
     classes, formula = workload.size.classes, backend.spelled(workload.formula)
     dims = dict.fromkeys(Planes._fields, 0)
     table = Table(lambda rows, _: Planes(**rows), dims, classes, classes, backend.block.classes)

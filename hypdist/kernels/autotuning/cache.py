@@ -23,10 +23,14 @@ _known: dict[Workload, Choice] = {}
 _CRASHED = Choice(
     "xla", None, "a process began to autotune this and has not finished; hypdist doctor tries again"
 )
+"""Is stored before an accelerator is timed and replaced afterwards, so it remains if the process dies."""
 
 
 def remembered(workload: Workload, measure: Callable[[], Choice], autotuner: Autotuner) -> Choice:
-    """This process's earlier choice, or the cache's, or else `measure`'s. The leader's holds for all."""
+    """This process's earlier choice, or the cache folder's, or else the one that `measure` makes.
+
+    If the mesh spans several processes, the first one decides, and all take its choice.
+    """
 
     def decide() -> str:
         return _encoded(_through_cache(workload, measure, autotuner))
@@ -59,9 +63,8 @@ def _through_cache(workload: Workload, measure: Callable[[], Choice], autotuner:
     elif choice := _read(path):
         return choice
     autotuner.settle()
-    if (
-        workload.device.platform != "cpu"
-    ):  # A kernel can take the process down, and must not do so at every start.
+    # A kernel can take the process down, and must not do so at every start.
+    if workload.device.platform != "cpu":
         _write(path, _CRASHED)
     try:
         choice = measure()

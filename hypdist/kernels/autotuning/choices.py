@@ -15,12 +15,14 @@ from hypdist.kernels.blocks import Shape
 
 
 class Choice(NamedTuple):
+    """The backend and tile that "auto" picked, and why."""
+
     implementation: str
     tile: Shape | None
     """None for the backend's default."""
     reason: str
     seconds_a_logit: float | None = None
-    """As it was timed on a CPU."""
+    """The measured time per logit. Only a CPU's choice has one."""
 
     def __str__(self) -> str:
         where = "XLA" if self.implementation == "xla" else "the fused kernel"
@@ -38,7 +40,10 @@ class Choice(NamedTuple):
 
 @dataclasses.dataclass
 class Autotuner:
-    """While it is `active`, every loss that is traced with "auto" takes its one `choice`."""
+    """Settings for autotuning, and its result.
+
+    Inside `with autotuner.active():`, every loss that is traced with "auto" uses the same `choice`.
+    """
 
     cache: Path | None = None
     """Where choices are remembered, if not in the user's cache folder."""

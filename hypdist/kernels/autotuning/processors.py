@@ -24,13 +24,13 @@ from hypdist.kernels.workload import Workload
 from hypdist.kernels.xla.backend import Xla
 
 WORK = 2**27
-"""Logits × (dim + 64) in a timed call, which then takes a few hundredths of a second."""
+"""The work in one timed call, counted as logits × (dim + 64). It takes a few hundredths of a second."""
 
 ROUNDS = 4
 
 
 def best_tile(workload: Workload, tiles: Sequence[Shape]) -> Choice:
-    """Call it outside any trace or mesh."""
+    """Times each tile and picks the fastest per logit. Call it outside any trace or mesh."""
     with jax.enable_x64(workload.dtype == jnp.float64):
         calls, logits = zip(*(_timed_call(workload, tile) for tile in tiles), strict=True)
         rounds = [[seconds(call) for call in calls] for _ in range(1 + ROUNDS)]
@@ -42,7 +42,10 @@ def best_tile(workload: Workload, tiles: Sequence[Shape]) -> Choice:
 
 
 def _timed_call(workload: Workload, tile: Shape) -> tuple[Callable[[], object], int]:
-    """With its count of logits. All the devices run it at once, as they share cores and caches."""
+    """A call that runs the backward loop with this tile, and how many logits each device computes in it.
+
+    All the devices run it at once, as they share cores and caches.
+    """
     formula, rng = Xla(tile).spelled(workload.formula), np.random.default_rng(0)
     count = max(2, WORK // (workload.dim + 64) // (tile.rows * tile.classes))
 
@@ -59,6 +62,7 @@ def _timed_call(workload: Workload, tile: Shape) -> tuple[Callable[[], object], 
 
         def visit(block: tuple[Planes, Array]) -> object:
             found = formula.gradients(formula.rounded(queries), *block, cotangent)
+            # Only a sliver is kept. The barrier makes XLA compute the whole all the same.
             return jax.tree.map(lambda leaf: leaf[0], lax.optimization_barrier(found))
 
         return lax.map(visit, blocks)

@@ -1,11 +1,14 @@
 """The loss in two launches, and `top_k` in one.
 
-In a narrow tiling, as most dims up to 128 have, each launch of the loss makes two products and no tile leaves
-the chip. The forward one holds rows, and sums their gradient beside the log-sum-exp. The backward one holds
-classes, and sums theirs.
+The loss has two designs, and `Tiling.narrow` says which one runs.
 
-A wider gradient does not fit in registers, and its products far outweigh a tile's bytes. So each launch is
-then one large matrix product, the backward one writes the gradient of X · W, and XLA makes the other two.
+*Narrow*, for most dims up to 128: each launch makes two matrix products, and no tile leaves the chip. The
+forward launch holds rows, and sums their gradient beside the log-sum-exp. The backward launch holds classes,
+and sums their gradient.
+
+*Wide*, for larger dims: such a gradient does not fit in registers, and writing a tile out costs little beside
+computing it. So each launch makes one large matrix product. The backward one writes out the gradient of
+X · W, which XLA then multiplies by X and by W.
 """
 
 from __future__ import annotations
@@ -79,7 +82,8 @@ class Gpu(Backend):
         work, (_, unit, slope_unit) = Backward(formula, scaled=not self.tiling.narrow), spelling(formula.link)
         found = self._launch(work, formula, Side.of_rows(queries, **further), planes, ids)
         sums = {name: shares.sum(axis=0) for name, shares in found.sums.items()}
-        # The launch saw the link over `unit`, its slope over `slope_unit`, and the scale times `unit`.
+        # The kernel worked with link / unit, link′ / slope_unit and scale · unit (see `links.Spelling`).
+        # The factors below undo that.
         scale = planes.scale * slope_unit
         if self.tiling.narrow:  # The rows' gradient came from `linearize`.
             d_rows, d_space = None, found.gradients[0].sum(axis=0) * scale[:, None]
@@ -99,15 +103,16 @@ class Gpu(Backend):
             jnp.moveaxis(found.sums[name], 0, 1).reshape(batch, -1) for name in ("scores", "ids")
         )
         scores, classes = jnp.where(classes < 0, -jnp.inf, scores), jnp.maximum(classes, -1)
+        # Sorts the earlier best and every share's candidates by falling score, and ties by rising id.
         keys = -jnp.hstack([best[0], scores]), jnp.hstack([best[1], classes])
         negated, classes = lax.sort(keys, num_keys=2)
-        # No comparison in the kernel lets a NaN in, but it must not be hidden.
+        # A NaN logit loses every comparison in the kernel, so only the peak shows it. Pass it on.
         scores = jnp.where(jnp.isnan(summary.peak + best[0][:, 0])[:, None], jnp.nan, -negated[:, :k])
         return (scores, classes[:, :k]), summary
 
 
 def _summaries(found: Results) -> Summary:
-    """One for each share of the classes."""
+    """The launch's summaries, stacked along a first axis: one for each share of the classes."""
     zeros = jnp.zeros_like(found.sums["peak"])
     return Summary(found.sums["peak"], found.sums.get("mass", zeros), found.sums.get("total", zeros))
 
@@ -115,7 +120,10 @@ def _summaries(found: Results) -> Summary:
 def _multiply_out(
     formula: Formula, written: list[Array], queries: Queries, planes: Planes, factor: float
 ) -> tuple[Slopes, Array]:
-    """The rows' and the classes' gradients, from the terms of that of X · W, which are (classes, rows)."""
+    """The gradients of the rows and of the classes' `space`, after a wide backward launch.
+
+    `written` is the gradient of X · W, as bfloat16 terms of shape (classes, rows).
+    """
     (classes, rows), terms = written[0].shape, len(written)
     batch, dim = queries.space.shape
     x = products.split(pad_rows(queries.space, rows), terms)

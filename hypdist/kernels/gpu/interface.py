@@ -31,11 +31,13 @@ class Tile(NamedTuple):
 
 
 class Visited(NamedTuple):
+    """What a pass returns for one tile."""
+
     sums: Sums
     weights: tuple[Array, ...] = ()
-    """Tiles to multiply by the streamed matrix, one for each of the pass's `gradients`."""
+    """One tile for each of the pass's `gradients`, which is Σ weights @ streamed matrix over all tiles."""
     decay: Array | None = None
-    """A factor for each held row on what the first gradient has summed so far."""
+    """For each held row, the factor that rescales the first gradient's sum so far when the peak rises."""
 
 
 class Pass(abc.ABC):
@@ -46,6 +48,7 @@ class Pass(abc.ABC):
 
     @property
     def gradients(self) -> int:
+        """How many gradients with respect to the held matrix the pass computes."""
         return 0
 
     @abc.abstractmethod
@@ -53,4 +56,5 @@ class Pass(abc.ABC):
         """The sums before the first tile, given the held side's vectors."""
 
     @abc.abstractmethod
-    def visit(self, cores: TensorCores, tile: Tile, sums: Sums) -> Visited: ...
+    def visit(self, cores: TensorCores, tile: Tile, sums: Sums) -> Visited:
+        """Adds one tile to the sums."""

@@ -12,12 +12,12 @@ from hypdist.private_apis import wrap_gpu_interpreter
 
 
 class _InTurns(plgpu.InterpretGPUParams):
-    """For a kernel whose devices do not talk to each other."""
+    """Marks a launch whose devices run one at a time. They must not wait for each other inside the kernel."""
 
 
 @functools.cache
 def parameters() -> object:
-    """For `interpret=`, with race detection.
+    """The value for a kernel's `interpret` argument. It turns on race detection.
 
     Up to JAX 0.12.1, each device under `shard_map` resets the interpreter's state for all of them. So in our
     launches, and in nobody else's, the devices take turns.

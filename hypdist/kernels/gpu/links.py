@@ -49,6 +49,8 @@ class _LinkedByLogarithm(Linked):
 
 
 class Spelling(NamedTuple):
+    """A link's fast form, which leaves constant factors out of its value and slope, to be applied later."""
+
     apply: Callable[[Array, Array], Linked]
     """Takes the products and their floors."""
     unit: float = 1.0
@@ -88,6 +90,9 @@ def _asinh(a: Array, floor: Array) -> Linked:
 
 
 def _log_of_sum_with_root(a: Array, shrunk_square: Array) -> Linked:
-    """log₂(a + r) with the slope 1/(r · _SHRINK), given (r · _SHRINK)²."""
+    """log₂(a + r) and the slope 1/(r · _SHRINK), where r is √(a² − 1) for acosh and √(a² + 1) for asinh.
+
+    `shrunk_square` is (r · _SHRINK)². One reciprocal square root gives both r and the slope.
+    """
     inverse = lax.rsqrt(shrunk_square)
     return Linked(jnp.log2(shrunk_square * inverse * (1 / _SHRINK) + a), inverse)

@@ -14,7 +14,7 @@ from hypdist.kernels.tile import NO_LOGIT, Formula
 
 
 def logits_of(formula: Formula, tile: Tile) -> tuple[Array, Linked]:
-    """With −∞ for those that do not count."""
+    """The tile's logits, with −∞ for those that do not count, and the link's value and slope."""
     argument = tile.products + tile.rows["time"] * tile.classes["time"]
     linked = spelling(formula.link).apply(argument, tile.rows["floor"])
     return tile.masked(tile.classes["scale"] * linked.value + tile.classes["offset"], -jnp.inf), linked
@@ -22,7 +22,11 @@ def logits_of(formula: Formula, tile: Tile) -> tuple[Array, Linked]:
 
 @dataclasses.dataclass(frozen=True)
 class Forward(Pass):
-    """Sums each row's `Summary`. To `linearize`, also the sums' gradients, as attention sums its output."""
+    """Computes each row's `Summary`, and with `linearize` also the gradients of its sums for that row.
+
+    The gradient for the row's `time` is the sum "d_mass" or "d_total". That for its `space` is a weighted sum
+    of the classes' vectors, which builds up as flash attention's output does.
+    """
 
     formula: Formula
     linearize: bool
@@ -49,7 +53,7 @@ class Forward(Pass):
         logits, linked = logits_of(formula, tile)
 
         def add(name: str, summands: Array, slopes: Array) -> None:
-            """`slopes` are the summands' derivatives for the link's argument, but for the class's scale."""
+            """Adds to one sum. `slopes` times the class's scale is the summands' derivative for X · W."""
             sums[name] += summands.sum(axis=1)
             if self.linearize:
                 weights[name] = slopes * tile.classes["scale"]
@@ -72,11 +76,14 @@ class Forward(Pass):
 
 @dataclasses.dataclass(frozen=True)
 class Backward(Pass):
-    """Sums each class's gradient. That of its `time` lacks the class's scale, which all rows share."""
+    """Sums each class's gradient over the rows.
+
+    The sum "time" leaves out the factor of the class's scale, which the caller applies once at the end.
+    """
 
     formula: Formula
     scaled: bool
-    """Whether the weights have that scale, and so are the gradient of X · W."""
+    """Whether `Visited.weights` include the class's scale, and so are the gradient of X · W."""
 
     holds_rows = False
 

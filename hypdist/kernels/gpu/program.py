@@ -57,12 +57,14 @@ _Carry = tuple[Sums, list[Array]]
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    """The kernel's body. It starts the copies into shared memory, and runs each warpgroup's loop."""
+
     work: Pass
     cores: TensorCores
     vector_names: tuple[str, ...]
-    """Of the streamed side."""
+    """The names of the streamed side's vectors, in the order of `Operands.streamed_vectors`."""
     tiles: int
-    """How many it visits."""
+    """How many tiles one program visits."""
 
     @property
     def writes(self) -> bool:
@@ -102,7 +104,7 @@ class Program:
 
 
 class _Warpgroup:
-    """One that computes, and holds some rows of its own."""
+    """The work of one computing warpgroup, which holds rows of its own and visits the program's tiles."""
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class _Warpgroup:
         self.ring, self.group = ring, group
         self.share = lax.axis_index("share")
         self.place = lax.axis_index("block") * self.tiling.warpgroups + group
-        """Among all that hold rows."""
+        """This warpgroup's index along the held side, counted over all programs."""
         self.mine = _span(self.place, self.tiling.held)
         self.vectors = {name: self._load(ref.at[self.mine], 0) for name, ref in operands.held_vectors.items()}
 
@@ -195,7 +197,10 @@ class _Warpgroup:
         row_axis, class_axis = (0, 1) if self.program.work.holds_rows else (1, 0)
 
         def ids(axis: int) -> list[Array]:
-            """Each column of one side's. Few tiles need them, so they are read from the device's memory."""
+            """Each column of `Side.ids` for the side along this axis, spread over the tile.
+
+            Few tiles need them, so they are read straight from the device's memory.
+            """
             refs = self.operands.streamed_ids if axis else self.operands.held_ids
             span = strip.span if axis else self.mine
             return [spread(self._load(ref.at[span], axis), axis) for ref in refs]
@@ -216,15 +221,18 @@ class _Warpgroup:
 
 
 class _Strip(NamedTuple):
+    """`STRIP` columns of a tile of products, and where their operands are."""
+
     number: Array
-    """Along the whole streamed side."""
+    """The strip's index along the whole streamed side."""
     span: pl.Slice | slice
-    """Its rows of that side. Worked out inside the mask's branches, it makes an A100 spill at dim 128."""
+    """Its rows of that side. Computing this inside the mask's `lax.cond` makes an A100 spill at dim 128."""
     slot: Array
-    """Of the ring, which has its tile's vectors."""
+    """The ring's slot that has its tile's vectors."""
     columns: slice
+    """Its columns of `product`."""
     product: Array
-    """Its whole tile's."""
+    """The products of the whole tile."""
 
 
 def _span(index: Array | int, size: int) -> pl.Slice | slice:

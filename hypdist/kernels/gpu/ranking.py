@@ -25,7 +25,8 @@ _NO_ID = 2**31 - 1
 class Rank(Pass):
     """Keeps the `kept` best logits that are above each row's `bar`, in no order.
 
-    An empty place has an id below 0.
+    The vector "bar" is the row's k-th best score in the earlier blocks. An empty place has that score, and a
+    negative id of its own, so that an id always names exactly one place.
     """
 
     formula: Formula
@@ -58,7 +59,10 @@ class Rank(Pass):
             return jnp.where(top > worst, jnp.float32(1), jnp.float32(0)).max() > 0
 
         def move_best(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            """Among equals, the lowest id comes in and the highest goes out."""
+            """Moves each row's best remaining logit into the place of its worst kept one, if it is better.
+
+            Among equal scores, the lowest id comes in and the highest goes out.
+            """
             logits, top, worst, scores, ids = state
             class_ids = tile.class_ids()
             coming = jnp.where(logits == cores.spread(top, 0), class_ids, jnp.int32(_NO_ID)).min(axis=1)

@@ -36,8 +36,12 @@ class Copy(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Ring(abc.ABC):
+    """Copies each step's operands from the device's memory into slot `step % stages`, ahead of their use."""
+
     stages: int
+    """The number of slots."""
     steps: int
+    """The number of steps in the whole program."""
     copies: Callable[[Array, Array], Sequence[Copy]]
     """What to copy for a step, into a slot."""
     barriers: Sequence[Ref]
@@ -131,9 +135,10 @@ class SharedTmaRing(TmaRing):
 
 
 class CpAsyncRing(Ring):
-    """Before Hopper the threads copy, with cp.async, and can only wait until few copies are in flight.
+    """Before Hopper, the threads themselves copy, with the instruction cp.async.
 
-    That count is fixed, so every step makes all its copies, and the last step's are repeated past the end.
+    They cannot wait for one copy, only until at most n are in flight, and n is fixed at compile time. So
+    every step makes all its copies, needed or not, and the last step's are repeated past the end.
     """
 
     @staticmethod

@@ -16,7 +16,7 @@ Instruction = Literal["wgmma", "mma"]
 """Of the tensor cores. Only Hopper has wgmma, and every card from Ampere on has mma."""
 
 CHUNK = 64
-"""The bfloat16 numbers in one swizzled line of shared memory. A step brings so many wide columns."""
+"""The bfloat16 numbers in one swizzled line of shared memory. A wide tiling loads so many columns a step."""
 
 STRIP = 64
 """A wider tile of products is visited this many columns at a time, so that its link fits in registers."""
@@ -30,7 +30,7 @@ _LEAST_SHARED_KIB = 99
 """That of the L4, the RTX cards and any other."""
 
 _MOST_VECTORS = 6
-"""Of float32 numbers that arrive with a tile."""
+"""The most float32 vectors (`Side.vectors`) that are copied to shared memory with a streamed tile."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Tiling:
 
     @property
     def staged_strips(self) -> int:
-        """How many a launch with gradients has room for in shared memory, on their way elsewhere."""
+        """How many strips of gradient weights shared memory buffers, to be multiplied or written out."""
         if self.instruction == "mma":
             return 1
         return 0 if self.narrow else 2
@@ -89,7 +89,7 @@ class Tiling:
 
 
 def candidates(workload: Workload, instruction: Instruction) -> list[Tiling]:
-    """Those that fit the card's registers and shared memory, the likeliest first."""
+    """The tilings that fit the card's registers and shared memory, the likeliest to be fastest first."""
     terms, width = products.TERMS[workload.formula.precision], round_up(workload.dim, CHUNK)
     capability = workload.device.capability or HOPPER  # The interpreter copies as Hopper does.
     formula = workload.formula
@@ -100,7 +100,9 @@ def candidates(workload: Workload, instruction: Instruction) -> list[Tiling]:
     heavy = formula.smoothing or formula.binary or is_clamped
 
     # Each shape is (warpgroups, held, streamed).
-    if workload.k:  # Its loop ends by a reduction over all warps, whose scratch memory serves one warpgroup.
+    if workload.k:
+        # Only one warpgroup: the condition of `Rank`'s loop reduces over all warps, and the scratch memory
+        # for that serves just one.
         shapes = [(1, 64, 64), (1, 64, 128)] if instruction == "wgmma" else [(1, 64, 64)]
     elif instruction == "mma":
         shapes = [(1, 64, 64)] if narrow else [(1, 64, 128), (1, 128, 128), (1, 64, 64)]

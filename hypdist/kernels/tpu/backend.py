@@ -1,4 +1,7 @@
-"""A block is cut into stacks of tiles, which one launch walks. A tile's logits never leave VMEM."""
+"""The TPU backend. It reshapes a block's arrays to (tiles, tile size, …), and one launch visits every tile.
+
+A tile's logits never leave VMEM, the chip's own memory.
+"""
 
 from __future__ import annotations
 

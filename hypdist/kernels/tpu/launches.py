@@ -86,7 +86,8 @@ def _tiles(tree: Tree, grid_axis: int) -> Tree:
     return jax.tree.map(lambda leaf: pl.BlockSpec((None, *leaf.shape[1:]), index), tree)
 
 
-# Mosaic's blocks have two axes, so a vector travels as one row. No tile has a single row of its own.
+# Mosaic's blocks need two axes, so a vector is passed as a matrix of one row. A real matrix's tile always
+# has more rows than that, so a single row identifies a vector.
 
 
 def _as_matrices(stacks: Tree) -> Tree:

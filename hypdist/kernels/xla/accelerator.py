@@ -29,6 +29,7 @@ class AcceleratorFormula(Formula):
         peak, mass = lax.reduce((logits, jnp.ones_like(logits)), nothing, _merged, (1,))
         total = jnp.zeros_like(mass)
         if self.smoothing:
+            # The barrier gives this sum its own copy of the logits, so that each copy has a single reader.
             queries, planes, ids = lax.optimization_barrier((queries, planes, ids))
             total = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial)[0], 0).sum(
                 axis=1
@@ -41,13 +42,16 @@ class AcceleratorFormula(Formula):
         formula = _ClassesFirst(
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         )
-        # The first product reads the same matrix as the rows' gradient, so that it is made once.
-        dim, timed = queries.space.shape[1], products.with_time(planes.space, planes.time, self.precision)
+        # The logits' product and the rows' gradient both read `w`, so that XLA builds only one such matrix.
+        # In the first, the zeros that pad the rows cancel its time columns.
+        dim = queries.space.shape[1]
+        w = products.with_time(planes.space, planes.time, self.precision)
         if spatial is None:
-            padded = jnp.pad(queries.space, [(0, 0), (0, timed.shape[1] - dim)])
-            spatial = self.product(timed, padded, (1, 1), queries.time.dtype)
+            padded = jnp.pad(queries.space, [(0, 0), (0, w.shape[1] - dim)])
+            spatial = self.product(w, padded, (1, 1), queries.time.dtype)
         else:
             spatial = spatial.T
+        # Given `spatial`, `pull_back` needs neither matrix, so they stay out of the barrier below.
         vectors: tuple[Queries, Planes, Array, Summary]
         vectors = queries._replace(space=None), planes._replace(space=None), ids, cotangent  # type: ignore[arg-type]
         d_a, _ = formula.pull_back(*vectors, spatial)
@@ -56,8 +60,9 @@ class AcceleratorFormula(Formula):
         sums = {}
         for name in ("time", "scale", "offset"):
             vectors = lax.optimization_barrier(vectors)
-            sums[name] = getattr(formula.pull_back(*vectors, spatial)[1](), name)
-        d_rows = self.product(d_a, timed, (0, 0), d_a.dtype)
+            _, plane_gradients = formula.pull_back(*vectors, spatial)
+            sums[name] = getattr(plane_gradients(), name)
+        d_rows = self.product(d_a, w, (0, 0), d_a.dtype)
         d_space = self.product(d_a, queries.space, (1, 0), d_a.dtype)
         return Gradients(Slopes(*products.time_and_space(d_rows, dim)), Planes(space=d_space, **sums))
 
@@ -77,7 +82,7 @@ class _ClassesFirst(Formula):
 
 
 def _merged(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Of two pairs of a peak and a mass, with one exponential."""
+    """Merges two (peak, mass) pairs as `Summary.merge` does, but with one exponential."""
     (peak, mass), (other_peak, other_mass) = left, right
     decay = jnp.exp(-jnp.abs(peak - other_peak))
     merged = jnp.where(peak < other_peak, mass * decay + other_mass, other_mass * decay + mass)

@@ -1,4 +1,4 @@
-"""A block is one tile."""
+"""The XLA backend, which computes each block as a single tile."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ class Xla(Backend):
         k = best[0].shape[1]
         logits = jnp.where(formula.counted(queries, ids), formula.logits(queries, planes)[0], -jnp.inf)
         best = best_of(k, best, candidates(logits, ids, k))
+        # The best score so far is at least this block's largest logit, so it can serve as the peak.
         peak = jnp.maximum(best[0][:, 0], NO_LOGIT)
         zeros = jnp.zeros_like(peak)
         mass = formula.exp(logits - peak[:, None]).sum(axis=1) if summarize else zeros

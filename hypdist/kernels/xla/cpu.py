@@ -20,7 +20,8 @@ class CpuFormula(Formula):
         # overlap. Two short loops over a tile in cache take half the time.
         return lax.optimization_barrier(tile)
 
-    # A sum would first write its weights out to the size of the tile; a product does not.
+    # The weighted sums below are matrix-vector products. Given a multiplication and a sum, XLA would first
+    # write the weights out to the size of the tile.
 
     @property
     def weighs_for_free(self) -> bool:
