@@ -29,6 +29,8 @@ class Head(ShardedTable):
     carries any Minkowski sign. The link is an elementwise function, such as asinh.
 
     Parameters are split by class over the mesh that is set when the head is built, and padded to fit it.
+    The logits are computed in the "compute type", which may differ from the type of the parameters. It is
+    the manifold's `dtype` for a head that takes a manifold, and otherwise the input's, float32 at least.
 
     To add a head, list its parameters in `class_dims`, each with the position of its class axis, and create
     them with `class_param`. Then supply `link`, `points` (input to X), `planes` (parameters to W, scale and
@@ -62,7 +64,8 @@ class Head(ShardedTable):
         if not time_entries < in_dim:
             raise UsageError(f"in_dim must be at least {time_entries + 1}, not {in_dim}")
         super().__init__(out_dim, class_axis)
-        self.in_dim = self.in_features = int(in_dim)  # `FGGLorentzMLR` uses the second name.
+        self.in_dim = int(in_dim)
+        self.in_features = self.in_dim  # The constructor of `FGGLorentzMLR` calls it by this name.
         self.out_dim = self.num_classes
         self.dim = self.in_dim - time_entries
 
@@ -71,7 +74,11 @@ class Head(ShardedTable):
         raise NotImplementedError
 
     def planes(self, rows: Rows, c: Array) -> Planes:
-        """Maps the parameters of some classes to their W, scale and offset: classes first, in c's type."""
+        """Maps the parameters of some classes to their W, scale and offset, which together are `Planes`.
+
+        `rows` has an array for each name in `class_dims`. Each has the class axis first and the dtype of c,
+        and so must the results.
+        """
         raise NotImplementedError
 
     def from_activations(self, v: Array, c: Array) -> Array:
@@ -141,7 +148,8 @@ class Head(ShardedTable):
         for name, rows in self.rows(ids).items():
             getattr(part, name).set_value(rows)
         part.out_dim = part.num_classes = len(ids)
-        part.touched = None  # It holds all of its own rows, even inside `touched_rows`.
+        # Inside `touched_rows`, this head holds only the rows listed in `touched`. The new one lacks none.
+        part.touched = None
         return part
 
 
@@ -157,11 +165,13 @@ def _dense_logits(head: Head, x: Array, c: Array, layout: Layout) -> Array:
     def logits(table: Rows, x: Array, c: Array) -> Array:
         formula = Formula(head.link)
         points = head.points(x.reshape(-1, head.in_dim), c)
+        # `queries` requires labels, but only the losses read them.
         unused_labels = jnp.zeros(len(points.time), jnp.int32)
         queries = formula.queries(points, unused_labels)
         rows = {name: jnp.moveaxis(table[name], dim, 0) for name, dim in head.class_dims.items()}
         planes = planes_in(head, rows, c)
         products = formula.argument(queries, planes)  # X · W, (batch, padded classes)
+        # The log and acosh links raise a product to `floor` if it is below that, where it is rounding error.
         linked = head.link.apply(products, queries.floor[:, None])
         padded = planes.scale * linked + planes.offset
         return padded[:, : head.num_classes].reshape(*x.shape[:-1], head.num_classes)

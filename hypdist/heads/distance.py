@@ -96,7 +96,8 @@ class DistanceHead(HyperbolicHead):
 
     def points(self, x: Array, c: Array) -> Points:
         if self.input_space != "tangent":
-            # On the hyperboloid this recomputes the time coordinate, which `Hyperboloid.dist` ignores too.
+            # On the hyperboloid, `proj` recomputes the time coordinate from the spatial ones. So the logits
+            # do not depend on the given one, and agree with `Hyperboloid.dist`, which does not read it.
             x = self.manifold.proj(x, c)
         return super().points(x, c)
 

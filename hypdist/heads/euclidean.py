@@ -45,7 +45,8 @@ class EuclideanHead(Head):
             self.bias = self.class_param("bias", Initializer("constant", 0), (), rngs, param_dtype)
 
     def points(self, x: Array, c: Array) -> Points:
-        zeros = jnp.zeros_like(x[:, :1], c.dtype)  # c serves only to give the compute type.
+        # X = (0, x). `gap` has a meaning only on the hyperboloid, and c only gives the compute type.
+        zeros = jnp.zeros_like(x[:, :1], c.dtype)
         return Points(time=zeros, space=x.astype(c.dtype), gap=zeros)
 
     def from_activations(self, v: Array, c: Array) -> Array:
@@ -145,7 +146,9 @@ class CosineSpec(HeadSpec):
     module = CosineHead
 
     def logit_gap(self, radius: float) -> float:
-        return 16.0  # The default `scale` of `CosineHead`, as the cosine falls from 1 to 0.
+        # The cosine is 1 along the class's vector and 0 at a right angle, so the gap is `CosineHead`'s
+        # `scale`, which the trainer leaves at its default.
+        return 16.0
 
     def unused(self, data: Statistics) -> dict[str, str]:
         return dict.fromkeys(("input_scale", "max_norm"), "the cosine head ignores its input's length")

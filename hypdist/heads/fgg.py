@@ -30,8 +30,9 @@ class FGGLorentzMLR(Head):
 
         logit = asinh(√c (cosh t · x_s · z − n sinh t · x₀)) / √c,    n² = |z|² + eps,  t = −√c r |z|² / n³
 
-    The length of z acts inside the asinh, where the other hyperplane heads multiply by it outside. The head
-    has no manifold argument, and computes in the input's type, float32 at least.
+    Apart from `eps`, n is |z| and t is −√c r / |z|: the class is a hyperplane at distance |r| / |z| from the
+    origin. The length of z multiplies the argument of the asinh; in the other hyperplane heads it multiplies
+    the result. The head has no manifold argument, and computes in the input's type, float32 at least.
 
     Args:
         in_features: The width of the input, including its time coordinate.

@@ -94,18 +94,20 @@ class HypRegressionPoincare(ClampedHead):
     def planes(self, rows: Rows, c: Array) -> Planes:
         # W is the hyperplane's unit normal on the hyperboloid, so that X · W = sinh(√c · signed distance):
         #     W = (−g, ẑ + g q),  where ẑ = z/|z|,  q = √c · proj(p)  and  g = 2 q·ẑ / (1 − |q|²).
-        # q is written as `to_q` · p and never formed, which saves a second (classes, dim) array.
+        # proj only shortens a p that is too near the boundary, so q = `q_over_p` · p, with one factor for
+        # each class. q itself is never formed, which saves a second (classes, dim) array.
         z, p = rows["kernel"], rows["bias"]
         sqrt_c = jnp.sqrt(c)
         z_length, p_length = norm(z), norm(p)
-        to_q = sqrt_c * shrinkage(p_length, poincare.max_norm(c))
-        twice_q_dot_z = 2 * to_q * dot(p, z)
-        margin = poincare.margin((to_q * p_length) ** 2, 1)  # 1 − |q|², kept positive
+        q_over_p = sqrt_c * shrinkage(p_length, poincare.max_norm(c))
+        twice_q_dot_z = 2 * q_over_p * dot(p, z)
+        q_length = q_over_p * p_length
+        margin = poincare.margin(q_length**2, c=1)  # 1 − |q|², kept positive
         g = twice_q_dot_z / (z_length * margin)
         scale = 2 / sqrt_c * z_length[:, 0]
         return Planes(
             time=-g[:, 0],
-            space=(1 / z_length) * z + (g * to_q) * p,
+            space=(1 / z_length) * z + (g * q_over_p) * p,
             scale=scale,
             offset=jnp.zeros_like(scale),
         )

@@ -91,7 +91,8 @@ class HyperbolicHead(Head):
                 )
             return super().resolve_curvature(c)
         if c is None:
-            # `follow` found no `LearnableCurvature` behind this callable, so under jit it could be stale.
+            # The constructor replaces a lambda with the `LearnableCurvature` that it reads, if `follow` finds
+            # one. Any other callable may read a model that jit does not trace, and so give an outdated c.
             if callable(own) and not isinstance(own, LearnableCurvature):
                 raise UsageError(
                     "this head cannot follow its curvature callable; pass c= in each call, or create a "

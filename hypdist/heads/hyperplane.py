@@ -74,6 +74,8 @@ class HyperplaneHead(ClampedHead):
 
     def planes(self, rows: Rows, c: Array) -> Planes:
         # W = (−sinh t, cosh t · ẑ), where t is √c times the hyperplane's signed distance from the origin.
+        # `origin_stretch` turns the coordinate lengths r and |z| into lengths in the manifold's metric. It
+        # is 2 on the Poincaré ball, and 1 in the other models.
         z = rows["kernel"]
         sqrt_c = jnp.sqrt(c)
         length = norm(z)[:, 0]
@@ -205,7 +207,11 @@ class HypRegressionPV(HyperplaneHead):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClampedSpec(HyperbolicSpec):
+    """The spec of a `ClampedHead`."""
+
     clamping_factor: float | None = None
+    """Off by default, as the clamp is slower and stops gradients. The constructors' default, 1.0, is there
+    to match hyperbolix 1.0.0."""
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
         return self._instance(classes, rngs=rngs, clamping_factor=self.clamping_factor)

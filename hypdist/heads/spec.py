@@ -39,16 +39,17 @@ class HeadSpec(Part):
     """Passed to `lift`."""
 
     module: ClassVar[type[Head]]
+    """The class of the head to build."""
     fast_precision: ClassVar[Precision] = "bfloat16"
-    """The cheapest precision of the batch × classes product, on an accelerator, that costs no accuracy."""
-    inherited = ("dim",)
+    """The default precision of X · W on an accelerator: the cheapest that does not hurt this head."""
+    inherited = ("dim",)  # A run that starts from a trained model takes its `dim`, unless the user gives one.
 
     def construct(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
         """Creates the head, for `build` to finish. Override it to pass the constructor more arguments."""
         return self._instance(classes, rngs=rngs)
 
     def _instance(self, classes: int, **options: object) -> Head:
-        """Calls `module` with its positional arguments and these keyword arguments."""
+        """Calls the head's constructor with the input width, the class count and the keywords `options`."""
         return self.module(self.dim, classes, **options)  # type: ignore[arg-type]
 
     def build(self, classes: int, curvature: float | LearnableCurvature, rngs: nnx.Rngs) -> Head:
@@ -86,7 +87,10 @@ class HeadSpec(Part):
 
     @property
     def moves_points(self) -> bool:
-        """Whether every class changes at every step, because it holds a point and c is learned."""
+        """Whether each step rewrites every class, even those that get no gradient.
+
+        That happens when the classes are points and c is learned: the optimizer rescales them as c changes.
+        """
         return False
 
     def logit_gap(self, radius: float) -> float:
@@ -111,8 +115,9 @@ class HeadSpec(Part):
 class HyperbolicSpec(HeadSpec):
     """The spec of a hyperbolic head.
 
-    A `HyperbolicHead` is built to take tangent vectors, because far from the origin, points of the Poincaré
-    ball round to its boundary and can no longer be told apart.
+    The trainer builds each `HyperbolicHead` with `input_space="tangent"`, not the constructor's default. Far
+    from the origin, points of the Poincaré ball round to its boundary and can no longer be told apart, while
+    tangent vectors still can.
     """
 
     curvature: float = 1.0
