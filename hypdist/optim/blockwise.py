@@ -37,13 +37,13 @@ def update_in_blocks(
 
     def visit(index: Array, carry: _Carry) -> _Carry:
         results, block = carry
-        # A dynamic slice that would pass the end starts earlier instead, so the last block may overlap the
-        # one before it. The rows that they share hold results already, and must keep them.
+        # A dynamic read or write at `index * rows` that would pass the end is moved back to `start`. So the
+        # last block may overlap the one before it, whose rows hold results already and must keep them.
         start = jnp.minimum(index * rows, len(x) - rows)
-        pending = (start + jnp.arange(rows)) >= index * rows
+        is_new_row = (start + jnp.arange(rows)) >= index * rows
 
         def write(whole: Array, old: Array, new: Array) -> Array:
-            part = jnp.where(jnp.expand_dims(pending, range(1, new.ndim)), new, old)
+            part = jnp.where(jnp.expand_dims(is_new_row, range(1, new.ndim)), new, old)
             return lax.dynamic_update_slice_in_dim(whole, part, index * rows, 0)
 
         results = jax.tree.map(write, results, block, function(read(x, index), *block))

@@ -50,7 +50,10 @@ class RowUpdate:
 
 
 class InPlace:
-    """Lets the caller update one table in the optimizer's stead, a few rows at a time.
+    """Lets the caller apply the optimizer's step to one table itself, a few rows at a time.
+
+    `fused_step`, for example, updates each block of a head's rows as soon as it has that block's gradient,
+    so the gradient of the whole table is never stored.
 
     Create it before `optimizer.update`, apply `self.update` to rows of `self.tables`, and `commit` the
     results after `optimizer.update`, which is given a zero gradient for the table. Under `jit` the

@@ -28,7 +28,7 @@ class Leaf:
     """The static facts about one parameter array that decide how it is updated."""
 
     spec: tuple[Axes, ...]
-    """Its sharding on Auto axes, which a traced array does not show."""
+    """Its partition spec at `init`. Under `jit`, an array does not show how `AxisType.Auto` axes split it."""
     is_curvature: bool = False
     """Whether it is the parameter ln c of a `LearnableCurvature`."""
     row_axis: int = 0
@@ -99,16 +99,16 @@ def _leaf(entry: _Entry, entries: list[_Entry]) -> Leaf:
         return dataclasses.replace(leaf, is_curvature=is_curvature, row_axis=metadata.get("row_axis", 0))
 
     manifold = dataclasses.replace(manifold, dtype=jnp.promote_types(manifold.dtype, entry.value.dtype))
-    tag = curvature_tag(metadata["curvature"])
-    if isinstance(tag, LearnedTag):
-        position = _curvature_position(tag, entry, entries)
+    curvature = curvature_tag(metadata["curvature"])
+    if isinstance(curvature, LearnedTag):
+        position = _curvature_position(curvature, entry, entries)
         return dataclasses.replace(leaf, manifold=manifold, curvature_leaf=position)
-    if callable(tag):
+    if callable(curvature):
         raise UsageError(
             f"cannot follow the curvature callable of {entry.name}, which would go stale under jit; pass a "
             "number, a hypdist.LearnableCurvature, or a lambda that returns the value of one unchanged"
         )
-    return dataclasses.replace(leaf, manifold=manifold, c=tag)
+    return dataclasses.replace(leaf, manifold=manifold, c=curvature)
 
 
 def _curvature_position(tag: LearnedTag, points: _Entry, entries: list[_Entry]) -> int:
@@ -119,7 +119,8 @@ def _curvature_position(tag: LearnedTag, points: _Entry, entries: list[_Entry]) 
             f"the LearnableCurvature of {points.name} is not among this optimizer's parameters; train both "
             "with the same Riemannian optimizer, or pass a number as the curvature"
         )
-    # Clones of one model share their tag, and each goes with the curvature nearest to it in the tree.
+    # Clones of one model share a tag, so several curvatures may match. The points belong to the one in their
+    # own clone, whose path has the most in common with theirs.
     return max(owners, key=lambda index: _common_prefix_length(points.path, entries[index].path))
 
 

@@ -27,7 +27,7 @@ class Adam(Rule):
         mu = self.beta1 * moments[0] + (1 - self.beta1) * grad
         nu = self.beta2 * moments[1] + (1 - self.beta2) * square
         bias1, bias2 = ((1 - beta**count).astype(grad.dtype) for beta in (self.beta1, self.beta2))
-        # A point has one second moment, so this divides once for each point and not for each coordinate.
+        # On a manifold `nu` is one number a point, so multiplying by `scale` saves a division per coordinate.
         scale = 1 / (bias1 * (jnp.sqrt(nu / bias2) + self.eps))
         return mu * scale, (mu, nu)
 

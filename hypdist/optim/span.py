@@ -53,10 +53,12 @@ def step_in_span(
         weights = lax.optimization_barrier(weights)  # Or XLA would work them out again for every entry.
         return sum(weights[j].reshape(*x.shape[:-1], 1) * vectors[j] for j in weights)  # type: ignore[return-value]
 
-    point, gradient, *moment = map(to_coordinates, factor)
-    span_mu = moment[0] if moment else None
+    span_x = to_coordinates(factor[0])
+    span_grad = to_coordinates(factor[1])
+    span_mu = None if mu is None else to_coordinates(factor[2])
     span_nu = None if nu is None else nu.reshape(1, -1)
-    change, (new_mu, new_nu) = jax.vmap(step, in_axes=1, out_axes=1)(point, gradient, (span_mu, span_nu))
+    # In all four arrays, axis 1 runs over the points.
+    change, (new_mu, new_nu) = jax.vmap(step, in_axes=1, out_axes=1)(span_x, span_grad, (span_mu, span_nu))
     change = from_coordinates(change)
     if new_mu is not None:
         new_mu = from_coordinates(new_mu)
@@ -73,15 +75,16 @@ def _cholesky(vectors: list[Array]) -> list[list[Array]]:
     """
     factor: list[list[Array]] = [[] for _ in vectors]
     for j, i in itertools.combinations_with_replacement(range(len(vectors)), 2):  # Column by column, j ≤ i.
+        # The barrier stops XLA from fusing this full-width product into the per-point arithmetic below.
         product = lax.optimization_barrier(dot(vectors[i], vectors[j])).reshape(-1)
-        rest = product - sum(a * b for a, b in zip(factor[i], factor[j][:j], strict=True))
-        # On the diagonal, `rest` is the squared length of the vector's part outside the earlier ones' span.
-        # If that is small it may round to 0 or less, and the part would be lost, so it has a lower bound.
-        least = 4 * jnp.finfo(product.dtype).eps * product
+        residual = product - sum(a * b for a, b in zip(factor[i], factor[j][:j], strict=True))
+        # On the diagonal, `residual` is the squared length of vector i's part outside the earlier vectors'
+        # span. A small one may round to 0 or less, which would lose that part, hence the lower bound.
+        lower_bound = 4 * jnp.finfo(product.dtype).eps * product
         if i == j:
-            factor[i].append(jnp.sqrt(jnp.maximum(rest, least)))
+            factor[i].append(jnp.sqrt(jnp.maximum(residual, lower_bound)))
         else:
-            factor[i].append(_safe_divide(rest, factor[j][j]))
+            factor[i].append(_safe_divide(residual, factor[j][j]))
     return factor
 
 

@@ -67,7 +67,9 @@ def touched_rows(
         layout = table.layout()
         wanted = jnp.asarray(wanted)
         size = min(wanted.size, table.num_classes)
-        table.touched = layout.run(functools.partial(_distinct, table.num_classes, size), wanted, out_spec=())
+        distinct_ids = functools.partial(_distinct, table.num_classes, size)
+        # The table looks ids up in `touched` to find their rows in its narrowed arrays. It is replicated.
+        table.touched = layout.run(distinct_ids, wanted, out_spec=())
         for variable, dim in arrays[table]:
             full = variable.get_value()
             full_arrays.append((table, variable, dim, full))
@@ -127,7 +129,8 @@ def _row_arrays(
 
 def _riemannian_moments(optimizer: nnx.Optimizer) -> nnx.State:
     """Finds the moments `mu` and `nu` in the optimizer's state, whose other arrays must be scalars."""
-    # `MultiSteps` accumulates whole gradients, so it is refused. As a leaf, it hides the state that it wraps.
+    # `optax.MultiSteps` accumulates table-sized gradients, so it must be refused. The search does not look
+    # inside its state, so a `RiemannianState` that it wraps is not found, and the check below fails.
     parts = jax.tree.leaves(
         optimizer.opt_state,
         is_leaf=lambda node: isinstance(node, RiemannianState | optax.MultiStepsState),

@@ -69,8 +69,9 @@ class Step:
         if self.learning_rate_factor != 1:
             scalars = scalars._replace(learning_rate=self.learning_rate_factor * scalars.learning_rate)
         step = functools.partial(self._rows, scalars=scalars)
-        if self.manifold is None:  # XLA fuses this into single passes over the table.
+        if self.manifold is None:  # XLA fuses a Euclidean step without large temporaries, so no blocks.
             return step(x, grad, moments)
+        # In float32, a block of one array is 1 MiB on a CPU and 32 MiB on an accelerator.
         block_entries = 2**18 if jax.default_backend() == "cpu" else 2**23
         return update_in_blocks(step, x, grad, moments, block_entries)
 
@@ -80,6 +81,8 @@ class Step:
             update, new_moments = self._flat(x, grad, moments, scalars)
         else:
             curved = functools.partial(self._curved, self.manifold, scalars=scalars)
+            # `step_in_span` reduces a point to three coordinates, which saves work only if it has more. It
+            # needs a metric that is the same in every direction, as the ball's is.
             if isinstance(self.manifold, Poincare) and x.shape[-1] > 3:
                 curved = functools.partial(step_in_span, curved, self.manifold.dtype)
             update, new_moments = curved(x, grad, moments)
@@ -90,6 +93,7 @@ class Step:
             update = rounded.astype(update.dtype) - x
         else:
             update = update.astype(grad.dtype)
+        # A moment is stored in bfloat16 only with `stochastic_rounding`. In any other type, this just casts.
         mu, nu = moments
         new_mu, new_nu = new_moments
         if mu is not None:

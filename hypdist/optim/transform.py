@@ -1,4 +1,4 @@
-"""Turns a rule into an optax transformation that steps along manifolds, shard by shard."""
+"""Turns a `Rule`, such as Adam, into an optax transformation that steps along manifolds, shard by shard."""
 
 from __future__ import annotations
 
@@ -70,8 +70,8 @@ class Riemannian:
         """The initial moment of x, with length 1 along the `pooled` axes."""
         # A moment is kept in bfloat16 only with stochastic rounding: rounded to the nearest, an average with
         # a decay of 0.999 would never move. A pooled moment is small, so it stays in float32.
-        narrow = self.stochastic_rounding and not pooled and jnp.result_type(x) == jnp.bfloat16
-        dtype = jnp.bfloat16 if narrow else jnp.promote_types(jnp.result_type(x), jnp.float32)
+        in_bfloat16 = self.stochastic_rounding and not pooled and jnp.result_type(x) == jnp.bfloat16
+        dtype = jnp.bfloat16 if in_bfloat16 else jnp.promote_types(jnp.result_type(x), jnp.float32)
         template = jnp.max(x, pooled, keepdims=True) if pooled else x  # Only for its shape and sharding.
         return jnp.zeros_like(template, dtype)
 
@@ -102,8 +102,9 @@ class Riemannian:
         count, learning_rate = self.schedule(state.step)
         if params is None and (self.weight_decay or any(leaf.manifold for leaf in leaves)):
             raise UsageError("a Riemannian step needs the parameters: call update(grads, state, params)")
+        # Without parameters the gradients stand in for them, to supply shapes, types and shardings.
         values = jax.tree.leaves(grads if params is None else params)
-        gradients = _with_points_following_curvature(leaves, values, jax.tree.leaves(grads))
+        gradients = _correct_curvature_gradients(leaves, values, jax.tree.leaves(grads))
         mus = jax.tree.leaves(state.mu) or [None] * len(leaves)
         nus = jax.tree.leaves(state.nu) or [None] * len(leaves)
         updates: list[Any] = [None] * len(leaves)
@@ -132,12 +133,13 @@ def _like(tree: Tree, leaves: Iterable[Array]) -> Tree:
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _with_points_following_curvature(
+def _correct_curvature_gradients(
     leaves: tuple[Leaf, ...], values: list[Array], gradients: list[Array]
 ) -> list[Array]:
-    """Corrects each learned curvature's gradient for the points that move with it.
+    """Returns the gradients, with each learned curvature's corrected for the points that move with it.
 
-    Points scale as c^−½ when c moves, which adds −Σ⟨x, ∂L/∂x⟩/2 to the gradient of ln c.
+    When c changes, the optimizer rescales each point x to keep √c · x fixed, so ∂x/∂(ln c) = −x/2. Autodiff
+    does not see that rescaling. By the chain rule it adds −Σ⟨x, ∂L/∂x⟩/2 to the gradient of ln c.
     """
     gradients = list(gradients)
     for leaf, x, grad in zip(leaves, values, gradients, strict=True):
@@ -154,6 +156,7 @@ def _on_shards(step: Step, leaf: Leaf, x: Array, *rest: Any) -> tuple[Array, Mom
     `rest` is the gradient and the moments, which are split like x, and the `Scalars`.
     """
     mesh = mesh_of(x)
+    # The type of x shows its sharding only on Explicit mesh axes. Otherwise use what `init` recorded.
     spec = spec_of(x) if any(spec_of(x)) else leaf.spec
     # Entries that share a second moment must be on one device.
     spec = tuple(None if dim in step.pooled else axes for dim, axes in enumerate(spec))
