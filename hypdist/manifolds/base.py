@@ -312,7 +312,8 @@ class Hyperbolic(Manifold):
     Each converts its points to the unit hyperboloid (see `unit`), so that the heads, which are the
     classifier's output layers, need only one formula for all three.
 
-    `_mlr` and `_busemann` are shared code. A model makes them public under hyperbolix's names for them.
+    `_mlr` and `_busemann` work for all three. They are private here because their public names follow
+    hyperbolix and differ by subclass: `_mlr` is `compute_mlr_pp` on the ball, and `compute_mlr` elsewhere.
     """
 
     time_entries: ClassVar[int] = 0
@@ -375,10 +376,12 @@ class Hyperbolic(Manifold):
             The logits, (..., classes).
         """
         c, z, r = self._cast(c, z, r)
-        s = jnp.sqrt(c)
-        shift = self.origin_stretch * s * r
+        sqrt_c = jnp.sqrt(c)
+        # r and |z| are lengths in coordinates, which `origin_stretch` turns into lengths in the metric.
+        # Distances on the unit hyperboloid are √c times those here.
+        shift = self.origin_stretch * sqrt_c * r
         logits = unit.hyperplane_logits(self.to_unit(x, c), z, shift, clamping_factor, smoothing_factor)
-        return self.origin_stretch / s * logits
+        return self.origin_stretch / sqrt_c * logits
 
     def _busemann(self, x: ArrayLike, v: ArrayLike, c: ArrayLike) -> Array:
         """Computes the Busemann function of the point at infinity in the direction v.

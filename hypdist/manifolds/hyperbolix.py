@@ -36,7 +36,7 @@ def from_hyperbolix(manifold: Any) -> Any:
 def register_with_hyperbolix(param_class: type) -> None:
     """Makes `param_class` a subclass of hyperbolix's `ManifoldParam`, if the user has imported that.
 
-    hyperbolix's optimizers recognise a point by its class alone.
+    hyperbolix's optimizers keep a parameter on its manifold only if it is an instance of that class.
     """
     base = getattr(sys.modules.get("hyperbolix.optim"), "ManifoldParam", None)
     if base and not issubclass(param_class, base):

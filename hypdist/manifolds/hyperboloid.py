@@ -24,9 +24,11 @@ class Hyperboloid(Hyperbolic):
 
         dist(x, y) = acosh(c (x₀ y₀ − x_s · y_s)) / √c
 
-    That difference cancels far from the origin. So the methods work on the spatial coordinates, as
-    `ProperVelocity` does, and then rebuild the time coordinate: points lie on the hyperboloid, and vectors
-    are tangent to it. `Manifold` documents the methods; this model adds `compute_mlr` and `busemann`.
+    Far from the origin, that subtraction loses its precision. So the methods work on the spatial coordinates,
+    as `ProperVelocity` does. They then choose each result's time coordinate so that a point lies on the
+    hyperboloid, and a vector is tangent to it.
+
+    `Manifold` documents the methods; this model adds `compute_mlr` and `busemann`.
 
     Args:
         dtype: The type that methods compute in and return: float32 or float64.
@@ -64,7 +66,7 @@ class Hyperboloid(Hyperbolic):
         return with_time(space, c)
 
     def _tangent(self, space: Array, x: ArrayLike, c: ArrayLike) -> Array:
-        """The tangent vector at x that has these spatial coordinates."""
+        """The tangent vector v at x that has these spatial coordinates. Tangency means x₀ v₀ = x_s · v_s."""
         x = self.proj(x, c)
         return jnp.concatenate([dot(x[..., 1:], space) / x[..., :1], space], axis=-1)
 
@@ -73,7 +75,8 @@ class Hyperboloid(Hyperbolic):
         points = unit.from_coordinates(jnp.sqrt(c) * x[..., :1], jnp.sqrt(c) * x[..., 1:])
         # `gap` stands for time − |space|, but is computed as 1 / (time + |space|). The two agree only on
         # the hyperboloid, and x₀ is an input that can vary by itself, so their gradients differ.
-        # Keep the accurate value, and give it the gradient of the difference.
+        # Keep the accurate value, and give it the gradient of the difference. Then both branches of
+        # `unit.horosphere_argument`, only one of which uses `gap`, have the same gradient.
         difference = points.time - norm(points.space)
         gap = lax.stop_gradient(points.gap) + (difference - lax.stop_gradient(difference))
         return points._replace(gap=gap)

@@ -43,7 +43,7 @@ class LearnedTag:
         return "learned"
 
     def __call__(self) -> NoReturn:
-        """Raises a helpful error. hyperbolix's optimizers call a curvature tag to get its value."""
+        """Raises an error for hyperbolix's optimizers, which call a parameter's `curvature` to get c."""
         raise UsageError(
             "only hypdist's optimizers can follow its LearnableCurvature; use hypdist.riemannian_adam"
         )
@@ -157,5 +157,6 @@ class ManifoldParam(nnx.Param):
             raise UsageError(f"manifold must be a hypdist manifold such as Poincare(), not {manifold!r}")
         if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):
             raise UsageError(f"{value.dtype} cannot keep a point on a manifold; store it in float32")
+        # Flat space has c = 0, whatever was passed.
         tag = 0.0 if isinstance(manifold, Euclidean) else curvature_tag(curvature)
         super().__init__(value, manifold=manifold, curvature=tag, **metadata)

@@ -27,12 +27,15 @@ def margin(squared_norm: Array, c: ArrayLike) -> Array:
 def _mobius_add(x: Array, y: Array, c: Array) -> Array:
     """Möbius addition x ⊕ y, without projection.
 
-    The usual formula is rearranged in terms of x + y, so that nothing cancels when y is near −x.
+    The usual formula is rearranged in terms of x + y, so that nothing cancels when y is near −x. With
+    m(x) = 1 − c|x|², which is `margin`:
+
+        x ⊕ y = (m(x) (x + y) + c|x + y|² x) / (m(x) m(y) + c|x + y|²)
     """
     total = x + y
     margin_x = margin(dot(x, x), c)
-    spread = c * dot(total, total)
-    return (margin_x * total + spread * x) / (margin_x * margin(dot(y, y), c) + spread)
+    c_total_squared = c * dot(total, total)
+    return (margin_x * total + c_total_squared * x) / (margin_x * margin(dot(y, y), c) + c_total_squared)
 
 
 class Poincare(Hyperbolic):
@@ -62,7 +65,7 @@ class Poincare(Hyperbolic):
 
     origin_stretch = 2.0
 
-    compute_mlr_pp = Hyperbolic._mlr
+    compute_mlr_pp = Hyperbolic._mlr  # "pp" is the ++ of HNN++ (Shimizu et al. 2020).
     busemann = Hyperbolic._busemann
 
     def conformal_factor(self, x: ArrayLike, c: ArrayLike) -> Array:
@@ -104,19 +107,20 @@ class Poincare(Hyperbolic):
     def expmap_0(self, v: ArrayLike, c: ArrayLike) -> Array:
         c, v = self._cast(c, v)
         length = norm(v)
-        return jnp.minimum(jnp.tanh(jnp.sqrt(c) * length) / jnp.sqrt(c), max_norm(c)) / length * v
+        point_norm = jnp.minimum(jnp.tanh(jnp.sqrt(c) * length) / jnp.sqrt(c), max_norm(c))
+        return point_norm / length * v
 
     def logmap(self, y: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, y, x = self._cast(c, y, x)
-        # The result points along −x ⊕ y, whose numerator is `heading`, and has the Euclidean length
-        # dist / λ. The usual formula takes that length from |−x ⊕ y|, which rounds to the ball's boundary
-        # when x and y are far apart.
+        # The result has the direction of −x ⊕ y, and the Euclidean length dist(x, y) / λ(x). The usual
+        # formula gets the distance from |−x ⊕ y|, which rounds to the ball's boundary when x and y are far
+        # apart, so this calls `dist` instead.
         step = y - x
         length = norm(step)
         margin_x = margin(dot(x, x), c)
-        heading = margin_x * step - c * length**2 * x
-        # |heading|, written as a multiple of `length`. Near y = x, `dist` is a multiple of it too, so the
-        # floor that `norm` puts on it divides out, and the derivative at y = x is right.
+        heading = margin_x * step - c * length**2 * x  # The numerator of −x ⊕ y; see `_mobius_add`.
+        # This equals |heading|, but has `length` as a factor, as `dist` does near y = x. At y = x, `norm`
+        # gives `MIN_NORM` for `length`, not 0. That divides out of their ratio, so the derivative is right.
         heading_length = length * jnp.sqrt(margin_x * margin(dot(y, y), c) + c * length**2)
         return margin_x / 2 * self.dist(x, y, c)[..., None] / heading_length * heading
 
@@ -127,9 +131,10 @@ class Poincare(Hyperbolic):
         c, v, x, y = self._cast(c, v, x, y)
         # Transport rotates v in the plane of x and y, and scales it by λ(x) / λ(y). The rotation, known as
         # the gyration gyr[y, −x], is
-        #     (p + Ω) / (p − Ω) = 1 + 2 (pΩ + Ω²) / (p² + c² (|x|²|y|² − (x·y)²)),
-        # with the number p = 1 − c x·y and the matrix Ω = c (x yᵀ − y xᵀ). It is expanded in x and y − x,
-        # so that rounding does not change v's length on a short step near the boundary.
+        #     (pI + Ω)(pI − Ω)⁻¹ = I + 2 (pΩ + Ω²) / d,
+        # with the matrix Ω = c (x yᵀ − y xᵀ), and the numbers p = 1 − c x·y and
+        # d = (1 − c|x|²)(1 − c|y|²) + c|y − x|². It is expanded in x and y − x, so that rounding does not
+        # change v's length on a short step near the boundary.
         step = y - x
         # Dot products, named by their factors; s is `step`.
         xx, xs, ss = dot(x, x), dot(x, step), dot(step, step)
@@ -139,8 +144,8 @@ class Poincare(Hyperbolic):
         # (pΩ + Ω²) v = c (along_x · x − along_step · step)
         along_x = p * sv + c * (xs * sv - ss * xv)
         along_step = p * xv + c * (xx * sv - xs * xv)
-        turn = 2 * c / (margin_x * margin_y + c * ss)
-        return margin_y / margin_x * (v + turn * along_x * x - turn * along_step * step)
+        weight = 2 * c / (margin_x * margin_y + c * ss)  # 2c / d
+        return margin_y / margin_x * (v + weight * along_x * x - weight * along_step * step)
 
     def tangent_inner(self, u: ArrayLike, v: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, u, v = self._cast(c, u, v)

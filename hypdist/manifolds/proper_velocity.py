@@ -19,6 +19,8 @@ def lorentz_factor(x: Array, c: ArrayLike) -> Array:
 def half_chord(x: Array, y: Array, c: Array) -> Array:
     """Computes sinh(D/2), where D = √c · dist(x, y), keeping a last axis of length 1.
 
+    That is half the length of the chord from x to y on the unit hyperboloid, in the Minkowski metric.
+
     For points at radii ρ₁ and ρ₂, an angle θ apart, the hyperbolic law of cosines can be written as a sum,
     whose terms cannot cancel:
 
@@ -61,6 +63,8 @@ class ProperVelocity(Hyperbolic):
 
     def addition(self, x: ArrayLike, y: ArrayLike, c: ArrayLike) -> Array:
         c, x, y = self._cast(c, x, y)
+        # The translation is a linear map of the hyperboloid's coordinates. Split y there into a tangent
+        # vector at the origin, which is transported to x, and γ(y) times the origin, which becomes γ(y) x.
         return self.ptransp_0(y, x, c) + lorentz_factor(y, c) * x
 
     def dist(self, x: ArrayLike, y: ArrayLike, c: ArrayLike, version_idx: int = 0) -> Array:
@@ -105,8 +109,11 @@ class ProperVelocity(Hyperbolic):
         # docstring subtracts nearly equal terms for a vector along x, and in float32 would leave only
         # rounding error from radius ρ = 8 on.
         gamma = lorentz_factor(x, c)
-        u, v = (w - c * dot(x, w) / (gamma * (1 + gamma)) * x for w in (u, v))
-        return dot(u, v)[..., 0]
+
+        def to_origin(w: Array) -> Array:
+            return w - c * dot(x, w) / (gamma * (1 + gamma)) * x
+
+        return dot(to_origin(u), to_origin(v))[..., 0]
 
     def egrad2rgrad(self, grad: ArrayLike, x: ArrayLike, c: ArrayLike) -> Array:
         c, grad, x = self._cast(c, grad, x)

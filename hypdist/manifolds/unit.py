@@ -75,13 +75,16 @@ def hyperplane_logits(
 ) -> Array:
     """Computes |z| · asinh(clamp(X · normal)) for every point and hyperplane: (..., classes).
 
-    Each class's normal comes from its row of z and its shift, as `hyperplane` describes. The optional clamp
-    is that of hyperbolix 1.0.0. It leaves values within ±`clamp_limit` alone. At the limit it drops by
-    ln 2 / `smoothing_factor`, and beyond that it rises smoothly back toward the limit.
+    Each class's normal comes from its row of z and its shift, as `hyperplane` describes.
+
+    The optional clamp reproduces that of hyperbolix 1.0.0, which is not continuous. It leaves values within
+    ±`clamp_limit` alone. Just past the limit, the magnitude drops by ln 2 / `smoothing_factor`, and from
+    there it rises smoothly back toward the limit.
     """
     length = norm(z)
-    normal_time, stretch = hyperplane(shift.reshape(-1, 1))  # (classes, 1) each
-    normal_space = stretch / length * z  # (classes, dim)
+    normal_time, normal_space_length = hyperplane(shift.reshape(-1, 1))  # (classes, 1) each
+    normal_space = normal_space_length / length * z  # (classes, dim)
+    # a = X · normal, the sinh of each signed distance. `.T[0]` turns (classes, 1) into (classes,).
     a = jnp.matmul(points.space, normal_space.T, precision="highest") + points.time * normal_time.T[0]
     if clamping_factor is not None:
         limit = clamp_limit(clamping_factor, a.dtype)

@@ -40,6 +40,7 @@ def cap_norm(v: Array, limit: ArrayLike) -> Array:
 
 def shrinkage(length: Array, limit: ArrayLike) -> Array:
     """The factor that brings `length` down to `limit`; exactly 1 where it is within it."""
+    # The maximum keeps the unused branch from dividing by a tiny length, which could make the gradient NaN.
     return jnp.where(length > limit, limit / jnp.maximum(length, limit), 1)
 
 
