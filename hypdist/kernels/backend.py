@@ -38,7 +38,7 @@ class Backend(abc.ABC):
 
     @property
     def keeps_products(self) -> bool:
-        """Whether the forward pass keeps its matrix product, so the backward one makes two, not three."""
+        """Whether the forward pass stores `Formula.spatial`, so that the backward one need not repeat it."""
         return False
 
     @property

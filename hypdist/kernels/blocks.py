@@ -85,7 +85,10 @@ class Table:
         return jnp.where(own & (first + local < self.num_classes), first + local, -1)
 
     def own(self, index: Array, rows: Array, others: Array) -> Array:
-        """`rows`, but `others` for the classes that the block before this one has."""
+        """Takes `rows` for the classes that this block owns, and `others` for the rest.
+
+        A block owns all its classes, except where the last one overlaps the one before it.
+        """
         return jnp.where(jnp.expand_dims(self._positions(index)[1], range(1, rows.ndim)), rows, others)
 
     def read(self, shard: Rows, index: Array) -> Rows:
@@ -118,5 +121,6 @@ class Table:
 
     def add(self, block: Planes, index: Array, local: Array, planes: Planes) -> Planes:
         """Adds `planes[i]` to the class at position `local[i]` in the shard, if this block owns it."""
+        # For a class that this block does not own, `within` is out of range, and the addition drops it.
         within = jnp.where(local >= index * self.size, local - self._start(index), self.size)
         return jax.tree.map(lambda total, part: total.at[within].add(part, mode="drop"), block, planes)

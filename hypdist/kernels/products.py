@@ -33,7 +33,10 @@ def split(x: Array, count: int) -> list[Array]:
 
 
 def pairs(count: int) -> list[tuple[int, int]]:
-    """Which terms of two operands are worth multiplying, the smallest products first."""
+    """The indices (i, j) of the terms of two operands that are worth multiplying, the smallest product first.
+
+    Each term is about 2⁻⁸ of the one before, so products with i + j ≥ `count` are below the split's error.
+    """
     return [(i, order - i) for order in reversed(range(count)) for i in range(order + 1)]
 
 

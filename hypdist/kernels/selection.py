@@ -65,7 +65,11 @@ def select(implementation: Implementation, workload: Workload, tile: tuple[int, 
 
 
 def _choice(workload: Workload) -> Choice:
-    """What "auto" picks. Under an active `Autotuner` all losses share one choice, which its owner reports."""
+    """What "auto" picks.
+
+    Under an active `Autotuner` all losses share one choice. It is not logged here: the code that activated
+    the autotuner reports it.
+    """
     autotuner = active_autotuner()
     if autotuner and not workload.k:
         autotuner.choice = autotuner.choice or _autotuned(workload, autotuner)
@@ -98,7 +102,8 @@ def _autotuned(workload: Workload, autotuner: Autotuner) -> Choice:
 def _autotuned_tile(workload: Workload, autotuner: Autotuner) -> Choice:
     if workload.k:
         return Choice("xla", None, "a CPU has one tile for it")
-    # Only the rows in a tile matter, so one measurement serves any class count and any large batch.
+    # Only the rows in a tile matter, so one measurement serves any class count and any large batch. To share
+    # it, round the rows up to a power of two, and put a fixed, huge number in place of the class count.
     rows = min(1 << (workload.size.rows - 1).bit_length(), tiles.CPU_ROWS)
     workload = workload._replace(size=Shape(rows, 2**30))
     return cache.remembered(

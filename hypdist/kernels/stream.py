@@ -24,7 +24,10 @@ class ShardInputs(NamedTuple):
 
     queries: Queries
     labels: Array
-    """All the rows' labels, flattened. The loss gets their planes from `Walk.targets`, and scores them."""
+    """Every label of every row, flattened; `Queries.labels` has only each row's first.
+
+    The loss gets their planes from `Walk.targets`, and scores them itself.
+    """
     constants: Shared
     first: Array
     """The shard's first class id."""
@@ -33,7 +36,8 @@ class ShardInputs(NamedTuple):
 class Sink(NamedTuple, Generic[Carry]):
     """Where the backward pass finds its parameters, and leaves each block's gradient.
 
-    `stream` collects the blocks' gradients in one array. A fused step applies each as an update instead.
+    `stream` collects the blocks' gradients in one array. `hypdist.losses.updating` instead gives each to the
+    optimizer at once, and never holds the whole.
     """
 
     carry: Carry
@@ -43,14 +47,16 @@ class Sink(NamedTuple, Generic[Carry]):
     write: Callable[[Carry, Array, Rows, Rows], Carry]
     """Takes a block's index, its parameters and their finished gradient."""
     batch_axes: tuple[str, ...]
-    """The gradient is summed over these."""
+    """The mesh axes that split the batch. A block's gradient is summed over them before `write`."""
 
 
 class Kept(NamedTuple):
     """What the forward pass leaves for the backward one. Its rows are stacked by block."""
 
     products: Array | None
+    """Every block's `Formula.spatial`, if `Backend.keeps_products`."""
     linearized: Linearized
+    """The shard's summary, with its gradients for the rows if `Backend.linearizes`."""
 
 
 class Pulled(NamedTuple, Generic[Carry]):
@@ -120,7 +126,8 @@ class Walk:
     ) -> Pulled[Carry]:
         """The backward pass, given the cotangents of the results of `forward` and of `targets`.
 
-        The `peak` of the first is no cotangent: it is the peak that the loss measured `mass` against.
+        The peak has no gradient, so `cotangents[0].peak` carries a value instead: the peak that the loss
+        measured `mass` against.
 
         The shard's gradient is finished block by block: the targets' part is added to it, and it is summed
         over the axes that split the batch. Done outside, either would need an array the size of the table.
@@ -215,7 +222,10 @@ def _zeros_like(tree: Tree) -> Tree:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def stream(walk: Walk, inputs: ShardInputs, shard: Rows) -> tuple[Summary, Planes]:
-    """`Walk.forward` and `Walk.targets`, differentiable. `peak` is a constant to the VJP."""
+    """The shard's summary (`Walk.forward`) and the labels' planes (`Walk.targets`), differentiable.
+
+    The VJP treats the summary's `peak` as a constant, as log-sum-exp's usual `stop_gradient` does.
+    """
     return walk.forward(inputs, shard, keep=False)[0], walk.targets(inputs, shard)
 
 

@@ -5,7 +5,8 @@
 X₀ and X_s are the time and space coordinates of row b's point X (`Queries`). Class k has the vector
 W = (time, space), a scale and an offset (`Planes`). So the link's argument is X · W.
 
-A row's first label is left out of every sum: the loss scores it separately, at full precision.
+A row may have several labels. Its first is left out of every sum here: the loss scores it separately, at full
+precision. Any further ones are summed like all other classes.
 """
 
 from __future__ import annotations
@@ -179,7 +180,10 @@ class Formula:
         return jnp.sum(tile * self.of_classes(weights), axis=1)
 
     def queries(self, points: Points, labels: Array, excluded: Array | None = None) -> Queries:
-        """`excluded` is (batch, width)."""
+        """Packs points as `Queries`, with the floor that this link and precision need.
+
+        `labels` has each row's first label, and `excluded`, (batch, width), the other classes it leaves out.
+        """
         floor = self.link.floor(points, products.rounding(self.precision, points.space.dtype))
         columns = () if excluded is None else jnp.unstack(excluded, axis=1)
         return Queries(points.time[:, 0], points.space, lax.stop_gradient(floor[:, 0]), labels, columns)
@@ -212,7 +216,10 @@ class Formula:
         return self.of_classes(planes.scale) * value + self.of_classes(planes.offset), value, slope
 
     def paired_logits(self, queries: Queries, planes: Planes) -> Array:
-        """Each row's logits for its own planes (batch, count, …), rounded and floored as in a tile."""
+        """Each row's logits for a few classes of its own, rounded and floored as in a tile.
+
+        The fields of `planes` start with the axes (batch, classes per row), which is the result's shape.
+        """
         rows, classes = queries.space[:, None], planes.space
         if self.precision == "bfloat16":  # It has 8 bits of exponent and 7 of mantissa.
             rows, classes = (lax.reduce_precision(operand, 8, 7) for operand in (rows, classes))
@@ -241,7 +248,10 @@ class Formula:
     def summarize(
         self, queries: Queries, planes: Planes, ids: Array, spatial: Array | None = None
     ) -> Summary:
-        """`ids` holds each class's global id, or −1 for padding. `spatial` is computed unless it is given."""
+        """The forward pass over a tile: each row's `Summary` of these classes.
+
+        `ids` holds each class's global id, or −1 for padding. `spatial` is computed unless it is given.
+        """
         logits, _, _ = self.logits(queries, planes, spatial)
         counted = self.counted(queries, ids)
         if self.binary:
@@ -263,7 +273,8 @@ class Formula:
         The `peak` of `cotangent` is at least the forward pass's.
         """
         logits, value, slope = self.logits(queries, planes, spatial)
-        # A logit's gradient is its row's weight times its share.
+        # A logit's gradient is its row's cotangent (`weights`) times the derivative of the logit's term in
+        # that row's sum (`shares`).
         if self.binary:
             weights, shares = cotangent.total, self.sigmoid(logits)
         else:
@@ -286,6 +297,7 @@ class Formula:
     def gradients(
         self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
     ) -> Gradients:
+        """The backward pass over a tile: `pull_back`, then the products for the rows and the classes."""
         d_a, of_planes = self.pull_back(queries, planes, ids, cotangent, spatial)
         return Gradients(
             Slopes(self.sum_classes(planes.time, d_a), self.product(d_a, planes.space, (1, 0), d_a.dtype)),

@@ -74,7 +74,8 @@ def for_gpu(workload: Workload, tiling: Tiling) -> Shape:
     """The block that a GPU kernel takes in one launch."""
     if tiling.narrow or workload.k:
         return _for_kernel(workload, tiling.tile, 2**15)
-    # A wide tiling writes out the gradient of X · W, which may take 128 MiB: 2²⁶ bfloat16 numbers.
+    # A wide tiling (see `gpu.backend`) writes out the gradient of X · W for the whole block. Limit that to
+    # 128 MiB: 2²⁶ bfloat16 numbers.
     rows = min(workload.size.rows, 2**13)
     return _for_kernel(workload, tiling.tile, rows, 2**26 // tiling.terms // rows)
 

@@ -72,6 +72,7 @@ def best_backend(workload: Workload, baseline: Backend, others: list[Backend]) -
 
 
 def _fault(workload: Workload, call: Callable[[], object], expected: object) -> str | None:
+    """Why a backend cannot be used, in words for the user, or None if `call` gives the expected result."""
     try:
         found = jax.block_until_ready(call())
     except Exception as error:  # Compilers raise what they like.
@@ -135,7 +136,7 @@ def _program(workload: Workload, backend: Backend) -> Callable[..., object]:
 
 
 def _errors(found: Array, expected: Array) -> tuple[float, float]:
-    """Relative: of the whole, and of the worst row. NaN, if there is one."""
+    """The relative error of the whole array, and that of its worst row. A NaN in it makes both NaN."""
     wanted = np.asarray(expected).reshape(len(expected), -1)
     misses, sizes = (
         np.linalg.norm(rows, axis=1) for rows in (np.reshape(found, wanted.shape) - wanted, wanted)

@@ -62,7 +62,8 @@ def _timed_call(workload: Workload, tile: Shape) -> tuple[Callable[[], object], 
 
         def visit(block: tuple[Planes, Array]) -> object:
             found = formula.gradients(formula.rounded(queries), *block, cotangent)
-            # Only a sliver is kept. The barrier makes XLA compute the whole all the same.
+            # Keep only each gradient's first row, so that storing results is not timed. The barrier makes
+            # XLA compute the other rows all the same.
             return jax.tree.map(lambda leaf: leaf[0], lax.optimization_barrier(found))
 
         return lax.map(visit, blocks)

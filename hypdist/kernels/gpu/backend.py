@@ -65,8 +65,10 @@ class Gpu(Backend):
     def linearize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Linearized:
         if not self.linearizes:
             return super().linearize(formula, queries, planes, ids)
-        work, (_, unit, slope_unit) = Forward(formula, linearize=True), spelling(formula.link)
+        work = Forward(formula, linearize=True)
+        _, unit, slope_unit = spelling(formula.link)
         found = self._launch(work, formula, Side.of_rows(queries), planes, ids)
+        # The kernel multiplied link′ / slope_unit by scale · unit (see `links.Spelling`). Undo both factors.
         slopes = {
             name: Slopes(found.sums[f"d_{name}"], space).times(jnp.float32(slope_unit / unit))
             for name, space in zip(work.summed, found.gradients, strict=True)
@@ -76,11 +78,12 @@ class Gpu(Backend):
     def gradients(
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, cotangent: Summary
     ) -> Gradients:
-        further = {} if formula.binary else {"peak": cotangent.peak, "d_mass": cotangent.mass}
+        row_vectors = {} if formula.binary else {"peak": cotangent.peak, "d_mass": cotangent.mass}
         if formula.binary or formula.smoothing:
-            further["d_total"] = cotangent.total
-        work, (_, unit, slope_unit) = Backward(formula, scaled=not self.tiling.narrow), spelling(formula.link)
-        found = self._launch(work, formula, Side.of_rows(queries, **further), planes, ids)
+            row_vectors["d_total"] = cotangent.total
+        work = Backward(formula, scaled=not self.tiling.narrow)
+        _, unit, slope_unit = spelling(formula.link)
+        found = self._launch(work, formula, Side.of_rows(queries, **row_vectors), planes, ids)
         sums = {name: shares.sum(axis=0) for name, shares in found.sums.items()}
         # The kernel worked with link / unit, link′ / slope_unit and scale · unit (see `links.Spelling`).
         # The factors below undo that.

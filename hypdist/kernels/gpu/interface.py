@@ -1,4 +1,7 @@
-"""What a launch asks of the pass that it runs, and what it hands over."""
+"""`Pass`, the mathematics that a launch runs on each tile, with its inputs and results.
+
+The passes are `Forward` and `Backward` in `passes.py`, and `Rank` in `ranking.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ Sums = dict[str, Array]
 
 
 class Tile(NamedTuple):
-    """A tile, or a strip of a wide one. Every array is (held, STRIP), in registers."""
+    """One strip of a tile of products, which may be all of it. Every array is (held, STRIP), in registers."""
 
     products: Array
     rows: dict[str, Array]
@@ -35,7 +38,10 @@ class Visited(NamedTuple):
 
     sums: Sums
     weights: tuple[Array, ...] = ()
-    """One tile for each of the pass's `gradients`, which is Σ weights @ streamed matrix over all tiles."""
+    """A (held, STRIP) array for each of the pass's `gradients`.
+
+    The gradient is the sum, over all strips, of this array @ the strip's rows of the streamed matrix.
+    """
     decay: Array | None = None
     """For each held row, the factor that rescales the first gradient's sum so far when the peak rises."""
 

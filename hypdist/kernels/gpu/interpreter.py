@@ -27,6 +27,7 @@ def parameters() -> object:
 
 
 def _take_turn(launch: object, memory: Any) -> None:
+    """Waits for a lock that is kept on the interpreter's shared `memory`, or raises if a device fails."""
     if isinstance(launch, _InTurns):
         while not vars(memory).setdefault("turn", threading.Lock()).acquire(timeout=1):
             memory.check_failed()

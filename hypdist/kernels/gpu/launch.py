@@ -26,6 +26,11 @@ PROGRAMS = 512
 
 
 def launch(work: Pass, tiling: Tiling, rows: Side, classes: Side, *, interpret: bool) -> Results:
+    """Runs `work` over all rows × classes.
+
+    The grid has a program for each share of the streamed side and each block of the held side. Here a block
+    is the rows that one program holds, not a `Backend.block`.
+    """
     held, streamed = (rows, classes) if work.holds_rows else (classes, rows)
     count, dim = held.space.shape
     blocks, tiles = pl.cdiv(count, tiling.tile.rows), pl.cdiv(len(streamed.space), tiling.streamed)
@@ -54,7 +59,7 @@ def launch(work: Pass, tiling: Tiling, rows: Side, classes: Side, *, interpret: 
 
 
 def _shares(blocks: int, tiles: int) -> int:
-    """How many programs divide the streamed side, so that a short held one fills the card too."""
+    """How many shares to cut the streamed side into, so that even a few held blocks fill the card."""
     wanted = max(1, min(tiles // 4, pl.cdiv(PROGRAMS, blocks)))
     return pl.cdiv(tiles, pl.cdiv(tiles, wanted))  # Without a share that is all padding.
 
@@ -78,7 +83,7 @@ def _call(program: Program, operands: Operands, blocks: int, shares: int) -> Res
 
 
 def _results(program: Program, operands: Operands, shares: int) -> Results:
-    """Their shapes."""
+    """The shapes and dtypes of the kernel's results."""
     tiling, count = program.cores.tiling, len(operands.held[0])
     vectors = {name: jax.ShapeDtypeStruct((tiling.held,), jnp.float32) for name in operands.held_vectors}
     sums = jax.eval_shape(lambda vectors: program.work.start(program.cores, vectors), vectors)
@@ -92,7 +97,7 @@ def _results(program: Program, operands: Operands, shares: int) -> Results:
 
 
 def _scratch(program: Program, operands: Operands) -> Scratch:
-    """What to allocate."""
+    """The shared memory and the barriers that each program allocates."""
     tiling, stages = program.cores.tiling, program.stages
     groups, terms, columns = tiling.warpgroups, tiling.terms, tiling.width // tiling.chunks
     staged = tiling.staged_strips if program.work.gradients else 0

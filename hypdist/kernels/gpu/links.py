@@ -40,6 +40,8 @@ class Linked:
 
 @dataclasses.dataclass(frozen=True)
 class _LinkedByLogarithm(Linked):
+    """The result of the `Logarithm` link. It also keeps the floored product a, as `argument`."""
+
     argument: Array
 
     def exp(self, x: Array, factor: Array | float = 1.0) -> tuple[Array, Array]:
@@ -84,6 +86,7 @@ def _acosh(a: Array, floor: Array) -> Linked:
 def _asinh(a: Array, floor: Array) -> Linked:
     shrunk = a * _SHRINK
     size = _log_of_sum_with_root(jnp.abs(a), shrunk * shrunk + _SHRINK**2)
+    # asinh is odd, so give the value the sign bit of a.
     sign = lax.bitcast_convert_type(a, jnp.int32) & jnp.int32(-(2**31))
     value = lax.bitcast_convert_type(size.value, jnp.int32) ^ sign
     return Linked(lax.bitcast_convert_type(value, jnp.float32), size.slope)

@@ -33,7 +33,7 @@ class Side(NamedTuple):
 
     @classmethod
     def of_classes(cls, planes: Planes, ids: Array, unit: float) -> Side:
-        """`unit` is that of the link's value."""
+        """The classes' side. `unit` is the link's `Spelling.unit`, which is folded into their scales."""
         vectors = {"time": planes.time, "scale": planes.scale * unit, "offset": planes.offset}
         return cls(planes.space, vectors, ids[:, None])
 
@@ -42,12 +42,15 @@ class Side(NamedTuple):
         return Side(pad_rows(self.space, multiple), vectors, pad_rows(self.ids, multiple, -1))
 
     def terms(self, tiling: Tiling) -> list[Array]:
-        """Of `space`: bfloat16, (count, tiling.width) each."""
+        """`space`, split into bfloat16 terms of shape (count, tiling.width)."""
         space = jnp.pad(self.space, [(0, 0), (0, tiling.width - self.space.shape[1])])
         return products.split(space, tiling.terms)
 
     def vectors_by_tile(self, size: int) -> Array:
-        """(tiles, vectors, size), so that one copy brings all of a tile's. It needs an even count of them."""
+        """The vectors as one (tiles, vectors, size) array, so that one copy brings all that a tile needs.
+
+        The copy needs an even number of vectors, so an odd number gets one more, of zeros.
+        """
         tiles = jnp.stack([vector.reshape(-1, size) for vector in self.vectors.values()], axis=1)
         return jnp.pad(tiles, [(0, 0), (0, len(self.vectors) % 2), (0, 0)])
 

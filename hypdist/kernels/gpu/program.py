@@ -20,7 +20,7 @@ from hypdist.kernels.gpu.tilings import CHUNK, STRIP
 
 
 class Operands(NamedTuple):
-    """In the device's memory. Each matrix is a list of bfloat16 terms."""
+    """The kernel's inputs, in the device's memory. Each matrix is a list of bfloat16 terms."""
 
     held: list[Ref]
     streamed: list[Ref]
@@ -42,12 +42,13 @@ class Results(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """In shared memory."""
+    """A program's buffers in shared memory."""
 
     streamed: Ref
     vectors: Ref
     held: Ref
     staging: Ref | None
+    """Where `Visited.weights` wait to be multiplied or written out: see `Tiling.staged_strips`."""
     barriers: list[Ref]
 
 
@@ -127,7 +128,8 @@ class _Warpgroup:
     def run(self) -> None:
         cores = self.cores
         if self.tiling.narrow:
-            # Not in registers: there ptxas 13.0 overwrites a wgmma's operands, which the next tile needs.
+            # Load the held rows once, into shared memory. They cannot stay in registers: ptxas 13.0
+            # overwrites a wgmma's operands there, and the next tile needs them again.
             for index, term in enumerate(self.operands.held):
                 rows = plgpu.load(term.at[self.mine], layout=cores.layout, optimized=False)
                 self.scratch.held[0, self.group, index] = rows

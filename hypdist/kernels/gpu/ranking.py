@@ -1,7 +1,7 @@
 """The pass of `top_k`: each held row keeps its best classes in registers, beside its log-sum-exp.
 
-The log-sum-exp needs a tile's largest logit anyway. Only while that beats the worst that some row keeps does
-the pass look for where it is, and after the first tiles that is rare.
+The log-sum-exp needs each row's largest logit in a tile anyway. The pass searches for that logit's class only
+if, for some row, it beats the worst score kept so far. After the first tiles that is rare.
 """
 
 from __future__ import annotations
@@ -25,8 +25,9 @@ _NO_ID = 2**31 - 1
 class Rank(Pass):
     """Keeps the `kept` best logits that are above each row's `bar`, in no order.
 
-    The vector "bar" is the row's k-th best score in the earlier blocks. An empty place has that score, and a
-    negative id of its own, so that an id always names exactly one place.
+    The vector "bar" is the row's k-th best score in the earlier blocks. A row has `kept` places, each for a
+    score and an id. An empty place has the bar as its score, and a negative id of its own, so that an id
+    always names exactly one place.
     """
 
     formula: Formula

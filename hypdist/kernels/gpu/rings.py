@@ -18,13 +18,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from hypdist.kernels.gpu.tilings import HOPPER, Tiling
 
 Ref = Any
-"""To an array in a kernel's memory."""
+"""A Pallas reference to an array in a kernel's memory."""
 
 WARPGROUP = "warpgroup"
 """The name of the axis over a program's warpgroups."""
 
 _REGISTERS = {2: (240, 24), 3: (160, 24)}
-"""By the count of computing warpgroups: the registers of each of their threads, and of the copying one's."""
+"""Maps the number of computing warpgroups to the registers per thread: (in those, in the copying one)."""
 
 
 class Copy(NamedTuple):
@@ -45,6 +45,7 @@ class Ring(abc.ABC):
     copies: Callable[[Array, Array], Sequence[Copy]]
     """What to copy for a step, into a slot."""
     barriers: Sequence[Ref]
+    """Arrays of one barrier per slot, as far as needed: [0] signals a filled slot, and [1] a free one."""
     warpgroups: int
 
     @staticmethod

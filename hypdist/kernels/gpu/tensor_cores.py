@@ -36,7 +36,7 @@ class TensorCores(abc.ABC):
     @property
     @abc.abstractmethod
     def layout(self) -> plgpu.Layout:
-        """Of a product, over the threads' registers."""
+        """How a product's entries are laid out over the threads' registers."""
 
     @abc.abstractmethod
     def publish(self) -> None:
@@ -93,7 +93,8 @@ class Wgmma(TensorCores):
 
             def multiply_and_release_previous(chunk: Array) -> None:
                 multiply(first + chunk)
-                plgpu.wgmma_wait(len(products.pairs(tiling.terms)))  # This step's stay in flight.
+                # Wait for the previous step's products. Only this step's stay in flight.
+                plgpu.wgmma_wait(len(products.pairs(tiling.terms)))
                 ring.release(first + chunk - 1)
 
             multiply(first)
@@ -111,7 +112,7 @@ class Wgmma(TensorCores):
         return pl.run_state(accumulate)(plgpu.ACC.init(total))
 
     def write(self, strip: Sequence[Array], targets: Sequence[Ref], staging: Ref) -> None:
-        # All but the latest strip have left their buffers.
+        # Wait until all strips but the latest have been copied out, so that this buffer is free again.
         plgpu.wait_smem_to_gmem(len(strip) * (self.tiling.staged_strips - 1), wait_read_only=True)
         for index, term in enumerate(strip):
             staging[index] = term

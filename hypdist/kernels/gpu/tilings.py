@@ -13,7 +13,7 @@ from hypdist.kernels.workload import Workload
 from hypdist.sharding.layout import round_up
 
 Instruction = Literal["wgmma", "mma"]
-"""Of the tensor cores. Only Hopper has wgmma, and every card from Ampere on has mma."""
+"""The tensor cores' matrix instruction. Only Hopper has wgmma, and every card from Ampere on has mma."""
 
 CHUNK = 64
 """The bfloat16 numbers in one swizzled line of shared memory. A wide tiling loads so many columns a step."""
@@ -52,7 +52,7 @@ class Tiling:
 
     @property
     def tile(self) -> Shape:
-        """As users name it: all that a program holds, by what it streams at a time."""
+        """The loss's `tile` argument: (the rows that a program holds, those that it streams at a time)."""
         return Shape(self.warpgroups * self.held, self.streamed)
 
     @property
@@ -80,11 +80,13 @@ class Tiling:
             stage = term_bytes * (self.streamed + self.tile.rows) * CHUNK
         stage += 4 * _MOST_VECTORS * self.streamed
         room = 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) - 4096  # Less barriers and sums.
-        room -= self.narrow * term_bytes * self.tile.rows * self.width
-        room -= gradients * self.staged_strips * term_bytes * self.tile.rows * STRIP
-        if self.warpgroups > 1:  # It has the multiprocessor to itself.
+        if self.narrow:  # The held rows stay in shared memory.
+            room -= term_bytes * self.tile.rows * self.width
+        if gradients:
+            room -= self.staged_strips * term_bytes * self.tile.rows * STRIP
+        if self.warpgroups > 1:  # Such a program has the multiprocessor to itself.
             return min(6, room // stage)
-        # It leaves room for other programs, which work while it waits.
+        # A program of one warpgroup leaves room for other programs, which work while it waits.
         return min(2 if stage > 2**14 else 3, room // stage)
 
 

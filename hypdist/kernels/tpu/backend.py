@@ -29,6 +29,7 @@ class Tpu(Backend):
 
     @property
     def tracks_varying_axes(self) -> bool:
+        # Only `interpret=True` cannot. The TPU interpreter, which `InterpretParams` selects, can.
         return self.interpret is not True
 
     def _stacks(

@@ -2,7 +2,8 @@
 
 There a tile of products does not fit on the chip, and each pass over it costs its bytes. So each direction
 reads it once: forwards in one reduction, and backwards in one fusion that also writes the gradient of X · W.
-XLA's GPU compiler fuses so only along a tile's last axis, and only work that has a single reader.
+XLA's GPU compiler makes such fusions only if the sums run along the tile's last axis, and only from
+intermediates that a single operation reads.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class AcceleratorFormula(Formula):
             **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         )
         # The logits' product and the rows' gradient both read `w`, so that XLA builds only one such matrix.
-        # In the first, the zeros that pad the rows cancel its time columns.
+        # The logits' product must skip the time columns of `w`, so the rows get zeros in those columns.
         dim = queries.space.shape[1]
         w = products.with_time(planes.space, planes.time, self.precision)
         if spatial is None:
@@ -68,7 +69,7 @@ class AcceleratorFormula(Formula):
 
 
 class _ClassesFirst(Formula):
-    """Its tiles are (classes, batch)."""
+    """A `Formula` whose tiles are (classes, batch), so that sums over the rows run along the last axis."""
 
     @property
     def row_axis(self) -> int:
