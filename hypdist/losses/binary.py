@@ -117,7 +117,8 @@ class Binary(Objective):
     additive = True
 
     def __call__(self, terms: Terms) -> Array:
-        # `total` is Σ softplus(z) over every class but the first label, so it has the further labels too.
+        # `total` is Σ softplus(z) over every class but the first label. That includes the further labels,
+        # whose loss is softplus(z) − z, so their logits are subtracted.
         other_losses = terms.other_classes.total - terms.further_labels
         # For the first label, softplus(z) − z is softplus(−z), in which nothing cancels.
         return other_losses + jnp.where(terms.num_labels > 0, jax.nn.softplus(-terms.first_label), 0)

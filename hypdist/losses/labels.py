@@ -23,6 +23,7 @@ def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) 
     list the ids 0 and 1 over and over. The range of the ids is checked unless they are traced.
     """
     matrix_shape = (*shape, num_classes)
+    # Only a SciPy sparse matrix has `tocsr`.
     if hasattr(labels, "tocsr") and labels.shape == matrix_shape:  # type: ignore[union-attr]
         marks = (labels != 0).tocsr()  # type: ignore[union-attr]
         labels = _padded(marks.indices, np.diff(marks.indptr))
@@ -34,8 +35,9 @@ def checked_labels(labels: ArrayLike, shape: tuple[int, ...], num_classes: int) 
             labels = _traced_matrix_to_ids(labels)
         else:
             labels = _matrix_to_ids(np.asarray(labels))
-    several = labels.shape[:-1] == shape and labels.shape[-1:] != (0,)
-    if not jnp.issubdtype(labels.dtype, jnp.integer) or not (labels.shape == shape or several):
+    one_per_row = labels.shape == shape
+    several_per_row = labels.shape[:-1] == shape and labels.shape[-1:] != (0,)
+    if not jnp.issubdtype(labels.dtype, jnp.integer) or not (one_per_row or several_per_row):
         raise UsageError(
             f"labels must be integer class ids of shape {shape}, or with one more axis for several a row, "
             f"not {labels.dtype} of shape {labels.shape}"
@@ -109,17 +111,17 @@ def _traced_matrix_to_ids(labels: Array) -> Array:
     is_ambiguous = is_integer and num_classes == 2
     ids = jnp.where(labels != 0, jnp.arange(num_classes), IGNORED)
     is_matrix = jnp.all((labels == 0) | (labels == 1))
-    as_matrix = out_of_range if is_ambiguous else ids
-    as_ids = labels if is_integer else out_of_range
-    return jnp.where(is_matrix, as_matrix, as_ids)
+    result_if_matrix = out_of_range if is_ambiguous else ids
+    result_if_ids = labels if is_integer else out_of_range
+    return jnp.where(is_matrix, result_if_matrix, result_if_ids)
 
 
 def label_sets(labels: Array, num_classes: int) -> tuple[Array, Array]:
     """Removes repeats from each row of labels (rows, width), and finds the rows whose ids are all in range.
 
     Returns:
-        The int32 ids, with a real label first in each row that has one; and whether each row is valid. An
-        invalid row's ids are all `IGNORED`.
+        The int32 ids, and whether each row is valid. A row's largest id comes first, so column 0 is
+        `IGNORED` only if the row has no label. Repeats, and all ids of an invalid row, become `IGNORED`.
     """
     ids = labels.astype(jnp.int32)
     # The cast can wrap a wide or unsigned id around into the valid range.

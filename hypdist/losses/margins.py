@@ -29,29 +29,30 @@ class Margin:
         if not 0 <= self.size < (math.pi if self.kind == "angular" else math.inf):
             raise UsageError(f"margin must be 0 or more, and an angle below π, not {self.size}")
 
-    def logit(self, link: Link, points: Points, own: Planes) -> Array:
-        """Each row's logit for its label, with the margin applied. Row i of `own` is row i's label."""
-        space = own.space
-        penalty = jnp.asarray(self.size, own.scale.dtype)
+    def logit(self, link: Link, points: Points, label_planes: Planes) -> Array:
+        """Each row's logit for its label, with the margin applied. `label_planes` has one class a row."""
+        time, space, scale, offset = label_planes
+        penalty = jnp.asarray(self.size, scale.dtype)
         if self.size and self.kind == "angular":
-            points, space, penalty = self._rotated(points, own)
-        logit = own.scale * link.paired(points, own.time, space) + own.offset
-        return logit - jnp.abs(own.scale) * penalty if self.size else logit
+            points, space, penalty = self._rotated(points, label_planes)
+        logit = scale * link.paired(points, time, space) + offset
+        return logit - jnp.abs(scale) * penalty if self.size else logit
 
-    def _rotated(self, points: Points, own: Planes) -> tuple[Points, Array, Array]:
+    def _rotated(self, points: Points, label_planes: Planes) -> tuple[Points, Array, Array]:
         """Rotates each row's class away from its point by the margin, in the plane that the two span.
 
-        A rotation past π would bring the class closer again, so the excess becomes an additive penalty.
+        A rotation past π would bring the class closer again, so it stops at π, and the excess becomes the
+        additive penalty 1 − cos(excess). That is what the cosine would have regained.
 
         Returns:
             The points, the classes' spatial vectors and the penalty. The spatial parts of both are (rows, 2):
             coordinates in that plane, whose first axis runs along the point.
         """
-        # With a negative scale, as when the logit is minus a distance, the class lies along −own.space.
-        side = jnp.where(own.scale < 0, -1, 1)[:, None]
-        point_length, class_length = norm(points.space), norm(own.space)
+        # With a negative scale, as when the logit is minus a distance, the class lies along −space.
+        side = jnp.where(label_planes.scale < 0, -1, 1)[:, None]
+        point_length, class_length = norm(points.space), norm(label_planes.space)
         u = points.space / point_length
-        v = side * own.space / class_length
+        v = side * label_planes.space / class_length
         between = 2 * jnp.arctan2(norm(u - v), norm(u + v))  # arccos(u · v), but accurate near 0 and π.
         angle = between + self.size
         excess = jnp.where(angle > jnp.pi, angle - jnp.pi, 0)

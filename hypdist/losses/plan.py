@@ -92,7 +92,8 @@ class LossPlan:
             device, local_shape, head.dim, formula, dtype, spans_processes, k, competing_devices
         )
         backend = select(implementation, workload, tile)
-        return cls(layout, backend, backend.spelled(formula), sampled)
+        backend_formula = backend.spelled(formula)  # The same mathematics, written to be fast there.
+        return cls(layout, backend, backend_formula, sampled)
 
     def _class_dims(self, head: Head) -> dict[str, int]:
         return head.class_dims | ({LOG_WEIGHT: 0} if self.sampled else {})
@@ -103,16 +104,16 @@ class LossPlan:
         The logit scale, the bias and a sample's log-weights are folded into the planes' scale and offset.
         """
         # The custom VJP calls `planes` after this trace has ended, so closing over the head's arrays would
-        # leak tracers. This copy of the head has None in their place.
-        settings = jax.tree.map(lambda _: None, head)
+        # leak tracers.
+        head_without_arrays = jax.tree.map(lambda _: None, head)
 
         def planes(rows: Rows, constants: Constants) -> Planes:
             c, logit_scale, shift = constants
             if self.sampled:
                 shift = shift + rows[LOG_WEIGHT].astype(c.dtype)
-            planes = planes_in(settings, rows, c)
-            return planes._replace(
-                scale=logit_scale * planes.scale, offset=logit_scale * planes.offset + shift
+            unscaled = planes_in(head_without_arrays, rows, c)
+            return unscaled._replace(
+                scale=logit_scale * unscaled.scale, offset=logit_scale * unscaled.offset + shift
             )
 
         local_classes = head.padded_classes // self.layout.class_shards
@@ -134,8 +135,10 @@ class LossPlan:
         """Wraps `function(batch, shard, constants, start)` in a `shard_map` over (batch, table, constants).
 
         Each device gets its rows of the batch, its shard of the table, and `start`, its first class id.
-        All but the shard are marked on entry as varying over the mesh. JAX sums a gradient across devices
-        at that mark, so it does so once, and not in each iteration of the kernels' loops.
+
+        The batch, the constants and `start` are cast to varying (`vary`) before `function` runs. The gradient
+        of that cast is a sum across devices. Left to JAX, the cast and so the sum would happen in each
+        iteration of the kernels' loops.
 
         Pass `table_specs` if the table comes with further arrays, such as an optimizer's state.
         """

@@ -63,15 +63,17 @@ def sample_classes(key: Array, labels: ArrayLike, num_classes: int, negatives: i
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _sample(key: Array, labels: Array, num_classes: int, num_ranges: int, layout: Layout) -> Sample:
     def sample(key: Array, labels: Array) -> Sample:
-        # The appended −1 is padding, which keeps the array from being empty.
-        labels = jnp.append(jnp.where(labels < num_classes, labels, -1), -1)
-        positives = distinct(labels, max(1, min(len(labels) - 1, num_classes)))
+        max_positives = max(1, min(labels.size, num_classes))
+        labels = jnp.where(labels < num_classes, labels, -1)  # A label out of range becomes padding.
+        labels = jnp.append(labels, -1)  # One more entry of padding keeps the array from being empty.
+        positives = distinct(labels, max_positives)
         index = jnp.arange(num_ranges, dtype=jnp.int32)
         base_size, remainder = divmod(num_classes, num_ranges)
         sizes = base_size + (index < remainder)  # The first `remainder` ranges have one class more.
         starts = index * base_size + jnp.minimum(index, remainder)
         drawn = starts + jax.random.randint(key, (num_ranges,), 0, sizes, jnp.int32)
-        negatives = jnp.where(positions(positives, drawn) < 0, drawn, NO_ROW)
+        is_not_label = positions(positives, drawn) < 0
+        negatives = jnp.where(is_not_label, drawn, NO_ROW)
         ids, weights = jax.lax.sort_key_val(
             jnp.concatenate([positives, negatives]),
             jnp.concatenate([jnp.ones_like(positives), sizes]),

@@ -47,8 +47,9 @@ def cross_entropy(
 
         loss = ln Σₖ exp(zₖ) − z[label]
 
-    Each device streams its own classes in tiles, forwards and again backwards. Only arrays of size
-    batch × dim cross the class axis. Reverse-mode gradients reach x, the head, c and `logit_scale`.
+    Each device scores its own classes one tile at a time, and again in the backward pass. Devices that hold
+    different classes exchange nothing larger than batch × dim. Reverse-mode gradients reach x, the head, c
+    and `logit_scale`.
 
     Args:
         head: A head; or a (classes, dim) matrix or an `Embedding`, for the logits x · row.
@@ -119,6 +120,7 @@ def cross_entropy(
 
 
 def _with_logsumexp(losses: Array, terms: Terms) -> tuple[Array, Array]:
+    """Adds each row's logsumexp to the result. It is z − ln p for any class, here the first label."""
     return losses, terms.first_label + _first_label_loss(terms)
 
 

@@ -1,4 +1,8 @@
-"""The pass that every loss makes: each device scores its classes, and a few numbers a row come back."""
+"""The computation that all losses share.
+
+Each device reduces its own classes to a few numbers for each row (`Terms`). Those are combined across
+devices, and an `Objective` turns them into the row's loss.
+"""
 
 from __future__ import annotations
 
@@ -29,28 +33,32 @@ from hypdist.sharding.rows import positions
 class Terms(NamedTuple):
     """The numbers that a row's loss is made from. Each array is (rows,).
 
-    One label of each row, the first after `label_sets`, is left out of the kernels' sums and scored apart,
-    at full precision and with any margin. Its further labels stay in those sums, like any other class.
+    A row's "first label" is the one that `label_sets` puts in column 0. It is left out of the kernels' sums
+    and scored apart, at full precision and with any margin. The row's "further labels", if it has several,
+    stay in those sums like any other class.
     """
 
     other_classes: Summary
     """Over all classes but the first label and the excluded ones: the largest logit (`peak`),
-    Σ exp(logit − peak) (`mass`), and a sum for label smoothing or the binary loss (`total`)."""
+    Σ exp(logit − peak) (`mass`), and `total`, which is Σ logit with label smoothing, Σ softplus(logit)
+    for the binary loss, and otherwise 0."""
     first_label: Array
-    """The logit of its first label."""
+    """The logit of the first label."""
     further_labels: Array
-    """The sum of the logits of its further labels."""
+    """The sum of the logits of the further labels."""
     num_labels: Array
     num_excluded: Array
 
     def all_reduce(self, axes: tuple[str, ...]) -> Terms:
         """Combines each shard's terms over the mesh axes `axes`, into the terms of all classes."""
         peak, mass, total = self.other_classes
-        peak = lax.stop_gradient(peak)
+        peak = lax.stop_gradient(peak)  # It only keeps exp in range: the loss does not depend on it.
         if not axes:
             return self._replace(other_classes=Summary(peak, mass, total))
         highest = lax.pmax(peak, axes)
-        mass, total, *label_terms = lax.psum((mass * jnp.exp(peak - highest), total, *self[1:]), axes)
+        mass = mass * jnp.exp(peak - highest)  # Now all shards' masses are relative to the same peak.
+        label_terms = self.first_label, self.further_labels, self.num_labels, self.num_excluded
+        mass, total, label_terms = lax.psum((mass, total, label_terms), axes)
         return Terms(Summary(highest, mass, total), *label_terms)
 
 
@@ -125,8 +133,8 @@ class ScoredRows(NamedTuple):
         return cls(Targets(ids, excluded), scored, valid)
 
     def batch(self, head: Head, x: Array, c: Array, shards: int) -> tuple[Points, Targets]:
-        """The points and labels of x, flat, and padded to split into `shards`."""
-        # An ignored row may hold anything, and a NaN there would spread through the products.
+        """Converts x to points, one a row, and pads them and the targets to a multiple of `shards` rows."""
+        # A row with no loss is replaced by the origin: it may hold a NaN, which the products would spread.
         origin = lax.stop_gradient(head.from_activations(jnp.zeros(head.dim, c.dtype), c))
         scored = pad_rows(self.scored, shards)[:, None]
         rows = jnp.where(scored, pad_rows(x.reshape(-1, head.in_dim), shards), origin)
@@ -135,7 +143,9 @@ class ScoredRows(NamedTuple):
 
     def losses(self, padded: Array) -> Array:
         """Drops the padding from the rows' losses, and gives ignored rows 0 and invalid ones NaN."""
-        return jnp.where(self.scored, padded[: len(self.valid)], jnp.where(self.valid, 0, jnp.nan))
+        losses = padded[: len(self.valid)]
+        unscored_losses = jnp.where(self.valid, 0, jnp.nan)
+        return jnp.where(self.scored, losses, unscored_losses)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "objective", "finish"))
@@ -174,7 +184,8 @@ def streamed_losses(
             return finish(empty, Terms(Summary.empty(empty), empty, empty, empty, empty)) if finish else empty
         labels = labels.flat(size)
         if sample is not None:
-            # Ids become positions in the sample. A label that it lacks goes out of range, for a NaN loss.
+            # `head` has only the sampled classes, so class ids become positions in the sample. A label that
+            # is not in the sample gets a position out of range, which makes its row's loss NaN.
             in_sample = jax.tree.map(functools.partial(positions, sample.ids), labels)
             missing = (in_sample.ids < 0) & (labels.ids != IGNORED)
             labels = in_sample._replace(ids=jnp.where(missing, head.num_classes, in_sample.ids))

@@ -94,15 +94,17 @@ def _update(
     ) -> Any:
         rows = ScoredRows.of(labels.flat(x.size // head.in_dim), head, objective)
         dtype = constants.c.dtype
-        weights = 1 / jnp.maximum(rows.scored.sum(dtype=dtype), 1) if weights is None else weights.reshape(-1)
+        num_scored = rows.scored.sum(dtype=dtype)
+        weights = 1 / jnp.maximum(num_scored, 1) if weights is None else weights.reshape(-1)
         weights = pad_rows(jnp.where(rows.scored, weights, 0).astype(dtype), layout.batch_shards)
-        points, pull_back, ids = jax.vjp(
+        points, pull_back, targets = jax.vjp(
             lambda x, c: rows.batch(head, x, c, layout.batch_shards), x, constants.c, has_aux=True
         )
-        updated, d_points, d_constants = on_devices((points, ids, weights), (tables, update), constants)
+        updated, d_points, d_constants = on_devices((points, targets, weights), (tables, update), constants)
         d_x, d_c = pull_back(d_points)
         losses = rows.losses(updated.losses).reshape(shape)
-        return updated._replace(losses=losses), (d_x, d_constants._replace(c=d_constants.c + d_c))
+        d_constants = d_constants._replace(c=d_constants.c + d_c)  # c shapes both the classes and the points.
+        return updated._replace(losses=losses), (d_x, d_constants)
 
     stored_specs = jax.tree.map(lambda array: P(*spec_of(array)), tables)
     out_specs = Updated(P(*spec_of(x)[:-1]), stored_specs, P()), (P(*spec_of(x)), P())  # type: ignore[arg-type]
@@ -124,6 +126,7 @@ class _Carry(NamedTuple):
 
     @classmethod
     def at(cls, table: Table, tables: Tables, index: Array, square: Array) -> _Carry:
+        """The carry whose next block is the one at `index`."""
         return cls(tables, tuple(table.read(whole, index) for whole in tables), square)
 
 
@@ -139,7 +142,8 @@ def _device_update(
     """Runs the loss's forward and backward pass on one device, and updates its shard block by block.
 
     The chain rule is applied by hand: from the losses to the terms, and from those to the points and classes.
-    `Terms.all_reduce` is not differentiated. It is a sum, so each shard takes the cotangent of the result.
+    `Terms.all_reduce` is not differentiated. It sums the shards' terms, so the cotangent of each shard's
+    terms is that of the sum.
 
     Returns:
         The step's result, and the gradients of the points and the constants.
@@ -164,6 +168,7 @@ def _device_update(
     terms = terms.all_reduce(layout.class_axes)
     losses = objective(terms)
 
+    # The sum is the same on all shards, but `pull_terms` takes cotangents that are typed as varying.
     terms = vary(terms, varying_axes(inputs))
     _, pull_losses = jax.vjp(objective, terms)
     (d_terms,) = pull_losses(weights)
@@ -172,7 +177,8 @@ def _device_update(
     def write(carry: _Carry, index: Array, _: Rows, gradient: Rows) -> _Carry:
         """Updates the block `index`, and reads the next. The backward pass goes from last to first."""
         stepped = update(carry.block, gradient)
-        # The last block may overlap the one before it. The classes that they share are left to that one.
+        # The last block may overlap the one before it. So that the shared classes are not updated twice,
+        # `table.own` keeps their old values here.
         new = jax.tree.map(functools.partial(table.own, index), stepped, carry.block)
         tables = tuple(table.write(whole, index, part) for whole, part in zip(carry.tables, new, strict=True))
         squares = (jnp.sum(jnp.square(part.astype(losses.dtype))) for part in gradient.values())
@@ -185,11 +191,13 @@ def _device_update(
     d_other_classes = d_terms.other_classes._replace(peak=terms.other_classes.peak)
     pulled = walk.backward(inputs, kept, (d_other_classes, d_label_planes), sink)
 
+    # So far `d_points` has only the labels' part of the gradient. Add that of the kernels' sums.
     d_points = d_points._replace(
         time=d_points.time + pulled.queries.time[:, None], space=d_points.space + pulled.queries.space
     )
     tables, _, square = pulled.carry
     total = pulled.summary.total if objective.additive else None
+    # `square` needs no sum over the batch axes, as `walk.backward` summed each block's gradient over them.
     square, total, d_points, d_constants = lax.psum(
         (square, total, d_points, pulled.constants), layout.class_axes
     )
