@@ -15,7 +15,9 @@ class Card(NamedTuple):
     """The specifications of one GPU model, as far as XLA's compiler needs them."""
 
     kind: str
+    """The model's name, as `Device.device_kind` gives it."""
     capability: tuple[int, int]
+    """The CUDA compute capability: (major, minor)."""
     multiprocessors: int
     lanes: int
     """float32 units in a multiprocessor."""

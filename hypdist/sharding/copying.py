@@ -23,9 +23,10 @@ def copy_rows(old: ShardedTable, new: ShardedTable, sources: np.ndarray) -> str:
     kept = np.flatnonzero(sources >= 0)
     size = round_up(_ROWS_AT_A_TIME, jax.sharding.get_abstract_mesh().size)
     for start in range(0, len(kept), size):
-        ids = np.full((2, size), NO_ROW, np.int32)
         targets = kept[start : start + size]
-        ids[:, : len(targets)] = sources[targets], targets
+        ids = np.full((2, size), NO_ROW, np.int32)  # A fixed shape, so that `_move` is not recompiled.
+        ids[0, : len(targets)] = sources[targets]
+        ids[1, : len(targets)] = targets
         for name, dim in new.class_dims.items():
             parameter = getattr(new, name)
             parameter.set_value(
@@ -37,4 +38,5 @@ def copy_rows(old: ShardedTable, new: ShardedTable, sources: np.ndarray) -> str:
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _move(source: Layout, target: Layout, dim: int, old: Array, new: Array, ids: np.ndarray) -> Array:
     """Copies the rows `ids[0]` of `old` to the rows `ids[1]` of `new`."""
-    return put_rows(target, new, dim, ids[1], take_rows(source, old, dim, ids[0]).astype(new.dtype))
+    rows = take_rows(source, old, dim, ids[0])
+    return put_rows(target, new, dim, ids[1], rows.astype(new.dtype))

@@ -43,7 +43,7 @@ def draw_table(
 @functools.partial(jax.jit, static_argnums=range(2, 8))
 def _draw_table(
     key: Array,
-    size: float,
+    scale: float,
     kind: str,
     shape: tuple[int, ...],
     class_dim: int,
@@ -56,15 +56,16 @@ def _draw_table(
     # The class axis leads while drawing, so that a class gets the same values however much padding follows.
     padded = (round_up(classes, layout.class_shards), *shape[:class_dim], *shape[class_dim + 1 :])
 
-    def create(key: Array, size: Array) -> Array:
+    def create(key: Array, scale: Array) -> Array:
         if kind == "constant":
             rows = jnp.ones(padded, dtype)
         elif kind == "normal":
             rows = jax.random.normal(key, padded, dtype)
         else:
-            rows = jax.random.uniform(key, padded, dtype, -1)
-        real = lax.broadcasted_iota(jnp.int32, padded, 0) < classes
-        value = jnp.moveaxis(jnp.where(real, size * rows, 0).astype(dtype), 0, class_dim)
+            rows = jax.random.uniform(key, padded, dtype, minval=-1)
+        is_class = lax.broadcasted_iota(jnp.int32, padded, 0) < classes  # False in the padding.
+        rows = jnp.where(is_class, scale * rows, 0).astype(dtype)
+        value = jnp.moveaxis(rows, 0, class_dim)
         return value if layout.mesh.empty else lax.with_sharding_constraint(value, P(*spec))
 
-    return layout.run(create, key, size, out_spec=spec)
+    return layout.run(create, key, scale, out_spec=spec)

@@ -89,7 +89,9 @@ class Layout:
 
     mesh: AbstractMesh
     class_axes: tuple[str, ...]
+    """The mesh axes that split the classes."""
     batch_axes: tuple[str, ...]
+    """The mesh axes that split the batch."""
 
     @classmethod
     def on(cls, mesh: AbstractMesh, class_axis: Axes, batch_axes: Axes = None) -> Layout:
@@ -119,6 +121,7 @@ class Layout:
         return P(self.batch_axes or None)
 
     def class_spec(self, class_dim: int) -> P:
+        """The partition spec of an array whose axis `class_dim` has an entry for each class."""
         return P(*[None] * class_dim, self.class_axes or None)
 
     def first_class(self, local_classes: int) -> Array:
@@ -144,7 +147,7 @@ class Layout:
         return self.run_as(P(*out_spec), function, *args)
 
     def run_as(self, out_specs: object, function: Callable[..., Result], *args: object) -> Result:
-        """Like `run`, for results that are laid out differently: `out_specs` is a pytree of specs."""
+        """Like `run`, but each result may have its own sharding: `out_specs` is a pytree of specs."""
         if self.mesh.empty:
             return function(*args)
         with jax.sharding.use_abstract_mesh(self.mesh):

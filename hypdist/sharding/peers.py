@@ -1,7 +1,7 @@
 """What the processes of a job tell each other, and how they fail together.
 
-It goes through the store of JAX's coordinator, and not through the devices. So it works before there is a
-mesh, compiles nothing, and a process that waits can still hear of another's failure.
+Messages go through the key-value store of JAX's coordinator (a service in process 0), not through the
+devices. So they need no mesh and no compiling, and a process that waits can still hear of another's failure.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from hypdist.private_apis import distributed_state
 Result = TypeVar("Result")
 
 _STATE = distributed_state()
+"""JAX's record of the job. Its `client` is None until `jax.distributed.initialize` has run."""
 
 _GRACE_SECONDS = 3.0
 """How long a process has to notice another's failure by itself, before it is ended."""
@@ -36,6 +37,7 @@ _ERRORS: dict[str, type[Exception]] = {"usage": UsageError, "diverged": Diverged
 
 
 def _store() -> Any:
+    """The client of the coordinator's key-value store."""
     return _STATE.client
 
 
@@ -153,12 +155,13 @@ def fail_together() -> Iterator[None]:
         return
     _channel = channel = _Channel(_channel.number + 1)
     channel.watched = True
-    left = threading.Event()
+    block_ended = threading.Event()
 
     def watch() -> None:
-        while not left.wait(1):
-            if (failure := channel.failure()) and not left.wait(_GRACE_SECONDS):
-                leave(f"error: {failure}", 2 if isinstance(failure, UsageError) else 1)
+        while not block_ended.wait(timeout=1):
+            failure = channel.failure()
+            if failure and not block_ended.wait(timeout=_GRACE_SECONDS):
+                leave(f"error: {failure}", status=2 if isinstance(failure, UsageError) else 1)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -176,7 +179,7 @@ def fail_together() -> Iterator[None]:
             raise earlier from None
         raise
     finally:
-        left.set()
+        block_ended.set()
         watcher.join()
         _channel = _Channel(channel.number + 1)
 

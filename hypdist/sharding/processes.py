@@ -51,6 +51,7 @@ def start(
     except (ValueError, KeyError, RuntimeError) as error:
         how = f"--cluster {cluster}" if cluster else f"--coordinator {coordinator}"
         raise UsageError(f"cannot join the other processes with {how}: {error!r:.300}") from None
+    # Under a launcher, `initialize` has just limited this process to one GPU. Give it its whole share.
     if cluster and (gpus := own_gpus(os.environ)):
         for platform in ("cuda", "rocm"):
             jax.config.update(f"jax_{platform}_visible_devices", gpus)
@@ -59,7 +60,7 @@ def start(
 def avoid_cached_programs() -> None:
     """Turns off JAX's persistent compilation cache in a CPU job of several processes.
 
-    There only the leader finds its programs in the cache, and the first step then hangs.
+    In such a job only process 0 would find its programs in the cache, and the first step would then hang.
     """
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         jax.config.update("jax_enable_compilation_cache", False)
@@ -84,10 +85,11 @@ class BatchShare(NamedTuple):
         return cls(tuple(i for i, owner in enumerate(owners) if owner == jax.process_index()), len(owners))
 
     def of(self, array: np.ndarray) -> np.ndarray:
-        """Selects this process's entries from an array with one for each row of the batch."""
+        """Selects this process's entries from a vector that has one entry for each row of the batch."""
         if len(self.parts) == self.devices:
             return array
-        return array.reshape(self.devices, -1)[list(self.parts)].ravel()
+        by_device = array.reshape(self.devices, -1)
+        return by_device[list(self.parts)].ravel()
 
 
 def to_devices(mesh: Mesh, share: Tree) -> Tree:

@@ -19,8 +19,9 @@ NO_ROW = 2**31 - 1
 def distinct(ids: Array, size: int) -> Array:
     """Sorts the ids that are not negative, drops repeats, and pads them to `size` with `NO_ROW`."""
     ids = jnp.sort(jnp.where(ids < 0, NO_ROW, ids.astype(jnp.int32)).reshape(-1))
+    differs_from_previous = jnp.diff(ids, prepend=ids[:1]) > 0
     # Equal ids get the same position, so they overwrite each other.
-    position = jnp.cumsum(jnp.diff(ids, prepend=ids[:1]) > 0, dtype=jnp.int32)
+    position = jnp.cumsum(differs_from_previous, dtype=jnp.int32)
     return jnp.full(size, NO_ROW, jnp.int32).at[position].set(ids, mode="drop")
 
 
@@ -37,7 +38,10 @@ def _index(layout: Layout, shard: Array, dim: int, ids: Array) -> tuple[slice | 
     """
     size = shard.shape[dim]
     local = ids - layout.first_class(size)
-    return (*[slice(None)] * dim, jnp.where((ids >= 0) & (local >= 0), local, size))
+    # A negative position would wrap around. The rows of later shards are past the end already.
+    local = jnp.where((ids >= 0) & (local >= 0), local, size)
+    leading_axes = (slice(None),) * dim
+    return (*leading_axes, local)
 
 
 def take_rows(layout: Layout, table: Array, dim: int, ids: Array) -> Array:

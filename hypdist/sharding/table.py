@@ -32,6 +32,7 @@ class ShardedTable(nnx.Module):
     """The class-indexed parameters, each with the position of its class axis."""
 
     def __init__(self, num_classes: int, class_axis: Axes) -> None:
+        # The limit leaves room below `NO_ROW`, the largest int32, for the ids of padding rows.
         if not 0 < num_classes < 2**31 - 2**20:
             raise UsageError(f"the class count must be positive and fit in int32, not {num_classes}")
         self.num_classes = int(num_classes)
@@ -91,16 +92,17 @@ class ShardedTable(nnx.Module):
         return layout
 
     def rows(self, ids: Array) -> dict[str, Array]:
-        """Like `table`, for the classes `ids` (count,) alone.
+        """Gathers the classes `ids`, a vector, from each class-indexed parameter.
 
-        The id −1 gives zeros. An id out of range, or one that `touched_rows` has left out, gives NaN.
+        Each result is sharded like its parameter, and padded with zeros to a multiple of the number of class
+        shards. The id −1 gives zeros. An id out of range, or one that `touched_rows` has left out, gives NaN.
         """
         return _rows(self, ids, self.layout())
 
     def classes_first(self, ids: Array) -> dict[str, Array]:
         """Like `rows`, but with the class axis first, and in float32 or wider.
 
-        The number of ids must be a multiple of the number of class shards.
+        Pass a number of ids that is a multiple of the number of class shards, or the results get padding.
         """
         result = {}
         for name, rows in self.rows(ids).items():
@@ -109,7 +111,10 @@ class ShardedTable(nnx.Module):
         return result
 
     def put(self, ids: Array, rows: Mapping[str, Array]) -> None:
-        """Writes back rows that `classes_first` gave. It needs Auto axes, and skips the id −1."""
+        """Overwrites the classes `ids` with `rows`, which have the class axis first, as in `classes_first`.
+
+        It skips the id −1. Call it with every mesh axis in Auto mode, as `Layout.run` does.
+        """
         at = ids if self.touched is None else positions(self.touched, ids)
         for name, values in rows.items():
             dim = self.class_dims[name]
@@ -143,10 +148,15 @@ class ShardedTable(nnx.Module):
         dim = self.class_dims[name]
         return (*shape[:dim], self.num_classes, *shape[dim + 1 :])
 
+    def _unpadded_index(self, name: str) -> tuple[slice, ...]:
+        """The index that selects all of a parameter but its padding."""
+        return tuple(slice(length) for length in self._shape(name))
+
     def get_weights(self) -> dict[str, np.ndarray]:
         """Copies the parameters that have a row for each class to the host, without their padding.
 
         The result does not depend on the mesh. If the parameters span processes, all of them must call this.
+        The arrays also fit the matching head, if any, in hyperbolix, a JAX library of hyperbolic layers.
 
         Returns:
             A NumPy array for each parameter, by name. The names and shapes are those of hyperbolix.
@@ -159,8 +169,7 @@ class ShardedTable(nnx.Module):
             ((10, 4), (10,))
         """
         return {
-            name: np.array(on_host(value)[tuple(map(slice, self._shape(name)))])
-            for name, value in self.table().items()
+            name: np.array(on_host(value)[self._unpadded_index(name)]) for name, value in self.table().items()
         }
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
@@ -188,7 +197,7 @@ class ShardedTable(nnx.Module):
             raise UsageError(f"{type(self).__name__} needs weights of shapes {expected}, not {shapes}")
         for name, old in self.table().items():
             padded = np.zeros(old.shape, old.dtype)
-            padded[tuple(map(slice, expected[name]))] = weights[name]
+            padded[self._unpadded_index(name)] = weights[name]
             if old.is_fully_addressable:
                 new = jax.device_put(padded, old.sharding if old.committed else None)
             else:  # `device_put` would gather every process's copy on each device, to compare them.
@@ -198,10 +207,10 @@ class ShardedTable(nnx.Module):
 
 def _take(module: ShardedTable, layout: Layout, dim: int, table: Array, ids: Array) -> Array:
     """Gathers rows from one of the module's arrays. −1 and `NO_ROW` give zeros, and absent rows NaN."""
-    found = ids if module.touched is None else positions(module.touched, ids)
-    rows = take_rows(layout, table, dim, found)
+    stored_at = ids if module.touched is None else positions(module.touched, ids)
+    rows = take_rows(layout, table, dim, stored_at)
     is_real = (ids != -1) & (ids != NO_ROW)
-    missing = is_real & ((found < 0) | (ids >= module.num_classes))
+    missing = is_real & ((stored_at < 0) | (ids >= module.num_classes))
     missing = jnp.pad(missing, (0, rows.shape[dim] - len(ids)))  # `take_rows` pads its result.
     other_axes = [axis for axis in range(rows.ndim) if axis != dim]
     return jnp.where(jnp.expand_dims(missing, other_axes), jnp.nan, rows)
@@ -225,8 +234,8 @@ def _rows(module: ShardedTable, ids: Array, layout: Layout) -> dict[str, Array]:
 @functools.partial(jax.jit, static_argnames=("name", "layout"))
 def _lookup(module: ShardedTable, name: str, ids: Array, layout: Layout) -> Array:
     def rows(module: ShardedTable, ids: Array) -> Array:
-        found = _take(module, layout, 0, getattr(module, name)[...], ids.reshape(-1))
-        return found[: ids.size].reshape(*ids.shape, found.shape[-1])
+        padded = _take(module, layout, 0, getattr(module, name)[...], ids.reshape(-1))
+        return padded[: ids.size].reshape(*ids.shape, padded.shape[-1])
 
     return layout.run(rows, module, ids, out_spec=(*spec_of(ids), None))
 
@@ -298,5 +307,5 @@ def unpadded(model: nnx.Module, arrays: Mapping[str, Array], keep: bool = True) 
     for path, table in tables_in(model).items():
         for parameter in table.class_dims:
             name = ".".join(map(str, (*path, parameter)))
-            whole[name] = whole[name][tuple(map(slice, table._shape(parameter)))]
+            whole[name] = whole[name][table._unpadded_index(parameter)]
     return whole

@@ -16,8 +16,11 @@ _COLLECTIVE = re.compile(
 )
 """Captures the type of a collective's result."""
 _ARRAY = re.compile(r"(?:[a-z]+(\d+)|pred)\[([\d,]*)\]")
+"""Captures an array type's bits per entry (empty for `pred`, a boolean) and its shape."""
 _CALLED = re.compile(r"(?:body|calls|to_apply)=%?([\w.-]+)")
+"""Captures the name of a computation that an instruction calls, such as a loop's body."""
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+"""Captures a loop's number of iterations, where XLA knows it."""
 
 
 def collective_bytes(compiled: Compiled) -> int:
@@ -30,7 +33,8 @@ def collective_bytes(compiled: Compiled) -> int:
         size = sum(map(_type_bytes, _COLLECTIVE.findall(bodies[name])))
         for line in bodies[name].splitlines():
             trips = _TRIPS.search(line)
-            size += (int(trips[1]) if trips else 1) * sum(map(total, _CALLED.findall(line)))
+            iterations = int(trips[1]) if trips else 1
+            size += iterations * sum(total(called) for called in _CALLED.findall(line))
         return size
 
     return total(next(name for entry, name, _ in computations if entry))
@@ -41,5 +45,6 @@ def _type_bytes(hlo_type: str) -> int:
     size = 0
     for bits, shape in _ARRAY.findall(hlo_type):
         entries = math.prod(map(int, re.findall(r"\d+", shape)))
-        size += int(bits or 8) // 8 * entries
+        entry_bytes = int(bits) // 8 if bits else 1
+        size += entry_bytes * entries
     return size

@@ -25,9 +25,11 @@ def own_gpus(environment: Mapping[str, str]) -> str | None:
     if not listed:
         return None
     visible = listed.count(",") + 1
-    per_task = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]
-    # The list is this task's own if it is shorter than the node's must be, or as long as one task's share.
-    if visible < max(tasks, int(environment.get("SLURM_GPUS_ON_NODE", 0))) or per_task == str(visible):
+    per_task = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # Written as "4" or "h100:4".
+    least_on_node = max(tasks, int(environment.get("SLURM_GPUS_ON_NODE", 0)))  # Each task has a GPU or more.
+    # If this task sees fewer GPUs than the node has, or exactly one task's share, then the launcher has
+    # already hidden the other tasks' GPUs.
+    if visible < least_on_node or per_task == str(visible):
         return "all"
     # Otherwise every task sees all of the node's GPUs, and takes an even share.
     return ",".join(map(str, range(rank * visible // tasks, (rank + 1) * visible // tasks)))

@@ -12,13 +12,14 @@ from jax.sharding import PartitionSpec as P
 from hypdist.sharding.layout import Axes, Tree
 
 LARGE = 2**22
-"""The parameter count above which a user's own encoder is passed to `annotate`, and so is sharded."""
+"""A user's own encoder is sharded if it has more parameters than this, and replicated otherwise."""
 
 
 def sliced(shape: tuple[int, ...]) -> tuple[Axes, ...]:
-    """The spec that splits a weight over all devices, along the longest axis that their count divides.
+    """The partition spec that splits a weight of this shape over all devices.
 
-    Vectors, and weights with no such axis, are replicated.
+    It splits the longest axis whose length is a multiple of the device count. Vectors, and weights with no
+    such axis, are replicated.
     """
     mesh = jax.sharding.get_abstract_mesh()
     divisible = [axis for axis, size in enumerate(shape) if size % math.prod(mesh.axis_sizes) == 0]
