@@ -1,12 +1,23 @@
 """The errors that a user can put right. The command prints them as one line, without a traceback."""
 
 import importlib
+import re
 from collections.abc import Collection
 from types import ModuleType
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With JSON's escapes for what a terminal would obey and not show, and for bytes that are not UTF-8."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 class UsageError(ValueError):
     """A bad argument, file or setting. The message gives the value and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__()).replace("\n", "\\n")  # It may quote a label or a file's name.
 
 
 class DivergedError(FloatingPointError):
@@ -40,3 +51,10 @@ def require_fraction(**values: float) -> None:
     for name, value in values.items():
         if not 0 <= value < 1:
             raise UsageError(f"{name} must be at least 0 and below 1, not {value}")
+
+
+def mesh_shape(text: str) -> tuple[int, int]:
+    """Of a mesh that is given as DATAxMODEL."""
+    if not (shape := re.fullmatch(r"(\d+)[xX×](\d+)", text)):
+        raise UsageError(f"mesh must look like 2x4 (data x model), not {text!r}")
+    return int(shape[1]), int(shape[2])

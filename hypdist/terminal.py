@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from hypdist.errors import printable
+
 _PLAIN_LINE_SECONDS = 10
 
 _warned: set[str] = set()
@@ -19,11 +21,16 @@ def console() -> Console:
     return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def tell(text: str) -> None:
+    """On standard error. The text may quote labels and names of files."""
+    console().print(printable(text))
+
+
 def warn(text: str) -> None:
     """Once, however many chunks or evaluations meet the same thing."""
     if text not in _warned:
         _warned.add(text)
-        console().print(f"warning: {text}")
+        tell(f"warning: {text}")
 
 
 @contextlib.contextmanager
@@ -47,10 +54,10 @@ def progress(
 
     def update(done: int, status: str) -> None:
         nonlocal printed
-        bar.update(task, completed=done, description=status)
+        bar.update(task, completed=done, description=printable(status))
         if not out.is_terminal and time.monotonic() - printed > _PLAIN_LINE_SECONDS:
             left = bar.tasks[0].time_remaining
-            out.print(status + (f"  {left:.0f} s left" if left else ""))
+            tell(status + (f"  {left:.0f} s left" if left else ""))
             printed = time.monotonic()
 
     with bar if out.is_terminal else contextlib.nullcontext():

@@ -26,7 +26,7 @@ from hypdist.cli.reporting import one_line_errors, write_result
 from hypdist.cli.startup import joined, start
 from hypdist.config.settings import Config, Settings, presets, values_of
 from hypdist.data import array_records, decoding
-from hypdist.data.rows import Locator, Reading
+from hypdist.data.rows import Locator
 from hypdist.errors import UsageError, require_extra
 from hypdist.parts import Values
 from hypdist.terminal import console
@@ -108,13 +108,13 @@ def report(classifier: Classifier, data: Path) -> None:
 
     ranker, tops = classifier._ranker, {}
     for path in sorted(data.glob("valid/*.array_record")):
-        found = ranker.evaluate(ranker.inputs.of_file(path, Reading(), labelled=True))
+        found = ranker.evaluate(ranker.inputs.of_file(path))
         tops[path.stem] = found["r@1"]
         write_result(
             f"{path.stem:12} top-1 {found['r@1']:.1%}, top-5 {found['r@5']:.1%} of {found['examples']:,}"
         )
     write_result(f"{'mean':12} top-1 {sum(tops.values()) / len(tops):.1%}")
-    unseen = ranker.inputs.of_file(data / "unseen/*.array_record", Reading(), labelled=True)
+    unseen = ranker.inputs.of_file(data / "unseen/*.array_record")
     found = open_set.evaluate(ranker, unseen, [1e-4])
     write_result(
         f"{found['classes']} unseen characters: recall@1 {found['recall@1']:.1%}, and "

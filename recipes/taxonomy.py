@@ -39,6 +39,8 @@ from hypdist.cli.startup import joined
 from hypdist.config.settings import Placement
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.ragged import Ragged
+from hypdist.data.rows import Reading
+from hypdist.data.side_files import read_hierarchy
 from hypdist.errors import UsageError, require_positive
 from hypdist.folders import require_disk
 from hypdist.heads import DistanceHead
@@ -93,7 +95,7 @@ def read(source: str, folder: Path) -> Hierarchy:
         records = RecordTrie("IBBB").mmap(str(taxa)).iteritems()
         return Hierarchy.of((taxon, "" if taxon == "1" else str(fields[0])) for taxon, fields in records)
     if source not in ("mammals", "nouns"):
-        return Hierarchy.read(Path(source))
+        return read_hierarchy(Path(source), Reading())
     synsets = wordnet.synsets(folder)
     names = {synset.offset: f"{synset.lemmas[0]} {synset.offset}" for synset in synsets}
     nouns = Hierarchy.of((names[one.offset], names[above]) for one in synsets for above in one.hypernyms)

@@ -100,7 +100,7 @@ def titles(recipe: Recipe) -> Path:
     if not (path := find(recipe.folder, "lbl.json")):
         raise UsageError(f"--class-texts needs lbl.json, which {recipe.folder} lacks")
     rows = formats.read(path, Reading(text_column="title"), labelled=False)
-    numbered = ((str(number), row.content) for number, row in enumerate(rows))
+    numbered = ((str(number), row.content or "") for number, row in enumerate(rows))
     return write_table(data_folder(recipe) / "classes.tsv", ("label", "text"), numbered)
 
 
@@ -108,9 +108,10 @@ def score(
     ranker: Ranker, test: Path, pairs: Pairs | None, propensity: tuple[float, float]
 ) -> dict[str, float]:
     """As in the field's tools, a row without labels is a miss."""
-    dataset = ranker.inputs.of_source(test, ranker.record.origin.reading, "test")
+    dataset = ranker.inputs.of_source(test, "test")
     found = ranker.evaluate(
-        pairs.applied([dataset], ranker.record.classes) if pairs else [dataset], propensity
+        pairs.applied([dataset], ranker.record.classes, ranker.inputs.reading) if pairs else [dataset],
+        propensity,
     )
     share = found["examples"] / len(dataset)
     names = (name for name in found if name.startswith(("p@", "ndcg@", "psp@")))

@@ -3,7 +3,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "hypdist"
 LAYERS = [
-    {"errors", "choices", "terminal", "cores"},
+    {"errors", "choices", "cores"},
+    {"terminal"},
     {"parts", "folders", "private_apis"},
     {"manifolds", "sharding"},
     {"kernels"},

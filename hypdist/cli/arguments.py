@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -14,7 +13,7 @@ from hypdist.config.settings import Placement, values_of
 from hypdist.data.rows import Reading, ReadingOptions
 
 if TYPE_CHECKING:
-    from hypdist.data.batches import Dataset
+    from hypdist.encoders.inputs import Inputs
     from hypdist.inference.ranker import Ranker
 
 Run = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
@@ -34,7 +33,7 @@ class Trained(Placement):
     """A table of further classes' label and text. Each is placed by its text, with no training."""
 
     def load(self, *, head_only: bool = False) -> Ranker:
-        from hypdist.data import class_texts
+        from hypdist.data.side_files import read_class_texts
         from hypdist.encoders.custom.code import OwnCode
         from hypdist.inference.loading import Checkpoint, open_head, open_run
 
@@ -42,11 +41,14 @@ class Trained(Placement):
         checkpoint = cast(
             Checkpoint, int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
         )
-        texts = self.add_classes and class_texts.read(self.add_classes)
-        if head_only and not texts:
+        if head_only and not self.add_classes:
             return open_head(self.run_dir, self.make_mesh(), checkpoint)
         ranker = open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint, self.encoder)
-        return ranker.with_classes(texts) if texts else ranker
+        if not self.add_classes:
+            return ranker
+        return ranker.with_classes(
+            read_class_texts(self.add_classes, ranker.inputs.reading, ranker.record.classes)
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,12 +57,14 @@ class WithHierarchy(Trained):
     """A table of the labels' child and parent. Default: the run's."""
 
     def load(self, *, head_only: bool = False) -> Ranker:
-        from hypdist.data.hierarchy import Hierarchy
+        from hypdist.data.side_files import read_hierarchy
 
-        hierarchy = self.hierarchy and Hierarchy.read(self.hierarchy)
         ranker = super().load(head_only=head_only)
-        record = dataclasses.replace(ranker.record, hierarchy=hierarchy or ranker.record.hierarchy)
-        return dataclasses.replace(ranker, record=record)
+        if not self.hierarchy:
+            return ranker
+        exact_labels = ranker.inputs.reading.exact_labels or getattr(self, "exact_labels", False)
+        hierarchy = read_hierarchy(self.hierarchy, Reading(exact_labels=exact_labels), ranker.record.classes)
+        return dataclasses.replace(ranker, record=dataclasses.replace(ranker.record, hierarchy=hierarchy))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,30 +72,31 @@ class Querying(ReadingOptions, Trained):
     file: File
     """A data file, a glob of them, or - for standard input."""
     cache: Path | None = None
-    """Where compiled programs are kept, and where several processes keep the prepared file."""
+    """Where compiled programs are kept."""
 
-    def reading(self, trained: Reading, labelled: bool) -> Reading:
+    def reading(self, trained: Reading) -> Reading:
         """With the run's column options where none are given."""
-        given = {name: value for name, value in values_of(ReadingOptions, self).items() if value is not None}
-        given.setdefault("format", None)
-        literal = labelled and trained.literal
-        return dataclasses.replace(trained, **given, literal=literal, inherited=self.text_column is None)
+        given = {name: value for name, value in values_of(ReadingOptions, self).items() if value}
+        given["format"] = self.format
+        is_inherited = not (self.text_column or self.image_column)
+        if not is_inherited:
+            trained = dataclasses.replace(trained, text_column=None, image_column=None)
+        return dataclasses.replace(trained, **given, inherited=is_inherited, vetted=False)
 
-    def datasets(self, ranker: Ranker, *, labelled: bool) -> Iterator[Dataset]:
+    def inputs(self, ranker: Ranker) -> Inputs:
         from hypdist.data.cache import Cache
 
-        inputs = dataclasses.replace(ranker.inputs, cache=Cache(self.cache))
-        return inputs.of_file(self.file, self.reading(ranker.record.origin.reading, labelled), labelled)
+        reading = self.reading(ranker.inputs.reading)
+        return dataclasses.replace(ranker.inputs, cache=Cache(self.cache), reading=reading)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answering(Querying):
     keep_blank: Flag = False
-    """Answer blank lines too, as empty texts."""
+    """Give a blank row the model's answer for an empty text. By default its answer is empty."""
     id_column: str | None = None
-    """A column to carry through to the answers. An image's id is otherwise its path."""
+    """A column to carry through to the answers, or several with commas between. Default: an image's path."""
 
-    def reading(self, trained: Reading, labelled: bool) -> Reading:
-        return dataclasses.replace(
-            super().reading(trained, labelled), keep_blank=self.keep_blank, id_column=self.id_column
-        )
+    def reading(self, trained: Reading) -> Reading:
+        reading = super().reading(trained)
+        return dataclasses.replace(reading, keep_blank=self.keep_blank, id_column=self.id_column)

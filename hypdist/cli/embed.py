@@ -46,16 +46,20 @@ class Embed(Answering):
         ranker = self.load()
         parts: list[np.ndarray] = []
         ids: list[Json] = []
-        for dataset in self.datasets(ranker, labelled=False):
-            parts += embedded(ranker, dataset, self.tangent)
-            ids += dataset.ids or ()
+        width = ranker.model.head.dim if self.tangent else ranker.model.head.in_dim
+        for rows, dataset in self.inputs(ranker).parts_of(self.file, labelled=False):
+            parts.append(points := np.full((len(rows), width), np.nan, np.float32))  # For blank rows.
+            if dataset is not None:
+                is_filled = [row.content is not None for row in rows]
+                points[is_filled] = np.concatenate([*embedded(ranker, dataset, self.tangent)])
+            ids += (row.id for row in rows)
         if not parts:
             raise UsageError(f"{self.file} has no rows")
 
         def write() -> None:
             try:
                 np.save(self.out, np.concatenate(parts))
-                if ids:
+                if any(one is not None for one in ids):
                     beside.write_text(json.dumps(ids, default=str))
             except OSError as error:
                 self.out.unlink(missing_ok=True)

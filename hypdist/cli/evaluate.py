@@ -34,10 +34,12 @@ class Evaluate(Querying, WithHierarchy):
         if self.far != FALSE_ACCEPTS and not self.open_set:
             raise UsageError("--far has no effect without --open-set")
         pairs, ranker = self.filter and Pairs.read(self.filter), self.load()
-        datasets = self.datasets(ranker, labelled=True)
+        datasets = (inputs := self.inputs(ranker)).of_file(self.file)
         if self.open_set:
             metrics = open_set.evaluate(ranker, datasets, self.far)
         else:
-            metrics = ranker.evaluate(pairs.applied(datasets, ranker.record.classes) if pairs else datasets)
+            metrics = ranker.evaluate(
+                pairs.applied(datasets, ranker.record.classes, inputs.reading) if pairs else datasets
+            )
         table = "\n".join(f"{name:15} {round(value, 4)}" for name, value in metrics.items())
         write_result(json.dumps(metrics) if self.json else table)

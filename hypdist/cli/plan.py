@@ -8,8 +8,8 @@ import math
 
 from hypdist.choices import CardName, Json
 from hypdist.cli.arguments import Flag
-from hypdist.config.settings import Architecture, mesh_shape
-from hypdist.errors import UsageError, require_positive
+from hypdist.config.settings import Architecture
+from hypdist.errors import UsageError, mesh_shape, require_positive
 from hypdist.model.kinds import ENCODERS, encoder_settings, is_factory
 
 _COLUMNS = ("parameters", "optimizer_state", "temporaries", "total", "communicated")

@@ -18,7 +18,7 @@ from hypdist.config.settings import Config, Settings, values_of
 from hypdist.errors import UsageError
 from hypdist.model.kinds import is_model
 from hypdist.parts import Values
-from hypdist.terminal import console
+from hypdist.terminal import warn
 
 if TYPE_CHECKING:
     from hypdist.inference.classifier import Classifier
@@ -154,4 +154,4 @@ def _report(recipe: RecipeSettings, task: Task, classifier: Classifier) -> None:
                 f"\npictures: {', '.join(map(str, save_pictures(recipe.out, lambda: classifier._ranker)))}"
             )
         except UsageError as error:  # A finished run may be read-only.
-            console().print(f"warning: {error}")
+            warn(str(error))

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from hypdist.errors import DivergedError, PeerError, UsageError
+from hypdist.errors import DivergedError, PeerError, UsageError, printable
 
 
 @contextlib.contextmanager
@@ -16,7 +16,7 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except (UsageError, DivergedError, PeerError) as error:
-        message, status = f"error: {error}", 2 if isinstance(error, UsageError) else 1
+        message, status = printable(f"error: {error}"), 2 if isinstance(error, UsageError) else 1
         if (peers := sys.modules.get("hypdist.sharding.peers")) and peers.count() > 1:
             peers.leave(message, status)
         print(message, file=sys.stderr)
@@ -45,7 +45,7 @@ def write_result(text: str) -> None:
     """A line of standard output, from the leader alone, and in UTF-8 under any locale."""
     if not (peers := sys.modules.get("hypdist.sharding.peers")) or peers.is_leader():
         try:
-            sys.stdout.buffer.write(f"{text}\n".encode())
+            sys.stdout.buffer.write(f"{printable(text)}\n".encode())
             sys.stdout.buffer.flush()
         except BrokenPipeError:
             raise

@@ -18,8 +18,10 @@ from hypdist.config.resolution import Context, earlier_encoder, refuse_unused, r
 from hypdist.config.settings import Config, values_of
 from hypdist.data import formats
 from hypdist.data.cache import digest
-from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.columns import column_name, numbered
+from hypdist.data.corpus import Corpus
 from hypdist.data.rows import Label, Reading, ReadingOptions
+from hypdist.data.side_files import read_hierarchy
 from hypdist.encoders.custom.code import OwnCode
 from hypdist.encoders.inputs import is_path, shared_cache
 from hypdist.errors import UsageError
@@ -29,10 +31,11 @@ from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Logging, Origin, Record
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding import peers
-from hypdist.training import prepare
+from hypdist.training import inheritance, prepare
 from hypdist.training.backends import bfloat16_pays
 from hypdist.training.job import Hooks, Job
 
+_COLUMN_OPTIONS = "label_column", "text_column", "image_column", "label_separator"
 _FILES = "valid", "hierarchy", "class_texts", "init_from"
 
 
@@ -46,18 +49,21 @@ def job_of(
     _agree_on_settings(config, own)
     saved = folder.saved()
     peers.require_same({"the step that they find in --out": peers.count() > 1 and folder.latest_step()})
-    reading = Reading(
-        **values_of(ReadingOptions, config), literal=bool(saved and saved.origin.reading.literal)
-    )
-    cache = shared_cache(config.cache and Path(config.cache), [config.train, config.valid])
-    hierarchy = (
-        Hierarchy.read(Path(config.hierarchy)) if config.hierarchy else saved.hierarchy if saved else None
-    )
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
+    # What a run has taken over from its parent is in its own folder, once it resumes.
+    earlier = None if config.forget or not config.init_from else parent or saved
+    reading, run = _reading(config, saved, earlier), files.located(config.out)
+    cache = shared_cache(config.cache and Path(config.cache), [config.train, config.valid])
     own, width = _encoder(config, own, saved, parent)
-    rows = prepare.read(cache, config.train, reading, own, classes, files.located(config.out), bool(saved))
-    if config.class_texts:
-        rows = prepare.with_texts(cache, rows, Path(config.class_texts))
+    rows = prepare.read(cache, config.train, reading, own, classes, run, bool(saved))
+    reading, earlier_classes = _settled(reading, rows), 0
+    if earlier and not reading.vetted and classes is None:
+        rows, earlier_classes = inheritance.with_earlier_classes(rows, earlier, reading, resumes=bool(saved))
+    if config.class_texts or rows.classes.texts:
+        rows = prepare.with_texts(cache, rows, config.class_texts and Path(config.class_texts), reading, run)
+    hierarchy = next((record.hierarchy for record in (saved, earlier) if record), None)
+    if config.hierarchy:
+        hierarchy = read_hierarchy(Path(config.hierarchy), reading, rows.classes)
     if peers.count() > 1:
         tree = hierarchy and digest(hierarchy.edges())[:12]
         peers.require_same({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
@@ -73,6 +79,8 @@ def job_of(
         hooks.optimizer is not None,
         rows.texts_digest,
         functools.partial(bfloat16_pays, cache.folder),
+        rows.features_digest,
+        earlier_classes,
     )
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)
@@ -82,7 +90,7 @@ def job_of(
         _require_same_run(folder, saved, spec, config.init_from)
     stopped = saved.stopped if saved and saved.spec == spec else None
     prepare.require_room(len(rows.classes), spec)
-    featurizer = prepare.featurizer_for(cache, rows, spec.model, saved, parent)
+    featurizer = prepare.featurizer_for(cache, rows, spec, saved, parent)
 
     settings = given_values(Config, config)
     return Job(
@@ -99,6 +107,40 @@ def job_of(
         implementation=config.implementation,
         repeat=None if own.kind or hooks.optimizer else _repeating(config, spec),
     )
+
+
+def _reading(config: Config, saved: Record | None, earlier: Record | None) -> Reading:
+    """Without column options, those of the run that this one goes on from hold, if they suit the file."""
+    reading = Reading(**values_of(ReadingOptions, config))
+    stored = [record.origin.reading for record in (saved, earlier) if record]
+    exact_labels = reading.exact_labels or any(one.exact_labels for one in stored)
+    reading = dataclasses.replace(reading, exact_labels=exact_labels, vetted=bool(saved and stored[0].vetted))
+    if earlier is None or not is_path(config.train) or any(getattr(config, name) for name in _COLUMN_OPTIONS):
+        return reading
+    options = {
+        name: getattr(stored[-1], name) for name in (*_COLUMN_OPTIONS, "trained_label", "trained_content")
+    }
+    inherited = dataclasses.replace(reading, **options)
+    if not (path := formats.paths_of(Path(config.train))[0]).is_file():
+        return reading
+    rows = [set(map(column_name, row)) for row in formats.column_names(path, reading)]
+
+    def has_columns(one: Reading) -> bool:
+        wanted = [set(map(column_name, options)) for options in one.wanted(True)]
+        return any(all(row & names for names in wanted) for row in rows)
+
+    suits = not has_columns(reading) if numbered(inherited.wanted(True)) else has_columns(inherited)
+    return inherited if suits and rows else reading
+
+
+def _settled(reading: Reading, rows: prepare.TrainingRows) -> Reading:
+    """With the columns that the training rows came from, which later files must have."""
+    if reading.vetted or not isinstance(rows.content, Corpus):
+        return reading
+    declared = rows.content.declared
+    if rows.content.kind not in ("text", "image"):  # A vector is known by its type, whatever its name.
+        declared = declared._replace(content_columns=())
+    return dataclasses.replace(reading.settled(declared), feature_columns=list(declared.columns))
 
 
 def _encoder(
@@ -137,13 +179,15 @@ def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
     ]
     reasons = {} if paths else {"format": "the rows come from no file"}
     columns = [
-        name for name, value in values_of(ReadingOptions, config).items() if value and name != "format"
+        name for name, value in values_of(ReadingOptions, config).items() if value and name in _COLUMN_OPTIONS
     ]
     if columns and not any(formats.may_have_columns(path, reading) for path in paths):
         reasons |= dict.fromkeys(columns, "the rows are in a format without columns")
     if config.profiled_steps().start > spec.schedule.steps:
         reasons["profile"] = f"the run ends at step {spec.schedule.steps}"
-    if config.class_texts is None:
+    if config.init_from is None:
+        reasons["forget"] = "there is no --init-from"
+    if spec.data.texts_digest is None:
         reasons["exclude_own_class"] = "there are no --class-texts to find it by"
     if config.valid is None:
         reasons["patience"] = "there is no --valid to judge by"

@@ -30,6 +30,16 @@ _OF_THE_OPTIMIZER = (
     "clip_norm",
 )
 
+_SHAPE_THE_ANSWERS = (
+    "loss",
+    "curvature",
+    "learn_curvature",
+    "clamping_factor",
+    "input_scale",
+    "max_norm",
+    "exclude_own_class",
+)
+"""Settings that are never open. At their defaults, a run takes them from the one that it goes on from."""
 _FALLBACK_EPOCHS = 10
 
 
@@ -49,6 +59,9 @@ class Context(NamedTuple):
     texts_digest: str | None = None
     bfloat16_pays: Callable[[Shape, int], bool] | None = None
     """Whether this CPU takes a step of rows × classes, at this dim, faster with bfloat16 products."""
+    features_digest: str | None = None
+    earlier_classes: int = 0
+    """As in `DataSpec`."""
 
 
 @dataclasses.dataclass
@@ -93,6 +106,13 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     values |= {name: FALLBACKS[name] for name in still_open & FALLBACKS.keys()}
     draft = _Draft(values | {"digest": context.digest, "texts_digest": context.texts_digest}, still_open)
 
+    if not saved or (saved.spec.data.features_digest and context.features_digest):
+        draft.overrule({"features_digest": context.features_digest})
+    draft.overrule({"earlier_classes": context.earlier_classes})
+    if config.init_from and not config.forget and (source := parent or saved):
+        kept = source.spec.settings()
+        at_default = (name for name in _SHAPE_THE_ANSWERS if values[name] == NEUTRAL[name])
+        draft.overrule({name: kept[name] for name in at_default if name in kept})
     if saved:
         draft.settle({name: earlier[name] for name in saved.origin.chosen if name in earlier})
     draft.settle(config.presets)
@@ -108,6 +128,10 @@ def resolve(config: Settings, context: Context) -> RunSpec:
         for part in parent.spec.model.parts.values():
             draft.settle({name: getattr(part, name) for name in part.inherited})
 
+    if (
+        context.earlier_classes and not draft.model.encoder.cheap
+    ):  # An update leaves all its weights as they are.
+        draft.overrule({"freeze_encoder": True})
     adapts = draft.model.encoder.adapts
     if adapts:
         draft.settle({"dim": data.width or 128})

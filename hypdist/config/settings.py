@@ -22,7 +22,7 @@ from hypdist.choices import (
 )
 from hypdist.config import files
 from hypdist.data.rows import ReadingOptions
-from hypdist.errors import UsageError, require_choice, require_fraction, require_positive
+from hypdist.errors import UsageError, mesh_shape, require_choice, require_fraction, require_positive
 from hypdist.folders import require_disk
 from hypdist.model.kinds import ENCODERS, HEADS, IMPLIED_ENCODERS, LOSSES
 from hypdist.parts import Value, Values
@@ -50,12 +50,6 @@ _ENCODER = _default(
 )
 _ADAPTS = _default("suited to the data and the head")
 _BY_DEVICE = _default("suited to the head and the device")
-
-
-def mesh_shape(text: str) -> tuple[int, int]:
-    if not (shape := re.fullmatch(r"(\d+)[xX×](\d+)", text)):
-        raise UsageError(f"mesh must look like 2x4 (data x model), not {text!r}")
-    return int(shape[1]), int(shape[2])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,7 +143,9 @@ class Settings(Placement, Architecture):
     out: Path
     """The run folder. If it holds this run already, training resumes."""
     init_from: Path | None = None
-    """Start from this run's weights, matching classes by label and features by name."""
+    """Go on from this run, with its classes, features, class texts and hierarchy. New rows alone will do."""
+    forget: bool = False
+    """With init_from, take only its weights: drop the classes that the rows lack, and train all the rest."""
 
     curvature: float = 1.0
     """c, where the curvature is -c."""

@@ -15,7 +15,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
-from hypdist.choices import Json
 from hypdist.data.features import EncoderInput, Features, power_of_two
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label
@@ -74,8 +73,6 @@ class Dataset:
     """The same for the same rows in the same order."""
     excluded: Ragged | None = None
     """The class ids that each row leaves out."""
-    ids: Sequence[Json] | None = None
-    """What each row's answer is to be known by."""
 
     def __len__(self) -> int:
         return len(self.labels if self.kept is None else self.kept)

@@ -26,7 +26,7 @@ from hypdist.errors import UsageError
 from hypdist.folders import default_cache, require_disk, this_machine
 from hypdist.sharding import peers
 
-_VERSION = 2
+_VERSION = 3
 """Raise it when the same source would be prepared differently."""
 
 _UNFINISHED = ".partial"

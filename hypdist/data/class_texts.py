@@ -1,21 +1,20 @@
-"""What the classes are called: reading their texts, and choosing those that a step encodes."""
+"""What the classes are called: checking their texts, and choosing those that a step encodes."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 import numpy as np
 
-from hypdist.data import corpus, formats
+from hypdist.data import corpus, spelling
 from hypdist.data.batches import Batch, ClassTexts, Dataset
 from hypdist.data.cache import Cache, digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Features
-from hypdist.data.labels import checked_label
+from hypdist.data.labels import checked_label, normalised
 from hypdist.data.rows import Label, Reading, Row
 from hypdist.errors import UsageError
 from hypdist.kernels.tile import NO_LOGIT
@@ -27,22 +26,15 @@ from hypdist.terminal import warn
 Texts = Mapping[Label, str]
 
 
-def read(path: Path) -> Texts:
-    """From a file of any format, with a label and a text in each row."""
-
-    def pairs() -> Iterable[tuple[Label, str]]:
-        for number, row in enumerate(formats.read(path, Reading(), text=True), 1):
-            if len(row.labels) != 1 or not isinstance(row.content, str):
-                raise UsageError(f"{path}, row {number}: expected one label and its text")
-            yield row.labels[0], row.content
-
-    return checked(pairs(), str(path))
-
-
-def checked(pairs: Iterable[tuple[object, object]], where: str) -> Texts:
+def checked(pairs: Iterable[tuple[object, object]], classes: Classes, reading: Reading, where: str) -> Texts:
+    """Each label's text, with the labels spelled as the classes are."""
+    pairs = list(pairs)
+    labels = [checked_label(one.item() if isinstance(one, np.generic) else one, where) for one, _ in pairs]
+    labels = labels if reading.vetted else normalised(labels)
+    if len(labels) < len(pairs):
+        raise UsageError(f"{where}: a text has an empty label")
     found: dict[str, tuple[Label, str]] = {}
-    for given, text in pairs:
-        label = checked_label(given.item() if isinstance(given, np.generic) else given, where)
+    for label, (_, text) in zip(spelling.matched(labels, classes, reading, where), pairs, strict=True):
         if not isinstance(text, str):
             raise UsageError(f"{where}: the label {label} needs a text, not {text!r:.60}")
         if (earlier := found.setdefault(str(label), (label, text.strip()))[1]) != text.strip():

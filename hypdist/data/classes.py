@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import decimal
 import functools
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from hypdist.data.labels import number_of
+from hypdist.data.labels import normalised, number_of
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label, as_label
 from hypdist.errors import UsageError
@@ -73,7 +72,11 @@ class Classes:
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
-        return {str(label): index for index, label in enumerate(self.labels)}
+        ids = {str(label): index for index, label in enumerate(self.labels)}
+        for label, index in list(ids.items()):  # A stored run's labels may not be normalised.
+            for normal in normalised([label]):
+                ids.setdefault(str(normal), index)
+        return ids
 
     def ids(self, labels: Sequence[Label]) -> np.ndarray:
         """Each label's class id, or −1."""
@@ -88,16 +91,23 @@ class Classes:
         return numbers.astype(np.int32, copy=False)
 
     @functools.cached_property
-    def _by_value(self) -> dict[decimal.Decimal | None, Label]:
-        return {number_of(label): label for label in reversed(self.labels)}
+    def _by_spelling(self) -> dict[object, list[Label]]:
+        found: dict[object, list[Label]] = {}
+        for label in self.labels:
+            found.setdefault(_without_spelling(label), []).append(label)
+        return found
 
-    def lookalike(self, label: Label) -> Label | None:
-        """The first class that is the same number, however it is written."""
-        if (value := number_of(label)) is None:
-            return None
-        if isinstance(self.labels, range):
-            return int(value) if 0 <= value < len(self) and value == int(value) else None
-        return self._by_value.get(value)
+    @property
+    def tells_spellings_apart(self) -> bool:
+        """Whether two of them are lookalikes, such as 007 and 7."""
+        return not isinstance(self.labels, range) and len(self._by_spelling) < len(self)
+
+    def lookalikes(self, label: Label) -> list[Label]:
+        """The classes that are the same number as this label, or the same words in any case."""
+        if not isinstance(self.labels, range):
+            return self._by_spelling.get(_without_spelling(label), [])
+        value = number_of(label)
+        return [int(value)] if value is not None and 0 <= value < len(self) and value == int(value) else []
 
     def of_columns(self, width: int, where: str) -> Sequence[Label]:
         """What the columns of a label matrix stand for: the classes in order, or else their own numbers."""
@@ -116,6 +126,11 @@ class Classes:
 
 def _order(label: Label) -> tuple[bool, Label]:
     return isinstance(label, str), label
+
+
+def _without_spelling(label: Label) -> object:
+    value = number_of(label)
+    return _plain(str(label)).casefold() if value is None else value
 
 
 def _plain(text: str) -> str:

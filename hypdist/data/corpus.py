@@ -81,7 +81,7 @@ class Corpus:
             Ragged.of(labels, np.int32),
             Ragged.from_lengths(values, list(map(len, parts))),
             ids,
-            rows[0].declared,
+            next((row for row in rows if row.labels), rows[0]).declared,
         )
 
     def __len__(self) -> int:
@@ -120,7 +120,7 @@ def in_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
     group, size = [], 0
     for row in rows:
         group.append(row)
-        size += len(getattr(row.content, "ids", row.content))
+        size += 0 if row.content is None else len(getattr(row.content, "ids", row.content))
         if len(group) == CHUNK_ROWS or size >= CHUNK_ENTRIES:
             yield group
             group, size = [], 0
@@ -128,21 +128,19 @@ def in_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield group
 
 
-def from_files(
-    cache: Cache, pattern: Path, reading: Reading, *, labelled: bool = True, text: bool = False
-) -> Corpus:
-    key = [Path(pattern).absolute(), dataclasses.astuple(reading), labelled, text]
+def from_files(cache: Cache, pattern: Path, reading: Reading) -> Corpus:
+    key = [Path(pattern).absolute(), dataclasses.astuple(reading)]
     stamp = file_stamps(formats.sources_of(pattern))
 
     def keep(number: int) -> bool:
         return stamp is None or cache.has_turn(number // CHUNK_ROWS)
 
-    rows = formats.read(pattern, reading, labelled=labelled, text=text, keep=keep)
-    return from_rows(cache, rows, str(pattern), key, stamp, reading.literal)
+    rows = formats.read(pattern, reading, keep=keep)
+    return from_rows(cache, rows, str(pattern), key, stamp, reading.exact_labels)
 
 
 def from_rows(
-    cache: Cache, rows: Iterable[Row], source: str, key: object, stamp: object, literal: bool = False
+    cache: Cache, rows: Iterable[Row], source: str, key: object, stamp: object, exact_labels: bool = False
 ) -> Corpus:
     """`rows` are this process's turns, of `CHUNK_ROWS` each. They are read only if the cache lacks them."""
 
@@ -151,7 +149,7 @@ def from_rows(
         with progress(None) as report:
             for turn, block in itertools.groupby(enumerate(rows), lambda pair: pair[0] // CHUNK_ROWS):
                 for group in in_groups(row for _, row in block):
-                    chunk = Corpus.of(group, source, Names(group[0].declared.numbered and not literal))
+                    chunk = Corpus.of(group, source, Names(group[0].declared.numbered and not exact_labels))
                     arrays = {
                         "labels": chunk.labels.values,
                         "label_starts": chunk.labels.starts,
@@ -173,7 +171,7 @@ def from_rows(
         for _, arrays, facts in pieces:
             digest.update(arrays.pop("digested").data)
             if isinstance(facts["names"], list):
-                names = names or Names(Declared(*facts["declared"]).numbered and not literal)
+                names = names or Names(Declared.from_json(facts["declared"]).numbered and not exact_labels)
                 arrays["labels"] = np.fromiter(map(names.number, facts["names"]), np.int32)[arrays["labels"]]
             offsets = {
                 "label_starts": label_starts(arrays["label_starts"]),
@@ -185,7 +183,6 @@ def from_rows(
         return facts | {"digest": digest.hexdigest()} | ({"names": names.labels} if names else {})
 
     arrays, facts = cache.get(["rows", key], stamp, build, pieces())
-    width, columns, numbered = facts["declared"]
     return Corpus(
         source,
         facts["kind"],
@@ -193,7 +190,7 @@ def from_rows(
         Ragged(arrays["labels"], arrays["label_starts"]),
         Ragged(arrays["content"], arrays["starts"]),
         arrays["ids"],
-        Declared(width, tuple(columns), numbered),
+        Declared.from_json(facts["declared"]),
         facts["digest"],
         key,
     )

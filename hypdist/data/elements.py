@@ -18,9 +18,9 @@ from hypdist.data.cache import Append, Cache, Piece, digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Names
 from hypdist.data.features import Arrays, EncoderInput, Features
-from hypdist.data.labels import SAMPLE, marked, matrix_width, typed_labels, without_padding
+from hypdist.data.labels import SAMPLE, marked, matrix_width, normalised, typed_labels, without_padding
 from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Declared, Label, Row, Sparse
+from hypdist.data.rows import Declared, Label, Reading, Row, Sparse
 from hypdist.errors import UsageError
 from hypdist.sharding.processes import BatchShare
 from hypdist.terminal import warn
@@ -51,17 +51,18 @@ def split(element: object) -> Example:
     raise UsageError(f"an element must be (features, label), or a dict with a 'label', not {element!r:.80}")
 
 
-def understood(examples: Iterable[Example], literal: bool) -> Iterator[Example]:
+def understood(examples: Iterable[Example], reading: Reading) -> Iterator[Example]:
     """With labels in place of the rows of a label matrix, and without padding."""
     ahead, examples = itertools.tee(examples)
     sample = (labels for _, labels in itertools.islice(ahead, SAMPLE) if labels)
-    width = None if literal else matrix_width(sample, SOURCE)
+    width = None if reading.exact_labels else matrix_width(sample, SOURCE)
     del ahead, sample  # Or `tee` would keep every example.
     for features, labels in examples:
-        yield (
-            features,
-            marked(labels, width, SOURCE) if width else labels if literal else without_padding(labels),
-        )
+        if width:
+            labels = marked(labels, width, SOURCE)
+        elif not reading.exact_labels:
+            labels = without_padding(labels)
+        yield features, labels if reading.vetted else normalised(labels)
 
 
 def as_rows(examples: Iterable[Example]) -> Iterator[Row]:
@@ -157,6 +158,7 @@ class Elements:
         """For classes that were given, so that the labels have not been read before."""
         assert self.classes is not None
         features, labels = zip(*self._examples(share.of(np.resize(indices, size)), epoch), strict=True)
+        labels = tuple(map(normalised, labels))
         for given in labels:
             if len(given) != 1 or self.classes.ids(given)[0] < 0:
                 raise UsageError(f"with classes=, each element needs one label from among them, not {given}")
@@ -173,18 +175,46 @@ def _hash(labels: list[Label]) -> int:
     return zlib.crc32(repr(labels).encode())  # Python's own differs between processes.
 
 
+def _probes(dataset: GrainDataset) -> list[Example | None]:
+    """Some examples from all over a `MapDataset`. None for one that a filter drops."""
+    positions = np.unique(np.linspace(0, len(dataset) - 1, _PROBES, dtype=int)).tolist()
+    return [None if element is None else split(element) for element in map(dataset.__getitem__, positions)]
+
+
+def features_digest(dataset: GrainDataset) -> str | None:
+    """Of some elements' features. None if reading them twice gives others, so that they prove nothing."""
+
+    def sketch(leaf: object) -> object:
+        if isinstance(leaf, str | bytes):
+            return repr(leaf)
+        values = np.asarray(leaf.data if hasattr(leaf, "tocoo") else leaf).ravel()  # type: ignore[attr-defined]
+        if values.dtype.kind in "iub":
+            return zlib.crc32(np.ascontiguousarray(values, np.int64).data)
+        # Floats are compared roughly, as their last bits may differ on the machine that resumes.
+        parts = np.array_split(values, 4) if values.dtype.kind == "f" else []
+        return [f"{np.abs(part).sum(dtype=np.float64):.2g}" for part in parts]
+
+    def once() -> str:
+        if not hasattr(dataset, "__getitem__"):
+            examples: Iterable[Example | None] = map(split, itertools.islice(dataset, _PROBES))
+        else:
+            examples = _probes(dataset)
+        return digest([example and list(map(sketch, jax.tree.leaves(example[0]))) for example in examples])
+
+    return found if (found := once()) == once() else None
+
+
 def outline(dataset: GrainDataset) -> object:
-    """The length of a large `MapDataset` and some of its labels, which stand for it when its run resumes."""
+    """The length of a large `MapDataset` and some of its elements, which stand for it on resuming."""
     import grain
 
     if not isinstance(dataset, grain.MapDataset) or len(dataset) <= 4 * _PROBES:
         return None
-    some = map(dataset.__getitem__, np.linspace(0, len(dataset) - 1, _PROBES, dtype=int).tolist())
-    return len(dataset), [None if element is None else split(element)[1] for element in some]
+    return len(dataset), [example and example[1] for example in _probes(dataset)], features_digest(dataset)
 
 
 def scan(
-    cache: Cache, dataset: GrainDataset, literal: bool, key: object = None
+    cache: Cache, dataset: GrainDataset, reading: Reading, key: object = None
 ) -> tuple[Features, Ragged, list[Label]]:
     """Reads a data set once, for its labels. Features that have no random access are written to the cache.
 
@@ -202,7 +232,7 @@ def scan(
 
     def spool(append: Append, _: Iterable[Piece]) -> None:
         nonlocal structure
-        examples = understood(map(split, dataset), literal)
+        examples = understood(map(split, dataset), reading)
         while group := list(itertools.islice(examples, 256)):
             labels.extend(names(given) for _, given in group)
             leaves, shape = jax.tree.flatten(stack([features for features, _ in group]))
@@ -213,7 +243,7 @@ def scan(
             append(**{str(index): leaf for index, leaf in enumerate(leaves)})
 
     def index(append: Append, _: Iterable[Piece]) -> list[Label]:
-        labels.extend(names(given) for _, given in understood(passing(), literal))
+        labels.extend(names(given) for _, given in understood(passing(), reading))
         append(found=np.array(found, np.int64).reshape(-1, 2), **vars(Ragged.of(labels, np.int32)))
         return names.labels
 

@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from hypdist.data import files
+from hypdist.data import files, spelling
 from hypdist.data.batches import Dataset
 from hypdist.data.classes import Classes
+from hypdist.data.labels import normalised
 from hypdist.data.ragged import Ragged
-from hypdist.data.rows import Label
+from hypdist.data.rows import Label, Reading
 from hypdist.errors import UsageError
-from hypdist.terminal import warn
+
+_IN_PYTHON = "exclude"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +42,17 @@ class Pairs:
     @classmethod
     def of(cls, lists: Sequence[Sequence[Label]]) -> Pairs:
         rows = np.repeat(np.arange(len(lists)), list(map(len, lists)))
-        return cls("exclude", rows, [label for labels in lists for label in labels])
+        return cls(_IN_PYTHON, rows, [label for labels in lists for label in labels])
 
-    def applied(self, datasets: Iterable[Dataset], classes: Classes) -> Iterator[Dataset]:
-        """The data sets are the parts of one file."""
-        ids, start = classes.ids(self.labels), 0
-        if len(unknown := np.flatnonzero(ids < 0)):
-            warn(f"{self.source}: {len(unknown):,} pairs name no class, such as {self.labels[unknown[0]]}")
+    def applied(self, datasets: Iterable[Dataset], classes: Classes, reading: Reading) -> Iterator[Dataset]:
+        """The data sets are the parts of one file. A class that the model lacks needs no leaving out."""
+        ids, start = classes.ids(spelling.matched(normalised(self.labels), classes, reading, self.source)), 0
+        unknown = np.flatnonzero(ids < 0)
+        if self.source != _IN_PYTHON and len(unknown) > len(ids) / 2:
+            raise UsageError(
+                f"{self.source}: {len(unknown):,} of its {len(ids):,} pairs name no class of this model, "
+                f"such as {self.labels[unknown[0]]}; each line needs a row's number and then a label"
+            )
         for dataset in datasets:
             count = len(dataset.labels)
             here = (ids >= 0) & (start <= self.rows) & (self.rows < start + count)

@@ -6,23 +6,24 @@ import contextlib
 import glob
 import gzip
 import io
+import itertools
 import queue
 import sys
 import threading
 import unicodedata
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from hypdist.data.rows import MAX_LINE, Reading
 from hypdist.errors import UsageError
 from hypdist.folders import require_disk
-from hypdist.terminal import warn
 
 STDIN = Path("-")
 
 _BUFFER = 2**20
+_TOP_LINES = 10
 
 Line = tuple[int, str]
 """A line's number from 1, and its text with "\\n" at the end."""
@@ -61,17 +62,15 @@ def _has_line_feeds(head: bytes) -> bool:
     return head.endswith(b"\n") or head.count(b"\n") > head.count(b"\r") - head.count(b"\r\n")
 
 
-def lines(path: Path, literal: bool = False) -> Generator[Line]:
+def lines(path: Path) -> Generator[Line]:
     """A UTF-8 file's lines, in Unicode's composed form.
 
-    Among lines that end in a line feed, a carriage return on its own is text, unless `literal`.
+    Among lines that end in a line feed, a carriage return on its own stays in its line.
     """
     number = 0
     with (
         opened(path) as file,
-        io.TextIOWrapper(
-            file, "utf-8-sig", newline="\n" if not literal and _has_line_feeds(file.peek()) else None
-        ) as text,
+        io.TextIOWrapper(file, "utf-8-sig", newline="\n" if _has_line_feeds(file.peek()) else None) as text,
     ):
         try:
             while line := text.readline(MAX_LINE + 1):
@@ -90,23 +89,61 @@ def lines(path: Path, literal: bool = False) -> Generator[Line]:
             ) from None
 
 
-def without_blanks(
-    path: Path,
-    rows: Iterable[tuple[int, Item]],
-    filled: Callable[[Item], object],
-    reading: Reading,
-    labelled: bool,
-) -> Iterator[tuple[int, Item]]:
-    """Answers are matched to rows by their order, so where there are no labels a gap is reported."""
-    gap = None
-    for row in rows:
-        if not (reading.keep_blank or filled(row[1])):
-            gap = gap or row[0]
-            continue
-        if gap and not labelled:
-            warn(f"{path}, line {gap}: blank rows get no answer; --keep-blank gives each one")
-            labelled = True
-        yield row
+class TextFile(NamedTuple):
+    """An open file, whose first lines can be looked at before it is read."""
+
+    path: Path
+    top: list[Line]
+    """Its first ten lines that are not blank. Of a pipe, those that came before its first pause."""
+    lines: Iterator[Line]
+    """All of them, from the first."""
+
+    @classmethod
+    def open(cls, path: Path, reading: Reading) -> TextFile:
+        def checked() -> Iterator[Line]:
+            for line in lines(path):
+                if "\0" in line[1]:
+                    reading.doubt(
+                        f"{path}, line {line[0]}: this has a NUL character, as UTF-16 does and text does "
+                        "not; save the file as UTF-8"
+                    )
+                yield line
+
+        if path == STDIN:
+            groups, enough = as_available(checked(), 1000, patience=0.2), 1
+        else:
+            groups, enough = ([line] for line in checked()), _TOP_LINES
+        taken: list[Line] = []
+        top: list[Line] = []
+        for group in groups:
+            taken += group
+            top += (line for line in group if line[1].strip())
+            if len(top) >= enough:
+                break
+        return cls(path, top[:_TOP_LINES], itertools.chain(taken, itertools.chain.from_iterable(groups)))
+
+    @property
+    def is_piped(self) -> bool:
+        return self.path == STDIN
+
+    def lines_from(self, number: int) -> Iterator[Line]:
+        return itertools.dropwhile(lambda line: line[0] < number, self.lines)
+
+    def filled_lines(self) -> Iterator[Line]:
+        return (line for line in self.lines if line[1].strip())
+
+    def split_at_carriage_returns(self) -> TextFile:
+        """The same file, if a carriage return ends a line too."""
+
+        def pieces(whole: Iterable[Line]) -> Iterator[Line]:
+            added = 0
+            for number, line in whole:
+                parts = line[:-1].split("\r")
+                yield from enumerate((f"{part}\n" for part in parts), number + added)
+                added += len(parts) - 1
+
+        top = [line for line in pieces(self.top) if line[1].strip()]
+        return TextFile(self.path, top[:_TOP_LINES], pieces(self.lines))
 
 
 def as_available(items: Iterable[Item], size: int, patience: float = 0.002) -> Iterator[list[Item]]:

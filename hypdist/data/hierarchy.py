@@ -5,15 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from hypdist.data.formats import delimited
+from hypdist.data import spelling
+from hypdist.data.classes import Classes
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label, Reading
 from hypdist.errors import UsageError
-from hypdist.terminal import warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,37 +20,44 @@ class Hierarchy:
     names: Sequence[str]
     parents: Ragged
 
-    @classmethod
-    def read(cls, path: Path) -> Hierarchy:
-        """From a table with `child` and `parent` columns, or with just those two and no header."""
-        top, lines = delimited.peek(path)
-        if not top:
-            raise UsageError(f"{path} needs children and their parents, and it is empty")
-        named = delimited.has_header([line for _, line in top], [["child"], ["parent"]])
-        wanted: list[Sequence[str]] = [["child"], ["parent"]] if named else [["1"], ["2"]]
-        if not named and (
-            "parent" in top[0][1].lower()
-            or len(delimited.split(top[0][1].strip(",;\t\n"), delimited.delimiter_of(path, top, Reading())))
-            > 2
-        ):
-            raise UsageError(f"{path}, line {top[0][0]}: name the hierarchy's columns child and parent")
-        edges = []
-        for number, (child, parent) in delimited.columns(path, top, lines, wanted, Reading())[1]:
-            if not child:
-                raise UsageError(f"{path}, line {number}: the child is empty")
-            edges.append((child, parent))
-        if not edges:
-            raise UsageError(f"{path} has a header but no rows")
-        hierarchy = cls.of(edges, str(path)).direct()
-        has_parent, has_child = hierarchy.parents.lengths() > 0, np.zeros(len(hierarchy.names), bool)
-        has_child[hierarchy.parents.values] = True
-        roots, leaves = np.sum(has_child & ~has_parent), np.sum(has_parent & ~has_child)
-        if roots > leaves:
-            warn(
-                f"{path} has more roots ({roots:,}) than leaves ({leaves:,}), so its columns may be "
-                "reversed; the child comes first, unless a header line says parent and child"
+    def for_classes(self, classes: Classes, reading: Reading, where: str) -> Hierarchy:
+        """With its nodes spelled as the classes are. It raises if it does not seem to be theirs."""
+        absent = Classes(
+            [classes.labels[index] for index in np.flatnonzero(self.nodes(classes.labels) < 0).tolist()]
+        )
+        names, others = list(self.names), np.flatnonzero(classes.ids(self.names) < 0)
+        if len(absent):
+            strangers = [names[node] for node in others]
+            for node, label in zip(others, spelling.matched(strangers, absent, reading, where), strict=True):
+                names[node] = str(label)
+        hierarchy = self
+        if names != self.names:
+            spelled = dict(zip(self.names, names, strict=True))
+            hierarchy = Hierarchy.of(
+                ((spelled[child], spelled.get(parent, "")) for child, parent in self.edges()), where
             )
+        nodes = hierarchy.nodes(classes.labels)
+        if (nodes < 0).all():
+            reading.doubt(
+                f"{where} has none of the classes: it has {self.names[0]!r} where they have "
+                f"{classes.labels[0]!r}"
+            )
+        hierarchy.require_upright(nodes[nodes >= 0], reading, where)
         return hierarchy
+
+    def require_upright(self, classes: np.ndarray, reading: Reading, where: str) -> None:
+        """With its columns reversed, the nodes of the `classes`, or else all its nodes, are mostly roots."""
+        has_parent, has_child = self.parents.lengths() > 0, np.zeros(len(self.names), bool)
+        has_child[self.parents.values] = True
+        is_root, is_leaf = has_child & ~has_parent, has_parent & ~has_child
+        counted = classes if (is_root | is_leaf)[classes].any() else np.arange(len(self.names))
+        roots, leaves = counted[is_root[counted]], counted[is_leaf[counted]]
+        if len(roots) > len(leaves) and is_root.sum() >= is_leaf.sum():
+            reading.doubt(
+                f"{where} has {self.names[roots[0]]!r} as a root, and more such roots ({len(roots):,}) than "
+                f"leaves ({len(leaves):,}), so its columns seem to be reversed; the child comes first, "
+                "unless a header line says parent and child"
+            )
 
     @classmethod
     def of(cls, edges: Iterable[Sequence[str]], where: str = "the hierarchy") -> Hierarchy:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import decimal
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,12 @@ _ITEM = re.compile(r"""'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)"|(?<![\w.])(-?[0
 _WRAPPED = rf"(?:{_ITEM.pattern}|np\.\w+\((?:{_ITEM.pattern})\))"
 _LIST = re.compile(rf"""(?:\[|[({{](?=['"]))\s*+(?:{_WRAPPED}(?:\s*+,\s*+|\s++|(?=.\Z)))*+[\])}}]""")
 _BITS = (0, 1, "0", "1")
+
+
+def normalised(labels: Iterable[Label]) -> list[Label]:
+    """Labels from every source go through this: trimmed, in Unicode's composed form, and not empty."""
+    trimmed = (unicodedata.normalize("NFC", one).strip() if isinstance(one, str) else one for one in labels)
+    return [label for label in trimmed if label != ""]
 
 
 def checked_label(value: object, where: str) -> Label:
@@ -45,20 +52,21 @@ def typed_labels(value: Any, where: str) -> list[Label]:
 def in_cell(cell: str, column: str, reading: Reading, where: str) -> list[Label]:
     """The labels in a table's cell, which may be a list as Python, NumPy or JSON print one."""
     separator = reading.label_separator
-    if not reading.literal and cell.startswith(("[", "(", "{")) and separator in (None, ",", " ", ", "):
+    if not reading.exact_labels and cell.startswith(("[", "(", "{")) and separator in (None, ",", " ", ", "):
         if _LIST.fullmatch(cell) and (cell[0] != "[" or cell[-1] == "]"):
             return [_item(*found.groups()) for found in _ITEM.finditer(cell)]
         if re.fullmatch(r"""\[.*['",].*\]""", cell):
             raise UsageError(
                 f"{where}: {cell[:60]!r} looks like a list that is not of quoted texts or whole numbers; "
-                "write a|b and pass --label-separator '|', which also keeps this cell whole"
+                "write a|b and pass --label-separator '|', or pass --exact-labels to keep this cell whole"
             )
     if separator:
         return [label for part in cell.split(separator) if (label := part.strip())]
-    if reading.label_column is None and column in ("labels", "tags") and not set(",;| ").isdisjoint(cell):
+    may_be_several = column in ("labels", "tags") and not (reading.label_column or reading.exact_labels)
+    if may_be_several and not set(",;| ").isdisjoint(cell):
         raise UsageError(
             f"{where}: {cell[:60]!r} may be one label or several; pass --label-separator, "
-            f"or --label-column {column} to keep each cell whole"
+            "or --exact-labels to keep each cell whole"
         )
     return [cell] if cell else []
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hypdist.choices import Format, Json, RowKind
+from hypdist.data.columns import IMAGE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, Wanted
 from hypdist.errors import UsageError
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ MAX_ID = 2_000_000_000
 """Feature ids, and the counts in a header."""
 
 Label = str | int
-"""Two labels are the same if they are written the same: 7 and "7", but not "007"."""
+"""Two labels of one file are the same if they are written the same: 7 and "7", but not "007"."""
 
 
 class Sparse(NamedTuple):
@@ -59,17 +60,38 @@ class Declared(NamedTuple):
     """The name of each dense feature."""
     numbered: bool = False
     """Whether labels and features are written as numbers, so that +1 is 1 and ids may start anywhere."""
+    label_column: str | None = None
+    content_columns: tuple[str, ...] = ()
+    """Those that hold the text, or an image's path."""
+    unread_columns: tuple[str, ...] = ()
+
+    @classmethod
+    def of_columns(cls, names: Iterable[str], label: str | None, content: Sequence[str]) -> Declared:
+        unread = tuple(name for name in names if name and name != label and name not in content)
+        return cls(label_column=label, content_columns=tuple(content), unread_columns=unread)
+
+    @classmethod
+    def from_json(cls, fields: list[Json]) -> Declared:
+        values: list[Any] = [tuple(field) if isinstance(field, list) else field for field in fields]
+        return cls(*values)
 
 
 class Row(NamedTuple):
     labels: list[Label]
     content: Any
-    """A text, a `Sparse`, a `Locator`, or a float32 vector."""
+    """A text, a `Sparse`, a `Locator`, or a float32 vector. None for a blank row of `predict`'s input."""
     classes: int | None = None
     """The label count in the file's header, or the width of its label matrix."""
     declared: Declared = Declared()
     id: Json = None
     """What its answer is to be known by."""
+    columns: Sequence[tuple[str, Json]] = ()
+    """The name and the value of each of its columns, if `Reading.keep_columns` asks for them."""
+
+    @staticmethod
+    def id_of(cells: list[Json]) -> Json:
+        """From the cells of the id columns: none, one or several."""
+        return cells[0] if len(cells) == 1 else cells or None
 
 
 class UnparsedRows(NamedTuple):
@@ -91,10 +113,6 @@ def as_label(text: str) -> Label:
     return int(text) if digits.isdecimal() and len(digits) < 19 and str(int(text)) == text else text
 
 
-_LABEL_COLUMNS = ("label", "labels", "target_ind", "class", "category", "tags")
-TEXT_COLUMNS = ("text", "title", "content", "sentence", "description")
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReadingOptions:
     """How to read a file. The defaults work it out from the file."""
@@ -109,50 +127,57 @@ class ReadingOptions:
     """The column of images' paths, from the table's folder. Default: path, in a CSV or TSV with no text."""
     label_separator: str | None = None
     """What stands between the labels in one cell."""
+    exact_labels: bool = False
+    """Take each label as it is written: a cell is never a list, and 7 is not 7.0, nor cat Cat."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading(ReadingOptions):
-    """With what the run or the command adds to the user's options."""
+    """With what the run or the command adds to the user's options. A run stores it."""
 
-    literal: bool = False
-    """Whether labels, delimiters and line ends are taken at face value, as the rows of some runs were."""
+    trained_label: str | None = None
+    """The column that training took its labels from. A later file must have it, unless told another."""
+    trained_content: Sequence[str] = ()
+    """Likewise for the text, or the images' paths."""
     feature_columns: Sequence[str] = ()
-    """Those that the model was trained on."""
+    """Likewise for numeric features."""
+    takes: RowKind | None = None
+    """What the model takes, if there is one yet."""
     inherited: bool = False
-    """Whether the column options are the run's, and so may not suit this file."""
+    """Whether the column options are the run's, and so need not apply to this file."""
+    vetted: bool = False
+    """Whether a run that resumes has accepted these rows, so that no doubt about their meaning stops it."""
     keep_blank: bool = False
-    """Whether a blank line is a row."""
-    images: bool = False
-    """Whether the model takes images, so that a plain line is a path."""
+    """Whether a blank row is an empty text."""
     id_column: str | None = None
+    keep_columns: bool = False
+    """Whether each `Row` has all its `columns`."""
 
-    def wanted(self, labelled: bool) -> list[Sequence[str]]:
-        """The columns to read, the labels' first, each as the names that it may have."""
-        labels = _LABEL_COLUMNS if self.label_column is None else [self.label_column]
-        texts = [[name] for name in self.text_column.split(",")] if self.text_column else [TEXT_COLUMNS]
-        return [labels, *texts] if labelled else [*texts]
+    @property
+    def content_column(self) -> str | None:
+        return self.image_column or self.text_column
 
+    @property
+    def id_columns(self) -> list[str]:
+        return self.id_column.split(",") if self.id_column else []
 
-def numbered(wanted: list[Sequence[str]]) -> bool:
-    """Whether the columns are given by position, for a table with no header."""
-    return all(options[0].isdecimal() and int(options[0]) > 0 for options in wanted)
+    def wanted(self, labelled: bool) -> Wanted:
+        """The columns to read, the labels' first."""
+        label = self.label_column or self.trained_label
+        names = self.content_column.split(",") if self.content_column else self.trained_content
+        usual = {"text": TEXT_COLUMNS, "image": IMAGE_COLUMNS, None: TEXT_COLUMNS + IMAGE_COLUMNS}
+        content: Wanted = [[name] for name in names] or [usual.get(self.takes, TEXT_COLUMNS)]
+        return [[label] if label else LABEL_COLUMNS, *content] if labelled else content
 
+    def settled(self, declared: Declared) -> Reading:
+        """With the columns that these rows were read from, unless it has its own already."""
+        return dataclasses.replace(
+            self,
+            trained_label=self.trained_label or declared.label_column,
+            trained_content=list(self.trained_content or declared.content_columns),
+        )
 
-def column_name(cell: str) -> str:
-    return cell.strip('\ufeff" \xa0').lower()
-
-
-def find_columns(wanted: list[Sequence[str]], header: Sequence[str], where: str) -> list[int | None]:
-    """The position in `header` of each wanted column, whatever its case."""
-    names = [column_name(cell) for cell in header]
-    found = [next((name for name in map(column_name, options) if name in names), None) for options in wanted]
-    for name in found:
-        if name is not None and names.count(name) > 1:
-            raise UsageError(f"{where} has {names.count(name)} columns named {name!r}; rename all but one")
-    return [None if name is None else names.index(name) for name in found]
-
-
-def missing_columns(wanted: list[Sequence[str]], where: str, found: str) -> UsageError:
-    names = " and ".join(repr(options[0]) for options in wanted)
-    return UsageError(f"{where} needs {names}, or --label-column and --text-column to name others; {found}")
+    def doubt(self, message: str) -> None:
+        """Refuses rows that can be read, but may not mean what they are read as."""
+        if not self.vetted:
+            raise UsageError(message)

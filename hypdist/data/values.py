@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hypdist.data.classes import Classes
-from hypdist.data.labels import marked, matrix_width, typed_labels, without_padding
+from hypdist.data.labels import marked, matrix_width, normalised, typed_labels, without_padding
 from hypdist.data.rows import Label
 from hypdist.errors import UsageError
 
@@ -46,12 +46,12 @@ def label_lists(values: Any, classes: Classes) -> list[list[Label]]:
         return [[names[i] for i in marks.indices[a:b]] for a, b in itertools.pairwise(marks.indptr)]
     headings = list(getattr(values, "columns", ()))
     given = list(np.asarray(values) if headings else values)
-    rows = [typed_labels(row, SOURCE) for row in given]
+    rows = [normalised(typed_labels(row, SOURCE)) for row in given]
     if width := matrix_width(rows, SOURCE, 2 if headings else len(classes)):
         named = headings != [*range(width)] and (classes.ids(headings) >= 0).any()
         names = typed_labels(headings, SOURCE) if named else classes.of_columns(width, SOURCE)
         return [[names[int(column)] for column in marked(row, width, SOURCE)] for row in rows]
-    if classes.lookalike(-1) is not None:
+    if classes.lookalikes(-1):
         return rows
     return [
         [] if row == [-1] and np.ndim(one) else without_padding(row)

@@ -47,6 +47,11 @@ class Featurizer:
         return None
 
     @property
+    def input_width(self) -> int | None:
+        """The count of features in the training file's header, or the width of its matrix."""
+        return None
+
+    @property
     def output_width(self) -> int | None:
         """That of the pretrained network that it came with, if it did."""
         return None

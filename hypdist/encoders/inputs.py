@@ -7,13 +7,13 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from hypdist.choices import RowKind
-from hypdist.data import corpus, elements, files, formats, values
+from hypdist.data import corpus, elements, files, formats, spelling, values
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import Cache, file_stamps
 from hypdist.data.classes import Classes
@@ -27,7 +27,6 @@ from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.spec import EncoderSpec
 from hypdist.errors import UsageError
 from hypdist.sharding import peers
-from hypdist.terminal import warn
 
 
 def is_path(source: object) -> bool:
@@ -43,7 +42,7 @@ def read_corpus(
     dataset = elements.checked(source)
 
     def rows() -> Iterator[Row]:
-        yield from elements.as_rows(elements.understood(map(elements.split, dataset), reading.literal))
+        yield from elements.as_rows(elements.understood(map(elements.split, dataset), reading))
 
     # With no stamp the entry is made anew each time. This process alone reads the data set, with no peers.
     stamp = key and elements.outline(dataset)
@@ -57,14 +56,26 @@ def shared_cache(folder: Path | None, sources: Sequence[Path | GrainDataset | No
     return Cache(folder).with_peers(stamps)
 
 
+class FilePart(NamedTuple):
+    """Some rows of a file, in order."""
+
+    rows: list[Row]
+    dataset: Dataset | None
+    """Of those that are not blank, if there are any."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Inputs:
+    """Makes data sets for one model."""
+
     encoder: EncoderSpec
     classes: Classes
     featurizer: Featurizer | None
     featurize: Featurize | None
     cache: Cache
     exclude_own_class: bool
+    reading: Reading
+    """How its files are read, and its labels matched."""
 
     @property
     def raw(self) -> bool:
@@ -82,14 +93,15 @@ class Inputs:
         excluded = self.classes.called(texts) if self.exclude_own_class else None
         return Dataset(features, labels, names, self.classes.ids(names), None, fingerprint, excluded)
 
-    def _reading(self, reading: Reading) -> Reading:
-        return dataclasses.replace(
-            reading, feature_columns=self._columns or (), images=self._takes == "image"
-        )
+    @property
+    def _reading(self) -> Reading:
+        """With what the model says of its input."""
+        takes = "text" if self.takes_texts else self._takes
+        return dataclasses.replace(self.reading, feature_columns=self._columns or (), takes=takes)
 
     @property
-    def _columns(self) -> list[str] | None:
-        return self.featurizer.column_names if self.featurizer else None
+    def _columns(self) -> Sequence[str] | None:
+        return self.featurizer.column_names if self.featurizer else self.reading.feature_columns
 
     @property
     def _takes(self) -> RowKind | None:
@@ -102,28 +114,24 @@ class Inputs:
     def _names(self, rows: Corpus) -> Sequence[Label]:
         """The labels of these rows, as the classes spell them."""
         classes, names = self.classes, rows.names
-        if isinstance(names, range):
-            if not rows.declared.numbered:
+        if not rows.declared.numbered:
+            if isinstance(names, range):
                 return classes.of_columns(len(names), rows.source)
-            if isinstance(classes.labels, range) and len(names) != len(classes):
-                warn(
-                    f"the header of {rows.source} counts {len(names)} labels, and training had "
-                    f"{len(classes)}; the results mean something only if both files number them alike"
-                )
-            return names
-        names, told = list(names), False
-        for index in np.flatnonzero(classes.ids(names) < 0):
-            if (known := classes.lookalike(name := names[index])) is None:
-                continue
-            if rows.declared.numbered or (rows.kind != "text" and isinstance(name, int)):
-                names[index] = known
-            elif not told:
-                told = True
-                warn(
-                    f"{rows.source} has the label {name}, and training had {known}. They are written "
-                    "differently, so they are two classes; if they are one, write them alike"
-                )
+            return spelling.matched(names, classes, self.reading, rows.source)
+        if not isinstance(names, range):  # In such a format, a label is its value.
+            return [
+                next(iter(classes.lookalikes(name)), name) if known < 0 else name
+                for name, known in zip(names, classes.ids(names), strict=True)
+            ]
+        if isinstance(classes.labels, range) and len(names) != len(classes):
+            self._doubt_header(rows, f"{len(names)} labels, and training had {len(classes)}")
         return names
+
+    def _doubt_header(self, rows: Corpus, counts: str) -> None:
+        self.reading.doubt(
+            f"{rows.source}, line 1: the header counts {counts}, so the two files may number them "
+            "differently; if they do not, give this header the same counts"
+        )
 
     def _featurized(self, texts: Sequence[str]) -> Arrays:
         features = (self.featurize or elements.stack)(texts)
@@ -144,16 +152,20 @@ class Inputs:
     def features(self, rows: Corpus) -> Features:
         if rows.kind == "image" and self._takes != "image":
             raise UsageError(f"{rows.source} holds images, which this run's encoder does not take")
+        found, expected = rows.declared.width, self.featurizer and self.featurizer.input_width
+        if rows.declared.numbered and found and expected and found != expected:
+            self._doubt_header(rows, f"{found} features, and training had {expected}")
         if self.featurize is not None and rows.kind == "text":
             return self._featurized(rows.texts())
         return self.encoder.features(self.cache, rows, self.featurizer)
 
-    def of_source(self, source: Path | GrainDataset, reading: Reading, role: str) -> Dataset:
+    def of_source(self, source: Path | GrainDataset, role: str) -> Dataset:
         if is_path(source) or not self.raw:
-            return self.of_corpus(read_corpus(self.cache, source, self._reading(reading), role), role)
-        features, labels, names = elements.scan(self.cache, elements.checked(source), reading.literal)
+            return self.of_corpus(read_corpus(self.cache, source, self._reading, role), role)
+        features, labels, names = elements.scan(self.cache, elements.checked(source), self.reading)
         fingerprint = f"labels with the digest {elements.labels_digest(labels, names)[:12]}"
         peers.require_same({f"the {role} rows": fingerprint})
+        names = spelling.matched(names, self.classes, self.reading, elements.SOURCE)
         return self.dataset(features, labels, names, fingerprint)
 
     def of_values(self, given: Any, labels: Sequence[list[Label]]) -> Iterator[Dataset]:
@@ -166,30 +178,26 @@ class Inputs:
             names = Names()
             ids = Ragged.of(list(map(names, labels)), "int32")
             peers.require_same({"the labels' digest": elements.labels_digest(ids, names.labels)[:12]})
-            yield self.dataset(features, ids, names.labels, "", given)
+            spelled = spelling.matched(names.labels, self.classes, self.reading, values.SOURCE)
+            yield self.dataset(features, ids, spelled, "", given)
             return
         for group in corpus.in_groups(elements.as_rows(zip(given, labels, strict=True))):
             yield self.of_corpus(Corpus.of(group, values.SOURCE))
 
-    def of_file(self, path: Path, reading: Reading, labelled: bool) -> Iterator[Dataset]:
-        """One process streams the file. Several share one prepared copy, and each reads its part of that."""
-        text, reading = self._takes == "text", self._reading(reading)
-        if peers.count() > 1:
-            if path == files.STDIN:
-                raise UsageError("several processes cannot share standard input; name a file")
-            shared = dataclasses.replace(self, cache=shared_cache(self.cache.folder, [path]))
-            dataset = shared.of_corpus(
-                corpus.from_files(shared.cache, path, reading, labelled=labelled, text=text)
-            )
-            named = not labelled and (reading.id_column or reading.images)
-            known = (
-                [row.id for row in formats.read(path, reading, labelled=False, text=text)] if named else None
-            )
-            yield dataclasses.replace(dataset, ids=known)
-            return
-        rows = formats.read(path, reading, labelled=labelled, text=text)
-        for part in files.as_available(rows, 1024) if path == files.STDIN else [rows]:
-            for group in corpus.in_groups(part):
-                names = Names(group[0].declared.numbered and not reading.literal)
-                known = [row.id for row in group] if reading.id_column or reading.images else None
-                yield dataclasses.replace(self.of_corpus(Corpus.of(group, str(path), names)), ids=known)
+    def of_file(self, path: Path) -> Iterator[Dataset]:
+        """Of a file with labels."""
+        return (part.dataset for part in self.parts_of(path, labelled=True) if part.dataset is not None)
+
+    def parts_of(self, path: Path, labelled: bool) -> Iterator[FilePart]:
+        """Streams a file. With several processes, each reads all of it."""
+        if peers.count() > 1 and path == files.STDIN:
+            raise UsageError("several processes cannot share standard input; name a file")
+        rows = formats.read(path, self._reading, labelled=labelled)
+        for arrived in files.as_available(rows, 1024) if path == files.STDIN else [rows]:
+            for group in corpus.in_groups(arrived):
+                if not (filled := [row for row in group if row.content is not None]):
+                    yield FilePart(group, None)
+                    continue
+                names = Names(filled[0].declared.numbered and not self.reading.exact_labels)
+                yield FilePart(group, self.of_corpus(Corpus.of(filled, str(path), names)))
+        peers.require_same({"the input rows or their order": "no more rows"})

@@ -128,6 +128,14 @@ class EncoderSpec(Part):
         """Whether a run that starts from another gets new features, with weights matched to them by name."""
         return False
 
+    def extended(self, earlier: Featurizer, fitted: Featurizer | None) -> Featurizer:
+        """For an update, if it `refits`: the earlier features, with those that only the new rows have."""
+        raise NotImplementedError
+
+    def added_rows(self, featurizer: Featurizer | None) -> dict[str, list[int]]:
+        """The rows that `extended` added to each of the module's tables. An update trains no others."""
+        return {}
+
     def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
         """The module's input for these rows."""
         raise UsageError(f"{corpus.source} holds {corpus.kind} rows, which this run's encoder does not take")

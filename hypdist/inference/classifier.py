@@ -17,7 +17,7 @@ from hypdist.data.batches import Dataset
 from hypdist.data.exclusions import Pairs
 from hypdist.data.rows import Label
 from hypdist.encoders.custom.code import Featurize, OwnCode
-from hypdist.errors import UsageError, require_fraction, require_positive
+from hypdist.errors import UsageError, mesh_shape, require_fraction, require_positive
 from hypdist.inference.embedding import embedded
 from hypdist.inference.loading import Checkpoint, open_run
 from hypdist.inference.ranker import Prediction, Ranker
@@ -135,7 +135,9 @@ class Classifier:
             raise UsageError(
                 f"exclude needs an entry for each text, not {values.count(exclude)} for {len(labels)}"
             )
-        return Pairs.of(values.label_lists(exclude, classes)).applied(datasets, classes)
+        return Pairs.of(values.label_lists(exclude, classes)).applied(
+            datasets, classes, self._ranker.inputs.reading
+        )
 
     def add_classes(self, texts: Mapping[Label, str]) -> None:
         """Adds classes without training, each placed by its text. `export` keeps them.
@@ -144,7 +146,11 @@ class Classifier:
             texts: each new label's text, such as its name.
         """
         with peers.fail_together():
-            self._ranker = self._ranker.with_classes(class_texts.checked(texts.items(), "add_classes"))
+            ranker = self._ranker
+            checked = class_texts.checked(
+                texts.items(), ranker.record.classes, ranker.inputs.reading, "add_classes"
+            )
+            self._ranker = ranker.with_classes(checked)
 
     def export(self, out: Path | str, *, to: Runtime | None = None, top_k: int = 5) -> None:
         """Writes the model into a new or empty folder, which `load` opens without Orbax.
@@ -166,7 +172,7 @@ class Classifier:
 def load(
     run_dir: Path | str,
     *,
-    mesh: Mesh | None = None,
+    mesh: Mesh | str | None = None,
     encoder: nnx.Module | None = None,
     featurize: Featurize | None = None,
     checkpoint: Checkpoint = "latest",
@@ -175,7 +181,7 @@ def load(
 
     Args:
         run_dir: the folder. It is only read.
-        mesh: from `make_mesh`. By default the classes are split over all devices.
+        mesh: from `make_mesh`, or a shape such as "2x4". By default the classes are split over all devices.
         encoder: as given to `train`, if it was. Its weights come from the run.
         featurize: as given to `train`, if it was.
         checkpoint: "latest", "best", or a step.
@@ -194,5 +200,9 @@ def load(
         1.0
     """
     own = OwnCode(encoder, featurize)
+    if isinstance(mesh, str):
+        mesh = make_mesh(*mesh_shape(mesh))
+    elif not isinstance(mesh, Mesh | None):
+        raise UsageError(f'mesh must come from make_mesh, or be a shape such as "2x4", not {mesh!r:.60}')
     with peers.fail_together():
         return Classifier(open_run(run_dir, make_mesh() if mesh is None else mesh, own, checkpoint))

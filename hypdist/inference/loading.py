@@ -23,7 +23,8 @@ from hypdist.runs import exports
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
 from hypdist.sharding.mesh import with_auto_axes
-from hypdist.sharding.peers import count, on_leader, require_same
+from hypdist.sharding.peers import count, is_leader, on_leader, require_same
+from hypdist.terminal import warn
 
 Checkpoint = Literal["latest", "best"] | int
 
@@ -78,7 +79,9 @@ def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoin
             state = exports.read(folder, blueprint)
         else:
             step, state = _restore(folder, blueprint, checkpoint)
-            record = dataclasses.replace(record, scores=on_leader(lambda: folder.validation(step)))
+            record = dataclasses.replace(record, scores=on_leader(lambda: folder.validation(step)), step=step)
+    if record.progress and checkpoint == "latest" and is_leader():
+        warn(f"{folder.path} has not finished training: its weights are those of {record.progress}")
     return Ranker(blueprint.model(state), record, record.inputs(own.featurize, Cache()), mesh)
 
 
@@ -100,5 +103,7 @@ def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) ->
     try:
         return int(step), checkpoints.restore(folder, int(step), blueprint)
     except checkpoints.DamagedError as error:
+        if step not in on_leader(folder.steps):  # A run that is training has replaced it with a newer one.
+            return _restore(folder, blueprint, checkpoint)
         others = [other for other in steps if other != step]
         raise UsageError(f"{error}" + (f"; try --checkpoint {others[-1]}" if others else "")) from None

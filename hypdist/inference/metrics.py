@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Collection
 
 import numpy as np
 
 from hypdist.data.batches import Dataset
 from hypdist.data.classes import Classes
 from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.rows import Label
 from hypdist.errors import UsageError
 
 RANKS = (1, 3, 5)
@@ -21,6 +23,15 @@ def inverse_propensity(counts: np.ndarray, rows: int, a: float = 0.55, b: float 
     return 1 + (np.log(rows) - 1) * ((b + 1) / (counts + b)) ** a
 
 
+def require_known(labels: Collection[Label], classes: Classes, where: str) -> None:
+    """Several labels, of which none is a class, come from the wrong column or the wrong model."""
+    if len(labels) > 1 and (classes.ids(list(labels)) < 0).all():
+        raise UsageError(
+            f"no label of {where} is a class of this model: they have {min(map(str, labels))!r:.60}, and it "
+            f"has {classes.labels[0]!r:.60}. Check their column, or for new classes use eval --open-set"
+        )
+
+
 class Metrics:
     """Each is a ratio of two sums. docs/training.md defines them."""
 
@@ -31,7 +42,8 @@ class Metrics:
         self._classes, self._hierarchy, self._propensity = classes, hierarchy, propensity
         self._ratios: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
         self._counts = collections.Counter({"examples": 0, "unseen_labels": 0, "unlabelled": 0})
-        self.knows_no_label = True
+        self._knows_a_label = False
+        self._some_labels: set[Label] = set()
 
     def add(self, dataset: Dataset, rows: np.ndarray, ranked: np.ndarray) -> None:
         """`ranked` has the best class ids for each of these rows of `dataset`, which all have a label."""
@@ -47,7 +59,9 @@ class Metrics:
         if dataset.excluded is not None:
             self._counts.update(excluded_pairs=int(dataset.excluded.lengths(rows).sum()))
         self._counts.update(examples=len(rows), unseen_labels=int(np.sum(labels < 0)))
-        self.knows_no_label &= bool((labels < 0).all())
+        self._knows_a_label |= bool((dataset.class_ids[names] >= 0).any())
+        if not self._knows_a_label:
+            self._some_labels.update(dataset.names[name] for name in names)
         matches = labels[:, None] == ranked[owners]
         rank = np.where(matches.any(axis=1), matches.argmax(axis=1), np.inf)  # Of each label, from 0.
         weights = inverse_propensity(counts, max(self._classes.rows, 3), *self._propensity)
@@ -82,6 +96,8 @@ class Metrics:
     def result(self) -> dict[str, float]:
         if not self._counts["examples"]:
             raise UsageError("no row to evaluate on has a label")
+        if not self._knows_a_label:
+            require_known(self._some_labels, self._classes, "the rows to evaluate on")
         order = ("p@", "r@", "nd", "ps", "ac", "tr")
         names = sorted(self._ratios, key=lambda name: order.index(name[:2]))
         sums = ((name, self._ratios[name]) for name in names)

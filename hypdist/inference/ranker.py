@@ -29,7 +29,6 @@ from hypdist.runs.record import Record
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.peers import require_same
 from hypdist.sharding.processes import BatchShare, to_devices
-from hypdist.terminal import warn
 
 
 class Prediction(NamedTuple):
@@ -63,10 +62,7 @@ class Ranker:
             metrics.skip(dataset.unlabelled)
             for rows, _, ids in self.rank(dataset, max(RANKS), probabilities=False):
                 metrics.add(dataset, rows, ids)
-        result = metrics.result()
-        if metrics.knows_no_label:
-            warn("training saw none of the labels that are evaluated; check their column and their spelling")
-        return result
+        return metrics.result()
 
     def rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
         """Each batch's rows, scores and class ids."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,8 @@ import safetensors.numpy
 
 from hypdist.data.rows import Label, Reading
 from hypdist.encoders.bag.terms import Analyzer
+from hypdist.runs import checksums
+from hypdist.runs.migrations import upgraded
 
 _LINKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": np.asarray,
@@ -31,12 +32,16 @@ class Shortcut:
         header, features, labels = (
             json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "features", "labels")
         )
-        sums, files = (folder / "SHA256SUMS").read_text(), {}
-        for name in ("model", "shortcut"):
-            content = (folder / f"{name}.safetensors").read_bytes()
-            if hashlib.sha256(content).hexdigest() not in sums:
-                raise ValueError(name)
-            files[name] = safetensors.numpy.load(content)
+        if not (folder / checksums.NAME).is_file():
+            raise ValueError(checksums.NAME)
+        checksums.verify(folder)
+        header = upgraded(header, features)
+        files = {
+            name: safetensors.numpy.load_file(folder / f"{name}.safetensors")
+            for name in ("model", "shortcut")
+        }
+        if (step := header.get("step")) and step < (header["stopped"] or header["spec"]["schedule"]["steps"]):
+            raise ValueError("unfinished")  # The usual way of loading says so.
         with safetensors.safe_open(folder / "shortcut.safetensors", "numpy") as file:
             self._link, self._binary = _LINKS[file.metadata()["link"]], file.metadata()["loss"] == "binary"
         self.reading = Reading(**header["origin"]["reading"])

@@ -57,7 +57,7 @@ class Blueprint:
         self.graph, shapes = jax.eval_shape(lambda own: nnx.split(self._build(own)), self._own)
         notes = _annotations(shapes)
         self.row_axes: dict[str, RowAxis] = {
-            name: note["rows"] for name, note in zip(_names(shapes), notes, strict=True) if "rows" in note
+            name: note["rows"] for name, note in zip(names_of(shapes), notes, strict=True) if "rows" in note
         }
         self.shapes: nnx.State = jax.tree.unflatten(
             jax.tree.structure(shapes),
@@ -95,11 +95,11 @@ class Blueprint:
     @functools.cached_property
     def _makers(self) -> list[jax.stages.Wrapped]:
         """A program for the model's arrays, and one for each other part's, after the draws' temporaries."""
-        shardings = dict(zip(_names(self.shapes), jax.tree.leaves(self.shardings), strict=True))
+        shardings = dict(zip(names_of(self.shapes), jax.tree.leaves(self.shardings), strict=True))
 
         def make(owner: str, own: SplitModule | None) -> dict[str, Array]:
             state = nnx.state(self._build(own))
-            pairs = zip(_names(state), jax.tree.leaves(state), strict=True)
+            pairs = zip(names_of(state), jax.tree.leaves(state), strict=True)
             return {name: leaf for name, leaf in pairs if name.startswith(owner)}
 
         return [
@@ -118,20 +118,20 @@ class Blueprint:
         leaves: dict[str, Array] = {}
         for maker in self._makers:
             leaves |= jax.block_until_ready(maker(self._own))
-        return jax.tree.unflatten(jax.tree.structure(self.shapes), map(leaves.get, _names(self.shapes)))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), map(leaves.get, names_of(self.shapes)))
 
     def array_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         shapes = jax.eval_shape(arrays_of, self.shapes)
         return {
             name: jax.ShapeDtypeStruct(shapes[name].shape, shapes[name].dtype, sharding=sharding)
-            for name, sharding in zip(_names(self.shapes), jax.tree.leaves(self.shardings), strict=True)
+            for name, sharding in zip(names_of(self.shapes), jax.tree.leaves(self.shardings), strict=True)
         }
 
     def state_of(self, arrays: Arrays) -> nnx.State:
         """Undoes `arrays_of`."""
         leaves = (
             jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype) if _is_key(leaf) else arrays[name]
-            for name, leaf in zip(_names(self.shapes), jax.tree.leaves(self.shapes), strict=True)
+            for name, leaf in zip(names_of(self.shapes), jax.tree.leaves(self.shapes), strict=True)
         )
         return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
 
@@ -219,7 +219,7 @@ def _usable_axes(variable: nnx.Variable, mesh: Mesh) -> tuple[Axes, ...]:
     return tuple(spec)
 
 
-def _names(state: nnx.State) -> list[str]:
+def names_of(state: nnx.State) -> list[str]:
     paths = (path for path, _ in jax.tree.leaves_with_path(state))
     return [jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value") for path in paths]
 
@@ -230,7 +230,7 @@ def _is_key(leaf: Array | jax.ShapeDtypeStruct) -> bool:
 
 def arrays_of(state: nnx.State) -> Arrays:
     leaves = (jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state))
-    return dict(zip(_names(state), leaves, strict=True))
+    return dict(zip(names_of(state), leaves, strict=True))
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -31,4 +31,6 @@ def card(record: Record, usage: str) -> str:
     title = "# A hypdist classifier\n\nIt has the {encoder} encoder and the {head} head.\n".format(
         **model.names
     )
+    if record.progress:
+        title += f"\nIts training was not finished: these are the weights of {record.progress}.\n"
     return title + "".join(f"\n## {name}\n\n{text}\n" for name, text in sections.items())

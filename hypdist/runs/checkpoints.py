@@ -20,7 +20,7 @@ from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import make_folder, names_in, remove
 from hypdist.runs.unmerged import readable
 from hypdist.sharding.peers import all_gather, is_leader, on_leader
-from hypdist.terminal import console
+from hypdist.terminal import warn
 
 policies = ocp.training.preservation_policies
 
@@ -190,8 +190,8 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
             raise
     if any(all_gather(cause is not None)):
         raise DamagedError(f"cannot read {path}: {cause or 'another process found it damaged'}")
-    if mismatch:
-        raise UsageError(f"{path} {mismatch}")
+    if mismatch:  # A checkpoint that is being removed may seem to lack arrays.
+        raise (UsageError if step in folder.steps() else DamagedError)(f"{path} {mismatch}")
     expected = saved.custom_metadata or {}
     for name, checksum in blueprint.inspect(arrays)[1].items():
         if expected.get("checksums", {}).get(name, checksum) != checksum:
@@ -209,7 +209,7 @@ def restore_newest(folder: RunFolder, blueprint: Blueprint) -> tuple[int, nnx.St
             damaged[step] = str(error)
             continue
         for later, message in damaged.items() if is_leader() else ():
-            console().print(f"warning: {message}; it is set aside, and the run goes on from step {step}")
+            warn(f"{message}; it is set aside, and the run goes on from step {step}")
             with folder.writing():
                 _rename(folder, later, "damaged")
         return step, state

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from flax import nnx
 from hypdist.errors import UsageError
 from hypdist.model.blueprint import Blueprint, arrays_of
 from hypdist.model.module import Model
-from hypdist.runs import shortcuts
+from hypdist.runs import checksums, shortcuts
 from hypdist.runs.cards import card
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import is_vacant, place, staged
@@ -35,13 +34,14 @@ def _new_folder(target: Any, record: Record, usage: str) -> Iterator[Path]:
         with staged(target, last="config.json") as scratch:  # Without that file it is no export.
             yield (folder := Path(scratch))
             (folder / "README.md").write_text(card(record, usage), "utf-8", "backslashreplace")
-            files = sorted(folder.iterdir())
-            for path in files:  # safetensors makes its files private.
+            for path in folder.iterdir():  # safetensors makes its files private.
                 shutil.copymode(folder / "README.md", path)
-            (folder / "SHA256SUMS").write_text("".join(f"{_checksum(path)}  {path.name}\n" for path in files))
+            checksums.write(folder)
             require_vacant(target)
     except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"cannot write {target}: {error}") from None
+        raise UsageError(
+            f"cannot write {target}: {getattr(error, 'strerror', None) or error}; nothing was exported"
+        ) from None
 
 
 def require_vacant(out: Path | str) -> None:
@@ -59,7 +59,7 @@ def write(out: Path | str, record: Record, model: Model) -> None:
             safetensors.numpy.save_file(arrays, folder.weights)
             if count() == 1:
                 shortcuts.write(scratch, record, model)
-            folder.write(record, checksum=_checksum(Path(folder.weights)))
+            folder.write_description(record, checksum=checksums.of(folder.weights))
 
     on_leader(lambda: require_vacant(out))
     weights = unpadded(model, arrays_of(nnx.state(model)), keep=is_leader())
@@ -72,14 +72,9 @@ def write_program(out: Path | str, record: Record, usage: str, write: Callable[[
     def write_files() -> None:
         with _new_folder(place(out), record, usage) as scratch:
             write(scratch)
-            RunFolder(scratch).write(record)
+            RunFolder(scratch).write_description(record)
 
     on_leader(write_files)
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read(folder: RunFolder, blueprint: Blueprint) -> nnx.State:
@@ -90,7 +85,7 @@ def read(folder: RunFolder, blueprint: Blueprint) -> nnx.State:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "weights"
                 folder.weights.copy(path)
             saved = safetensors.numpy.load_file(path)
-            if (expected := folder.checksum()) and expected != _checksum(path):
+            if (expected := folder.checksum()) and expected != checksums.of(path):
                 raise UsageError(f"{folder.weights} is not what was exported; copy or export it again")
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot read {folder.weights}: {error}") from None

@@ -13,11 +13,13 @@ import numpy as np
 
 from hypdist import __version__
 from hypdist.choices import Json
+from hypdist.data.cache import digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import restored_names, stored_names
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
 from hypdist.errors import UsageError
+from hypdist.runs import checksums
 from hypdist.runs.migrations import FORMAT, upgraded
 from hypdist.runs.places import is_local, make_folder, names_in, place, replace, require_usable_by_orbax
 from hypdist.runs.record import Origin, Record
@@ -134,7 +136,12 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} has format {version} and this hypdist reads up to {FORMAT}; upgrade hypdist"
             )
-        features = self._read_json("features.json")
+        if version > 3 and "weights_sha256" in header and not (self.path / checksums.NAME).exists():
+            raise UsageError(f"{self.path} is not a whole export: it lacks its {checksums.NAME}")
+        checksums.verify(self.path, skip=[self.weights.name])  # Those are checked as they are read.
+        features, labels = (self._read_json(f"{name}.json") for name in ("features", "labels"))
+        if "labels_digest" in header and header["labels_digest"] != digest(labels):
+            raise UsageError(f"{self.path / 'labels.json'} is not what training wrote; restore it")
         counts, edges = (self._read_json(f"{name}.json", optional=True) for name in ("counts", "hierarchy"))
         try:
             header = upgraded(header, features)
@@ -144,7 +151,7 @@ class RunFolder:
             raise UsageError(f"{self.path} has a damaged config.json ({error!r})") from None
         named = header.get("class_texts")
         classes = Classes(
-            restored_names(self._read_json("labels.json")),
+            restored_names(labels),
             counts and np.array(counts["classes"]),
             counts["rows"] if counts else 0,
             self._read_json("texts.json") if named else None,
@@ -162,10 +169,19 @@ class RunFolder:
             header.get("backend"),
             header.get("stopped"),
             header.get("scores"),
+            header.get("step"),
         )
 
-    def write(self, record: Record, repeat: str | None = None, checksum: str | None = None) -> None:
-        """Only a run that had `repeat` from its first step keeps it. An export has a `checksum`."""
+    def write(self, record: Record, repeat: str | None = None) -> None:
+        """Of a run. Only one that had `repeat` from its first step keeps it."""
+        with self.writing():
+            make_folder(self.path)
+            self.write_description(record)
+            if repeat and (self.repeat.exists() or not self.latest_step()):
+                replace(self.repeat, repeat.encode(errors="backslashreplace"))
+
+    def write_description(self, record: Record, checksum: str | None = None) -> None:
+        """The JSON files. An export has the `checksum` of its weights."""
         classes = record.classes
         header = {
             "hypdist_format": FORMAT,
@@ -174,6 +190,8 @@ class RunFolder:
             "backend": record.backend,
             "stopped": record.stopped,
             "class_texts": classes.texts is not None,
+            "labels_digest": digest(stored_names(classes.labels)),
+            "step": record.step,
             "versions": versions(),
         } | ({"weights_sha256": checksum, "scores": record.scores} if checksum else {})
         files: dict[str, Json] = {
@@ -185,13 +203,9 @@ class RunFolder:
             else {"rows": classes.rows, "classes": classes.counts.tolist()},
             "hierarchy": record.hierarchy and record.hierarchy.edges(),
         } | ({"texts": classes.texts} if classes.texts else {})
-        with self.writing():
-            make_folder(self.path)
-            for name, content in files.items():
-                text = json.dumps(content, indent=1 if name == "config" else None, ensure_ascii=False)
-                replace(self.path / f"{name}.json", text.encode(errors="backslashreplace"))
-            if repeat and (self.repeat.exists() or not self.latest_step()):
-                replace(self.repeat, repeat.encode(errors="backslashreplace"))
+        for name, content in files.items():
+            text = json.dumps(content, indent=1 if name == "config" else None, ensure_ascii=False)
+            replace(self.path / f"{name}.json", text.encode(errors="backslashreplace"))
 
     def checksum(self) -> str | None:
         return self._read_json("config.json").get("weights_sha256")

@@ -6,9 +6,8 @@ import re
 
 from hypdist.choices import Json
 from hypdist.parts import Values
-from hypdist.runs.spec import RunSpec
 
-FORMAT = 3
+FORMAT = 4
 
 _FORMAT_1_DEFAULTS = {
     "head": "hyperboloid-busemann",
@@ -42,7 +41,7 @@ _SET_BY_RECIPES = """dim batch_size ngrams char_ngrams opening_words max_feature
 def upgraded(header: dict[str, Json], features: Json) -> dict[str, Json]:
     """The content of config.json in today's format, given that of features.json."""
     header = {"own_featurize": features is None} | header  # Before Grain data sets, nothing else had none.
-    for version, migrate in ((1, _from_format_1), (2, _from_format_2)):
+    for version, migrate in ((1, _from_format_1), (2, _from_format_2), (3, _from_format_3)):
         if header["hypdist_format"] == version:
             header = migrate(header) | {"hypdist_format": version + 1}
     return header
@@ -59,6 +58,8 @@ def _from_format_1(header: dict[str, Json]) -> dict[str, Json]:
 
 def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
     """Format 2 held the flat config, and took settings that had no effect."""
+    from hypdist.runs.spec import RunSpec  # It imports JAX, which an export's shortcut does without.
+
     config = header["config"]
     lacking = {name: value for name, value in _FORMAT_2_OPTIONAL.items() if name not in config}
     chosen = {"steps" if name == "epochs" else name for name in (*header["chosen"], *lacking)}
@@ -89,9 +90,17 @@ def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
         "chosen": sorted(chosen),
         "ignored": {name: value for name, value in given.items() if name not in kept and value is not None},
         "parent": [config["init_from"]] if config.get("init_from") else [],
-        "reading": reading | {"literal": True},  # The digest is of the rows as they were read then.
+        "reading": reading | {"literal": True},
     }
     return {"spec": spec.sections(), "origin": origin, "backend": header.get("backend")}
+
+
+def _from_format_3(header: dict[str, Json]) -> dict[str, Json]:
+    """Format 3 accepted some rows that are now refused, and did not note the columns that it had read."""
+    old = header["origin"]["reading"]
+    reading = {name: old.get(name) for name in (*_FORMAT_2_READING, "image_column")}
+    reading |= {"exact_labels": old.get("literal", False), "vetted": True}
+    return header | {"origin": header["origin"] | {"reading": reading}}
 
 
 def _number(value: Json) -> Json:

@@ -109,6 +109,9 @@ def staged(folder: epath.Path, last: str = "") -> Iterator[Path]:
             if not missing.exists():
                 missing.mkdir()
                 undo.callback(missing.rmdir)
+        for name in names_in(folder) if local and last else ():
+            if name.startswith(_STAGING):  # What a killed writer left.
+                remove(folder / name)
         with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder if local else None) as name:
             yield (scratch := Path(name))
             for path in sorted(filter(Path.is_file, scratch.rglob("*")), key=lambda path: path.name == last):

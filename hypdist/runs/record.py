@@ -47,14 +47,22 @@ class Record:
     """The best step, where the run ran out of patience."""
     scores: dict[str, float] | None = None
     """Of the weights that were opened with it, on the run's validation rows."""
+    step: int | None = None
+    """At which those weights were saved."""
 
     @property
     def last_step(self) -> int:
         return self.stopped or self.spec.schedule.steps
 
+    @property
+    def progress(self) -> str | None:
+        """How far its weights are, if they are not the last."""
+        return f"step {self.step} of {self.last_step}" if self.step and self.step < self.last_step else None
+
     def inputs(self, featurize: Featurize | None, cache: Cache) -> Inputs:
         encoder, exclude = self.spec.model.encoder, self.spec.data.exclude_own_class
-        return Inputs(encoder, self.classes, self.featurizer, featurize, cache, exclude)
+        reading = dataclasses.replace(self.origin.reading, vetted=False)  # That holds only for its own files.
+        return Inputs(encoder, self.classes, self.featurizer, featurize, cache, exclude, reading)
 
     def new_model(self, own: nnx.Module | None) -> Model:
         return Model(self.spec.model, len(self.classes), self.featurizer, self.spec.data.seed, own)

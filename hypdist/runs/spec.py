@@ -10,7 +10,7 @@ from hypdist.choices import Decay, Optimizer
 from hypdist.model.spec import ModelSpec
 from hypdist.parts import Part, Values
 
-_OTHER = {"digest": "other rows", "texts_digest": "other --class-texts"}
+_OTHER = {"digest": "other rows", "texts_digest": "other --class-texts", "features_digest": "other features"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,16 @@ class DataSpec(Part):
     texts_digest: str | None = None
     """Of the classes' texts, if their rows come from them."""
     exclude_own_class: bool = False
+    features_digest: str | None = None
+    """Of some elements of a Grain data set for the user's encoder, whose `digest` has only labels."""
+    forget: bool = False
+    earlier_classes: int = 0
+    """In an update, how many classes come first, from the run that it goes on from. No option sets it."""
+
+    @property
+    def is_update(self) -> bool:
+        """Whether its rows are only a part of what that run knew."""
+        return self.earlier_classes > 0
 
     @property
     def step_rows(self) -> int:
@@ -76,7 +86,7 @@ class RunSpec:
         """
         encoder = self.model.encoder
         affordable = bool(self.model.loss.sampled_classes) or encoder.cheap or encoder.freeze_encoder
-        return self.data.texts_digest is not None and affordable
+        return self.data.texts_digest is not None and affordable and not self.data.is_update
 
     def sections(self) -> dict[str, Values]:
         """As it is stored."""

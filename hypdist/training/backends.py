@@ -22,6 +22,7 @@ from hypdist.kernels.workload import Device, Workload
 from hypdist.model.blueprint import Blueprint
 from hypdist.sharding.peers import on_leader
 from hypdist.training.job import Job
+from hypdist.training.rehearsal import Rehearsal
 from hypdist.training.step import Report, compiled_step
 
 
@@ -36,7 +37,11 @@ class TracedStep(NamedTuple):
 
 
 def traced_step(
-    job: Job, blueprint: Blueprint, example: tuple[Batch, ArrayLike], settle: Callable[[], None]
+    job: Job,
+    blueprint: Blueprint,
+    example: tuple[Batch, ArrayLike],
+    settle: Callable[[], None],
+    rehearsal: Rehearsal | None = None,
 ) -> TracedStep:
     """A choice holds for one kind of device and one version of JAX. On others the run gets a new one.
 
@@ -48,7 +53,7 @@ def traced_step(
     autotuner = Autotuner(job.logging.cache, settle=settle)
     if job.implementation == "auto" and earlier and here.items() <= earlier.items():
         autotuner.choice = Choice.from_json(earlier, "so it did before")
-    step = compiled_step(blueprint, job.record.spec, job.implementation)
+    step = compiled_step(blueprint, job.record.spec, job.implementation, rehearsal)
 
     def advance(*arguments: object) -> tuple[nnx.State, Report]:
         with autotuner.active():  # A batch of another shape is traced anew, and must get the same choice.

@@ -76,6 +76,8 @@ class Refresher:
     source: WithTexts
     size: int
     follow: bool
+    finishes: np.ndarray | bool = True
+    """For each class, whether `finish` changes it. An update leaves the earlier run's classes alone."""
 
     def __call__(self, state: nnx.State, pull: ArrayLike | None = None, lean: ArrayLike = 0) -> nnx.State:
         """At the start, a row goes the share `pull` of the way to its text. At the end it leans to it."""
@@ -120,7 +122,9 @@ class Refresher:
         """
         classes = self.source.classes
         assert classes.counts is not None
-        parts = nnx.merge(self.blueprint.graph, self(state, lean=TEXTS_WORTH / (classes.counts + 2)))
-        if len(ids := classes.untrained):
+        parts = nnx.merge(
+            self.blueprint.graph, self(state, lean=self.finishes * TEXTS_WORTH / (classes.counts + 2))
+        )
+        if len(ids := classes.untrained[np.broadcast_to(self.finishes, len(classes))[classes.untrained]]):
             place_by_text(parts["model"], classes, ids, self.source.texts, ids, self.blueprint.mesh)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)

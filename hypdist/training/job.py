@@ -17,6 +17,7 @@ from hypdist.data.elements import GrainDataset
 from hypdist.encoders.custom.code import OwnCode
 from hypdist.encoders.inputs import Inputs
 from hypdist.errors import UsageError
+from hypdist.inference.metrics import require_known
 from hypdist.kernels.selection import Implementation
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Logging, Record
@@ -63,7 +64,8 @@ class Job:
     @property
     def inputs(self) -> Inputs:
         """For one process on its own."""
-        return self.record.inputs(self.own.featurize, Cache(self.logging.cache))
+        inputs = self.record.inputs(self.own.featurize, Cache(self.logging.cache))
+        return dataclasses.replace(inputs, reading=self.record.origin.reading)
 
     @property
     def _preparing(self) -> Inputs:
@@ -90,7 +92,9 @@ class Job:
     def validation_data(self) -> Dataset | None:
         if self.valid is None:
             return None
-        dataset = self._preparing.of_source(self.valid, self.record.origin.reading, "validation")
+        dataset = self._preparing.of_source(self.valid, "validation")
         if not len(dataset.labelled()):
             raise UsageError(f"no row of {name_of(self.valid)} has a label")
+        if not self.inputs.reading.vetted and not isinstance(dataset.names, range):
+            require_known(dataset.names, self.record.classes, name_of(self.valid))
         return dataset

@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from hypdist.data.batches import Source
+from hypdist.data.corpus import Corpus
+from hypdist.data.rows import Declared
 from hypdist.model.blueprint import Blueprint, frozen_layers
 from hypdist.sharding.peers import is_leader
-from hypdist.terminal import console
+from hypdist.terminal import tell
 from hypdist.training.job import Job
 from hypdist.training.step import encoder_update
 
@@ -17,7 +19,7 @@ _MANY_CLASSES = 100_000
 def say(text: str) -> None:
     """Once, however many processes there are."""
     if is_leader():
-        console().print(text)
+        tell(text)
 
 
 def summary(job: Job, data: Source, blueprint: Blueprint) -> str:
@@ -46,6 +48,19 @@ def summary(job: Job, data: Source, blueprint: Blueprint) -> str:
     parts.append(f"{spec.model.names['head']} head, dim {spec.model.head.dim}, batch {spec.data.batch_size}")
     parts.append(f"mesh {'x'.join(map(str, blueprint.mesh.axis_sizes))}")
     line = ", ".join(parts)
+    if isinstance(job.rows.content, Corpus):
+        line += _columns(job.rows.content.declared)
     if len(classes) > _MANY_CLASSES and not spec.model.loss.sampled_classes:
         line += "\nevery step scores all classes; --negatives 8192 would score a sample, far faster"
     return line
+
+
+def _columns(declared: Declared) -> str:
+    def listed(names: tuple[str, ...]) -> str:
+        return ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
+
+    if declared.label_column is None:
+        return ""
+    content = listed(declared.content_columns or declared.columns)
+    read = f"; labels from {declared.label_column}, input from {content}"
+    return read + (f"; not read: {listed(declared.unread_columns)}" if declared.unread_columns else "")

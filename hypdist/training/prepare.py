@@ -9,34 +9,35 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 
-from hypdist.data import class_texts, elements
+from hypdist.data import class_texts, elements, spelling
 from hypdist.data.batches import Dataset, Source
 from hypdist.data.cache import Cache, digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
 from hypdist.data.decoding import usual_side
 from hypdist.data.elements import GrainDataset
-from hypdist.data.labels import number_of
 from hypdist.data.rows import Label, Reading
+from hypdist.data.side_files import read_class_texts
 from hypdist.encoders.custom.code import OwnCode
 from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.inputs import is_path, read_corpus
 from hypdist.errors import UsageError
-from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics
 from hypdist.runs.record import Record
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding import peers
-from hypdist.terminal import warn
 
 
 class TrainingRows(NamedTuple):
     content: Corpus | Source
     """Rows whose features are still to be made, or a Grain data set that goes to the encoder as it is."""
     classes: Classes
+    """Those of the run. They may be more than these rows have, and then count earlier rows too."""
     digest: str
+    features_digest: str | None = None
 
     @property
     def texts(self) -> Corpus | None:
@@ -56,7 +57,7 @@ class TrainingRows(NamedTuple):
     def statistics(self) -> Statistics:
         if not isinstance(corpus := self.content, Corpus):
             return Statistics(None, len(self.content))
-        rows = self.classes.rows
+        rows = int(np.count_nonzero(corpus.labels.lengths()))
         size = (
             usual_side(corpus.content) if corpus.kind == "image" else len(corpus.content.values) / len(corpus)
         )
@@ -77,34 +78,30 @@ def read(
     if not (resumes or is_path(source)):
         cache.forget(["rows", key])
     if own.kind == "own" and not is_path(source):
-        rows = _raw_elements(Cache(cache.folder), source, given, reading.literal, ["rows", key])
+        rows = _raw_elements(Cache(cache.folder), source, given, reading, ["rows", key])
     elif given is not None:
         raise UsageError("classes= goes with a Grain data set and encoder=, without featurize=")
     else:
         corpus = read_corpus(cache, source, reading, "training", key)
         rows = TrainingRows(corpus, Classes.fit(corpus.names, corpus.labels), corpus.digest)
-        _warn_of_twins(rows.classes, corpus.source)
+        one_a_cell = corpus.labels.lengths().max() == 1 and not corpus.declared.numbered
+        spelling.refuse_doubtful(rows.classes, reading, corpus.source, one_a_cell and corpus.kind != "image")
     if not (rows.classes.rows if isinstance(rows.content, Corpus) else len(rows.content)):
         raise UsageError(f"no row of {name_of(source)} has a label; name their column with --label-column")
     return rows
 
 
-def with_texts(cache: Cache, rows: TrainingRows, path: Path) -> TrainingRows:
+def with_texts(
+    cache: Cache, rows: TrainingRows, path: Path | None, reading: Reading, run: str
+) -> TrainingRows:
+    """With the classes' texts: those of this file, and any that they have from an earlier run."""
     if not isinstance(corpus := rows.content, Corpus) or corpus.kind != "text":
         raise UsageError("class texts go through the encoder of the rows, so those must be texts too")
-    classes = class_texts.named(rows.classes, class_texts.read(path), str(path))
-    texts = class_texts.as_corpus(cache, classes, path.absolute())
-    return TrainingRows(dataclasses.replace(corpus, beside=texts), classes, rows.digest)
-
-
-def _warn_of_twins(classes: Classes, source: str) -> None:
-    for label in () if isinstance(classes.labels, range) else classes.labels:
-        # 7.0 is what a data frame makes of 7. Codes such as 1.10 beside 1.1 are more often meant.
-        odd = isinstance(label, str) and (label.endswith(".0") or label.startswith("+"))
-        odd = odd and number_of(label) is not None
-        if odd and classes.ids([twin := str(label).removesuffix(".0").removeprefix("+")])[0] >= 0:
-            warn(f"{source} has the labels {twin} and {label}; if they are one class, write them alike")
-            return
+    classes = rows.classes
+    if path:
+        classes = class_texts.named(classes, read_class_texts(path, reading, classes), str(path))
+    texts = class_texts.as_corpus(cache, classes, path.absolute() if path else run)
+    return rows._replace(content=dataclasses.replace(corpus, beside=texts), classes=classes)
 
 
 def name_of(source: Path | GrainDataset) -> str:
@@ -112,34 +109,40 @@ def name_of(source: Path | GrainDataset) -> str:
 
 
 def _raw_elements(
-    cache: Cache, source: GrainDataset, given: int | Sequence[Label] | None, literal: bool, key: object
+    cache: Cache, source: GrainDataset, given: int | Sequence[Label] | None, reading: Reading, key: object
 ) -> TrainingRows:
     dataset = elements.checked(source)
     if given is not None:
         classes = Classes(range(given) if isinstance(given, int) else elements.as_labels(list(given)))
         if not hasattr(dataset, "__getitem__") or (classes.ids(classes.labels) != range(len(classes))).any():
             raise UsageError("classes= needs a MapDataset, and labels without repeats")
+        outline = digest([len(dataset), classes.labels])
         return TrainingRows(
-            elements.Elements(dataset, classes), classes, digest([len(dataset), classes.labels])
+            elements.Elements(dataset, classes), classes, outline, elements.features_digest(dataset)
         )
-    features, labels, names = elements.scan(cache, dataset, literal, key)
+    features, labels, names = elements.scan(cache, dataset, reading, key)
     classes = Classes.fit(names, labels)
     labelled = Dataset(features, labels, names, classes.ids(names)).labelled()
-    return TrainingRows(labelled, classes, elements.labels_digest(labels, names))
+    return TrainingRows(
+        labelled, classes, elements.labels_digest(labels, names), elements.features_digest(dataset)
+    )
 
 
 def featurizer_for(
-    cache: Cache, rows: TrainingRows, model: ModelSpec, saved: Record | None, parent: Record | None
+    cache: Cache, rows: TrainingRows, spec: RunSpec, saved: Record | None, parent: Record | None
 ) -> Featurizer | None:
     if saved:
         return saved.featurizer
-    encoder = model.encoder
+    model, encoder = spec.model, spec.model.encoder
     earlier = parent.featurizer if parent and type(parent.spec.model.encoder) is type(encoder) else None
     if earlier and not encoder.refits(earlier):
         return encoder.adjusted(earlier)
     if not isinstance(rows.content, Corpus):
         return None
-    return encoder.reordered(model.site(encoder.fit(cache, rows.content)))
+    fitted = encoder.fit(cache, rows.content)
+    if earlier and spec.data.is_update:
+        return encoder.extended(earlier, fitted)
+    return encoder.reordered(model.site(fitted))
 
 
 def require_room(classes: int, spec: RunSpec) -> None:

@@ -12,21 +12,25 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from hypdist.data.batches import Dataset, batch_of, batches
+from hypdist.data.cache import Cache
 from hypdist.errors import DivergedError, UsageError
 from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint
 from hypdist.runs import checkpoints
 from hypdist.runs.lock import locked, require_shared
+from hypdist.runs.logs import Logs
 from hypdist.sharding.peers import all_gather, is_leader, on_leader
 from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import warn
 from hypdist.training import health
 from hypdist.training.backends import traced_step
+from hypdist.training.class_texts import Refresher
 from hypdist.training.initialise import initialise
 from hypdist.training.job import Job
 from hypdist.training.loop import Loop
 from hypdist.training.messages import say, summary
 from hypdist.training.programs import Ahead
+from hypdist.training.rehearsal import Rehearsal
 from hypdist.training.state import training_blueprint
 from hypdist.training.validation import Validation, revisit
 
@@ -43,12 +47,13 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
 
         stack.enter_context(jax.set_mesh(mesh))
         first_state, data, valid, refresher = initialise(job, blueprint, sources, ahead.wait)
+        rehearsal = Rehearsal.of(job.record, sources.data)
         del sources
         validation = None if valid is None else Validation(job, mesh, valid)
         batch_size = min(spec.data.step_rows, len(data))
         example = batch_of(data, batch_size, share, 0, spec.data.seed), np.zeros(len(share.parts), np.int32)
         # Tracing raises any error of shape before anything is written.
-        step = traced_step(job, blueprint, to_devices(mesh, example), ahead.wait)
+        step = traced_step(job, blueprint, to_devices(mesh, example), ahead.wait, rehearsal)
         job = dataclasses.replace(job, record=dataclasses.replace(job.record, backend=step.backend))
         ahead.wait()
 
@@ -86,7 +91,7 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         state = loop.state
         if not completed:
             del loop, state  # The best checkpoint needs their memory.
-            job, state = _back_to_the_best(job, blueprint)
+            job, state = _back_to_the_best(job, blueprint, refresher, validation)
         _say_how_it_went(job, valid)
         return _with_scores(job, _ranker(job, blueprint, state))
 
@@ -100,12 +105,19 @@ def _claim(job: Job, stack: contextlib.ExitStack) -> str:
 
 
 def _ranker(job: Job, blueprint: Blueprint, state: nnx.State) -> Ranker:
-    return Ranker(blueprint.model(state), job.record, job.inputs, blueprint.mesh)
+    return Ranker(
+        blueprint.model(state),
+        job.record,
+        job.record.inputs(job.own.featurize, Cache(job.logging.cache)),
+        blueprint.mesh,
+    )
 
 
 def _with_scores(job: Job, ranker: Ranker) -> Ranker:
     scores = on_leader(lambda: job.folder.validation(job.record.last_step))
-    return dataclasses.replace(ranker, record=dataclasses.replace(job.record, scores=scores))
+    return dataclasses.replace(
+        ranker, record=dataclasses.replace(job.record, scores=scores, step=job.record.last_step)
+    )
 
 
 def _finished(job: Job, blueprint: Blueprint) -> Ranker | None:
@@ -116,14 +128,26 @@ def _finished(job: Job, blueprint: Blueprint) -> Ranker | None:
     return None
 
 
-def _back_to_the_best(job: Job, blueprint: Blueprint) -> tuple[Job, nnx.State]:
+def _back_to_the_best(
+    job: Job, blueprint: Blueprint, refresher: Refresher | None, validation: Validation | None
+) -> tuple[Job, nnx.State]:
     """Ends a run that has stopped early at its best checkpoint."""
     folder, best = job.folder, on_leader(job.folder.best_step)
-    job = dataclasses.replace(job, record=dataclasses.replace(job.record, stopped=best))
-    on_leader(lambda: folder.write(job.record, job.repeat))
-    on_leader(lambda: checkpoints.remove_after(folder, best))
-    state = checkpoints.restore(folder, best, blueprint)
     say(f"{job.record.spec.schedule.patience} evaluations did not beat step {best}, so it ends there")
+    last, state = best, checkpoints.restore(folder, best, blueprint)
+    if refresher and validation:  # The last turn towards the class texts counts as one more step.
+        on_leader(lambda: checkpoints.remove_after(folder, best))
+        last, state = best + 1, refresher.finish(state)
+        scores = validation(blueprint.model(state))
+        if is_leader():
+            with Logs(folder, best, last, job.hooks.callbacks) as logs:
+                logs.validation(last, scores, validation.rows)
+        saver = checkpoints.Saver(folder, blueprint, job.logging.keep_checkpoints)
+        saver.save(last, state)
+        saver.wait()
+    job = dataclasses.replace(job, record=dataclasses.replace(job.record, stopped=last))
+    on_leader(lambda: folder.write(job.record, job.repeat))
+    on_leader(lambda: checkpoints.remove_after(folder, last))
     return job, state
 
 

@@ -23,10 +23,11 @@ from hypdist.optim import touched_rows
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding.table import ShardedTable
 from hypdist.training.class_texts import TextParts
+from hypdist.training.rehearsal import Rehearsal
 from hypdist.training.updates import Scored, head_update
 
-_SAMPLING = 2**32 - 1
-"""Folded into the seed, to keep the sampled classes apart from the weights' and the dropout's streams."""
+_SAMPLING, _REHEARSING = 2**32 - 1, 2**32 - 2
+"""Folded into the seed, to keep these draws apart from the weights' and the dropout's streams."""
 
 
 class Report(NamedTuple):
@@ -73,6 +74,19 @@ class _ScoredRows(NamedTuple):
         excluded = None if excluded is None else excluded[owners]
         return cls(real, owners, labels, excluded, shares, weights[owners] * shares)
 
+    def with_rehearsed(self, labels: Array, weight: float) -> _ScoredRows:
+        """With made-up rows of these classes last. Together they have this weight, and the real rows 1."""
+
+        def longer(ids: Array) -> Array:
+            return jnp.pad(ids, [(0, len(labels)), (0, 0)], constant_values=-1)
+
+        return self._replace(
+            labels=longer(self.labels).at[len(self.labels) :, 0].set(labels),
+            excluded=None if self.excluded is None else longer(self.excluded),
+            shares=jnp.pad(self.shares, (0, len(labels))),
+            weights=jnp.append(self.weights, jnp.full(len(labels), weight / len(labels))),
+        )
+
     def of_parts(self, x: Array) -> Array:
         return x if self.owners is None else x[self.owners]
 
@@ -92,7 +106,10 @@ def encoder_update(blueprint: Blueprint, run: RunSpec) -> type[EncoderUpdate]:
 
 
 def compiled_step(
-    blueprint: Blueprint, run: RunSpec, implementation: Implementation = "auto"
+    blueprint: Blueprint,
+    run: RunSpec,
+    implementation: Implementation = "auto",
+    rehearsal: Rehearsal | None = None,
 ) -> jax.stages.Wrapped:
     """Maps (state, batch, signals) to (state, `Report`), and donates the state.
 
@@ -102,9 +119,16 @@ def compiled_step(
     update_encoder, update_head = encoder_update(blueprint, run), head_update(run)
 
     def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
+        before = jax.tree.leaves(state)
         parts = nnx.merge(blueprint.graph, state)
         model, optimizer = parts["model"], parts["optimizer"]
         rows = _ScoredRows.of(batch, run.model.loss)
+        if rehearsal:
+            key = jax.random.fold_in(
+                jax.random.fold_in(jax.random.key(run.data.seed), _REHEARSING), optimizer.step[...]
+            )
+            made_up = rehearsal.rows(model, key, len(rows.real))
+            rows = rows.with_rehearsed(made_up.labels, rehearsal.weight)
         sample = _sample(run, model.head.num_classes, rows.labels, batch.classes, optimizer.step[...])
         # The texts of some classes may go through the encoder too, after the batch's rows.
         inputs = [batch.features] if batch.classes is None else [batch.features, batch.classes.features]
@@ -121,7 +145,10 @@ def compiled_step(
             of_rows, of_texts = outputs[: len(rows.real)], outputs[len(rows.real) :]
             moved = None if texts is None else texts.moved(model, of_texts)
             lifted = model.lifted(of_rows)
-            given = model.head if moved is None else moved[0], rows.of_parts(lifted.x), rows.labels, model.c()
+            x = rows.of_parts(lifted.x)
+            if rehearsal:
+                x = jnp.concatenate([x, model.lifted(made_up.as_long_as(of_rows, rows.real)).x])
+            given = model.head if moved is None else moved[0], x, rows.labels, model.c()
             call = run.model.loss.call(LossInputs(given, sample, implementation, rows.excluded))
             loss, scored = head.score(call, rows.weights)
             return loss, _Forward(scored, lifted, _spread(of_rows, rows.real), moved)
@@ -137,7 +164,8 @@ def compiled_step(
         # The updates in place. Each gives the squared length of the gradient that it has applied.
         square = head.apply(forward.scored) + encoder.apply(d_computed)
         square += _squared_length(grads, without={"head": head.in_place, "encoder": encoder.in_place})
-        return nnx.state(parts), _report(rows, forward, jnp.sqrt(square), model, signals)
+        new = rehearsal.restrained(blueprint, before, nnx.state(parts)) if rehearsal else nnx.state(parts)
+        return new, _report(rows, forward, jnp.sqrt(square), model, signals)
 
     return jax.jit(step, donate_argnums=0, out_shardings=(blueprint.shardings, P()))
 

@@ -9,10 +9,13 @@ from pathlib import Path
 
 from hypdist.choices import Format
 from hypdist.data import files, labels
-from hypdist.data.formats import delimited, fasttext, images, npz, records, sparse
-from hypdist.data.formats.guessing import BY_SUFFIX, fitted_to, guess
+from hypdist.data.columns import numbered
+from hypdist.data.files import TextFile
+from hypdist.data.formats import cells, delimited, detection, fasttext, images, npz, records, sparse
 from hypdist.data.rows import MAX_LABELS, MAX_LINE, Reading, Row, UnparsedRows, kind_of
 from hypdist.errors import UsageError
+
+_WITH_COLUMNS = ("csv", "tsv", "jsonl", "parquet")
 
 
 def paths_of(pattern: Path) -> list[Path]:
@@ -33,40 +36,56 @@ def sources_of(pattern: Path) -> list[Path]:
 
 
 def read(
-    pattern: Path,
-    reading: Reading,
-    *,
-    labelled: bool = True,
-    text: bool = False,
-    keep: Callable[[int], bool] = lambda _: True,
+    pattern: Path, reading: Reading, *, labelled: bool = True, keep: Callable[[int], bool] = lambda _: True
 ) -> Iterator[Row]:
     """The rows of a file, or of the files that match a glob, one at a time.
 
-    Without `labelled`, no labels are needed and plain lines will do. `text` says that the rows are
-    expected to be texts, so that a line such as "1 2 3" is one. `keep` chooses rows by their number from 0.
+    Without `labelled`, no labels are needed, and a blank row comes too, with the content None. `keep`
+    chooses rows by their number from 0. The first file settles the columns for the rest.
     """
     first, total = None, itertools.count()
     for path in paths_of(pattern):
-        items, parse = _read_file(path, reading, labelled, text)
+        items, parse = _read_file(path, reading, labelled)
         for number, (item, index) in enumerate(zip(items, total, strict=False), 1):
-            if not (kept := keep(index)) and first:
+            if not (kept := keep(index)) and number > 1:
                 continue
             row = parse(item)
-            kind = kind_of(row.content)
-            shape = len(row.content) if kind == "dense" else kind, row.classes, row.declared.columns
-            first = first or (path, shape)
-            if shape != first[1]:
-                here = f"{path}, row {number}" if path == first[0] else path
-                raise UsageError(f"{here} holds {_named(*shape)}, but {first[0]} holds {_named(*first[1])}")
-            if len(row.labels) > MAX_LABELS or (kind == "text" and len(row.content) > MAX_LINE):
-                raise UsageError(
-                    f"{path}, row {number}: a row may have {MAX_LABELS:,} labels and {MAX_LINE:,} "
-                    "characters at most"
-                )
-            if labelled and not reading.literal:
-                labels.refuse_weights(row.labels, f"{path}, row {number}")
+            if number == 1 and not reading.vetted:
+                reading = reading.settled(row.declared)
+            row = (
+                _with_checked_labels(row, reading, f"{path}, row {number}")
+                if labelled
+                else _or_blank(row, reading)
+            )
+            if row.content is not None:
+                kind = kind_of(row.content)
+                shape = len(row.content) if kind == "dense" else kind, row.classes, row.declared.columns
+                first = first or (path, shape)
+                if shape != first[1]:
+                    here = f"{path}, row {number}" if path == first[0] else path
+                    raise UsageError(
+                        f"{here} holds {_named(*shape)}, but {first[0]} holds {_named(*first[1])}"
+                    )
+                if kind == "text" and len(row.content) > MAX_LINE:
+                    raise UsageError(f"{path}, row {number}: a text may have {MAX_LINE:,} characters at most")
             if kept:
                 yield row
+
+
+def _with_checked_labels(row: Row, reading: Reading, where: str) -> Row:
+    if len(row.labels) > MAX_LABELS:
+        raise UsageError(f"{where}: a row may have {MAX_LABELS:,} labels at most")
+    if not reading.exact_labels:
+        labels.refuse_weights(row.labels, where)
+    if reading.vetted or (normal := labels.normalised(row.labels)) == row.labels:
+        return row
+    return row._replace(labels=normal)
+
+
+def _or_blank(row: Row, reading: Reading) -> Row:
+    if row.content is None or (isinstance(row.content, str) and not row.content.strip()):
+        return row._replace(content="" if reading.keep_blank and reading.takes == "text" else None)
+    return row
 
 
 def _named(kind: str | int, classes: int | None, columns: tuple[str, ...]) -> str:
@@ -76,68 +95,68 @@ def _named(kind: str | int, classes: int | None, columns: tuple[str, ...]) -> st
     )
 
 
+def format_of(path: Path, reading: Reading, labelled: bool = True) -> Format:
+    """A folder or an image counts as lines. A pipe is not looked at, and counts as a table."""
+    if path.is_dir() or images.is_image(path) or images.is_array_record(path):
+        return "lines"
+    named = detection.named_format(path, reading)
+    if named or not path.is_file():
+        return named or "csv"
+    return detection.format_of(TextFile.open(path, reading), reading, labelled)
+
+
 def may_have_columns(pattern: Path, reading: Reading) -> bool:
-    """Whether the options that name columns can apply to one of these files. A pipe is not looked at."""
-
-    def chosen(path: Path) -> Format:
-        if path.is_dir() or images.is_image(path) or images.is_array_record(path):
-            return "lines"
-        named = reading.format or BY_SUFFIX.get(files.suffix(path))
-        if named or not path.is_file():
-            return named or "csv"
-        return guess(path, delimited.peek(path)[0], reading, True, False)
-
-    return any(
-        chosen(path) not in ("xc", "libsvm", "fasttext", "arrayrecord", "lines") for path in paths_of(pattern)
-    )
+    """Whether the options that name columns can apply to one of these files."""
+    return any(format_of(path, reading) in (*_WITH_COLUMNS, "npz") for path in paths_of(pattern))
 
 
-def _read_file(path: Path, reading: Reading, labelled: bool, text: bool) -> UnparsedRows:
-    chosen = reading.format or BY_SUFFIX.get(files.suffix(path))
+def column_names(path: Path, reading: Reading) -> list[list[str]]:
+    """The keys of a JSON Lines or Parquet file; or each of the rows that may be a table's header."""
+    chosen = format_of(path, reading)
+    if chosen not in _WITH_COLUMNS:
+        return []
+    if chosen == "parquet":
+        return [records.parquet_columns(path)]
+    top = TextFile.open(path, reading).top
+    if chosen == "jsonl":
+        return [list(records.parsed(line, f"{path}, line {number}")) for number, line in top[:1]]
+    rows = (row for delimiter in cells.DELIMITERS for row in cells.split(top, delimiter))
+    return [row.values for row in sorted(rows, key=lambda row: (row.line, -len(row.values)))]
+
+
+def _read_file(path: Path, reading: Reading, labelled: bool) -> UnparsedRows:
+    chosen = detection.named_format(path, reading)
     if path.is_dir():
-        return images.read_folder(path, labelled)
+        return images.read_folder(path, reading, labelled)
     if chosen == "arrayrecord" or images.is_array_record(path):
         return images.read_array_record(path)
     if not chosen and images.is_image(path):
         return images.read_image(path)
-    top, lines = ([], iter(())) if chosen in ("parquet", "npz") else delimited.peek(path, reading.literal)
-    if (column := images.column_of(top, reading)) or reading.images:
-        reading = dataclasses.replace(reading, text_column=column)
-        return images.of_table(path, _read_rows(path, chosen, top, lines, reading, labelled, True))
-    return _read_rows(path, chosen, top, lines, reading, labelled, text)
-
-
-def _read_rows(
-    path: Path,
-    chosen: Format | None,
-    top: list[files.Line],
-    lines: Iterator[files.Line],
-    reading: Reading,
-    labelled: bool,
-    text: bool,
-) -> UnparsedRows:
-    if not labelled:
-        reading = fitted_to(path, top, reading)
-    chosen = chosen or guess(path, top, reading, labelled, text)
-    if reading.id_column and chosen not in ("csv", "tsv", "jsonl", "parquet"):
+    file = TextFile(path, [], iter(())) if chosen in ("parquet", "npz") else TextFile.open(path, reading)
+    chosen = detection.format_of(file, reading, labelled)
+    if reading.id_column and chosen not in _WITH_COLUMNS:
         raise UsageError(
             f"{path} is read as {chosen}, which has no columns, so it has no {reading.id_column!r}"
         )
-    if chosen == "xc":
-        return sparse.read_xc(path, lines)
-    if chosen == "libsvm":
-        return sparse.read_libsvm(path, lines)
-    if chosen in ("fasttext", "lines"):
-        return fasttext.read(path, lines, reading, labelled)
-    if chosen == "parquet":
-        rows = records.read_parquet(path, reading, labelled)
-    elif chosen == "npz":
-        rows = npz.read(path, reading, labelled)
-    elif chosen == "jsonl":
-        rows = records.read_jsonl(path, lines, reading, labelled)
-    else:
-        rows = delimited.read(path, top, lines, reading, labelled)
-    return _with_lists_understood(path, rows) if labelled and not reading.literal else rows
+    if reading.inherited and chosen not in ("csv", "tsv") and numbered(reading.wanted(False)):
+        reading = dataclasses.replace(reading, label_column=None, text_column=None, image_column=None)
+    rows = _READERS[chosen](file, reading, labelled)
+    if chosen in (*_WITH_COLUMNS, "npz") and labelled and not reading.exact_labels:
+        rows = _with_lists_understood(path, rows)
+    return images.with_paths_located(path, rows, reading, labelled)
+
+
+_READERS: dict[Format, Callable[[TextFile, Reading, bool], UnparsedRows]] = {
+    "csv": delimited.read,
+    "tsv": delimited.read,
+    "jsonl": records.read_jsonl,
+    "parquet": lambda file, *options: records.read_parquet(file.path, *options),
+    "npz": lambda file, *options: npz.read(file.path, *options),
+    "fasttext": fasttext.read,
+    "lines": fasttext.read_plain,
+    "xc": lambda file, *_: sparse.read_xc(file.path, file.lines),
+    "libsvm": lambda file, _, labelled: sparse.read_libsvm(file.path, file.lines, labelled),
+}
 
 
 def _with_lists_understood(path: Path, rows: UnparsedRows) -> UnparsedRows:

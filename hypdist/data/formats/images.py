@@ -9,13 +9,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hypdist.data import array_records, decoding
-from hypdist.data.files import Line
-from hypdist.data.formats import delimited
-from hypdist.data.rows import TEXT_COLUMNS, Locator, Reading, Row, UnparsedRows, as_label
+from hypdist.data.columns import IMAGE_COLUMNS, column_name
+from hypdist.data.rows import Locator, Reading, Row, UnparsedRows, as_label
 from hypdist.errors import UsageError
 from hypdist.terminal import warn
 
-_COLUMNS = ("path", "image", "file", "filename", "file_name", "filepath", "image_path")
+_UNREADABLE = (
+    ".heic",
+    ".heif",
+    ".jxl",
+    ".jp2",
+    ".svg",
+    ".psd",
+    ".dcm",
+    ".dng",
+    ".cr2",
+    ".nef",
+    ".arw",
+    ".exr",
+)
+"""Images in other formats, which must not be left out unnoticed."""
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _CLUTTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini")
 
 
@@ -47,16 +61,19 @@ def _row(path: Path, label: str | None) -> Row:
     return Row(labels, locator, id=str(path))
 
 
-def read_folder(root: Path, labelled: bool) -> UnparsedRows:
+def read_folder(root: Path, reading: Reading, labelled: bool) -> UnparsedRows:
     def found() -> Iterator[tuple[Path, str | None]]:
-        others, depths = [], set()
+        others, depths, classes = [], set(), set[str]()
         for folder, names in walk(root):
             below = folder.relative_to(root).parts
             for path in map(folder.joinpath, names):
                 if is_image(path):
                     depths.add(len(below))
+                    classes.update(name.lower() for name in below[:1])
                     yield path, next(iter(below), None)
                 else:
+                    if path.suffix.lower() in _UNREADABLE:
+                        reading.doubt(f"{path} is in an image format that hypdist does not read; convert it")
                     others.append(path)
         if not depths or (labelled and not any(depths)):
             raise UsageError(
@@ -64,8 +81,11 @@ def read_folder(root: Path, labelled: bool) -> UnparsedRows:
             )
         if others:
             warn(f"files that are not named as images are left out: {len(others):,}, such as {others[0]}")
-        if labelled and 1 not in depths:
-            warn(f"the classes are the folders right inside {root}, and those hold only further folders")
+        if labelled and 1 not in depths and (len(classes) == 1 or classes <= _SPLITS):
+            reading.doubt(
+                f"the classes would be the folders right inside {root}: {', '.join(sorted(classes))}. Those "
+                "hold only further folders; name the one whose subfolders are the classes"
+            )
 
     return UnparsedRows(found(), lambda item: _row(*item))
 
@@ -85,21 +105,21 @@ def read_array_record(path: Path) -> UnparsedRows:
     return UnparsedRows(range(array_records.count(whole)), parse)
 
 
-def column_of(top: list[Line], reading: Reading) -> str | None:
-    """That of a table's paths, if it has one."""
-    if reading.image_column or reading.text_column:
-        return reading.image_column
-    if not reading.images and delimited.header_of(top, [TEXT_COLUMNS]):
-        return None
-    named = reading.images or any(suffix in line.lower() for _, line in top for suffix in decoding.SUFFIXES)
-    return next((name for name in _COLUMNS if named and delimited.header_of(top, [[name]])), None)
+def with_paths_located(table: Path, rows: UnparsedRows, reading: Reading, labelled: bool) -> UnparsedRows:
+    """Puts an image in place of each text that is a path, as the model or the column's name says."""
 
-
-def of_table(table: Path, rows: UnparsedRows) -> UnparsedRows:
-    """For rows whose text is a path."""
+    def is_path(row: Row) -> bool:
+        if reading.image_column or reading.takes:
+            return bool(reading.image_column) or reading.takes == "image"
+        names = row.declared.content_columns
+        return not reading.text_column and len(names) == 1 and column_name(names[0]) in IMAGE_COLUMNS
 
     def parse(item: object) -> Row:
         row = rows.parse(item)
+        if not is_path(row):
+            return row
+        if not labelled and (row.content is None or (isinstance(row.content, str) and not row.content)):
+            return row._replace(content=None)
         if not isinstance(row.content, str) or not row.content:
             raise UsageError(f"{table}: expected the path of an image, not {row.content!r:.60}")
         # Lines are read in composed form, and a Mac's file names are not.

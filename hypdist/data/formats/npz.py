@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from hypdist.data import files
+from hypdist.data.columns import find_columns, missing_columns
 from hypdist.data.labels import typed_labels
 from hypdist.data.rows import (
     MAX_FEATURES,
@@ -20,8 +21,6 @@ from hypdist.data.rows import (
     Row,
     Sparse,
     UnparsedRows,
-    find_columns,
-    missing_columns,
 )
 from hypdist.errors import UsageError
 

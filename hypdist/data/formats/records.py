@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hypdist.choices import Json
 from hypdist.data import files
-from hypdist.data.files import Line
-from hypdist.data.labels import checked_label, in_cell, typed_labels
-from hypdist.data.rows import (
+from hypdist.data.columns import (
+    IMAGE_COLUMNS,
+    LABEL_COLUMNS,
     TEXT_COLUMNS,
-    Declared,
-    Reading,
-    Row,
-    UnparsedRows,
     column_name,
     find_columns,
     missing_columns,
 )
+from hypdist.data.files import Line, TextFile
+from hypdist.data.labels import checked_label, in_cell, typed_labels
+from hypdist.data.rows import Declared, Reading, Row, UnparsedRows
 from hypdist.errors import UsageError
 
 _VECTOR_COLUMNS = ("features", "embedding", "embeddings", "vector", "x")
@@ -31,37 +31,63 @@ _ROW_NUMBER = re.compile(r"u?id|idx|index|__index_level_\d+__|unnamed: 0|.*_id")
 
 
 class _Fields(NamedTuple):
+    """The keys of a record that are read."""
+
     label: str | None
     content: list[str]
     numbers: bool = False
     """Whether each of `content` is one feature."""
-    id: str | None = None
+    ids: Sequence[str] = ()
+    declared: Declared = Declared()
 
 
-def read_jsonl(path: Path, lines: Iterator[Line], reading: Reading, labelled: bool) -> UnparsedRows:
+def parsed(line: str, where: str) -> dict[str, Json]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", error)
+        raise UsageError(f"{where}: expected one whole JSON object a line ({cause})") from None
+    if not isinstance(record, dict):
+        raise UsageError(f"{where}: expected one JSON object a line, not a {type(record).__name__}")
+    return record
+
+
+def read_jsonl(file: TextFile, reading: Reading, labelled: bool) -> UnparsedRows:
     keys, fields = None, _Fields(None, [])
 
     def parse(line: Line) -> Row:
-        nonlocal keys, fields
-        where = f"{path}, line {line[0]}"
+        nonlocal keys, fields, reading
+        where = f"{file.path}, line {line[0]}"
         if not line[1].strip():
-            return Row([], "")
-        try:
-            record = json.loads(line[1])
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise UsageError(f"{where}: expected one whole JSON object a line ({cause})") from None
-        if not isinstance(record, dict):
-            raise UsageError(f"{where}: expected one JSON object a line, not a {type(record).__name__}")
+            return Row([], None)
+        record = parsed(line[1], where)
         if list(record) != keys:
             keys, fields = list(record), _fields(dict.fromkeys(record, "any"), reading, labelled, where)
+            if not reading.vetted:  # A later line must not take its text from another key.
+                reading = reading.settled(fields.declared)
         return _row(record, fields, reading, where)
 
-    return UnparsedRows(files.without_blanks(path, lines, str.strip, reading, labelled), parse)
+    return UnparsedRows(file.filled_lines() if labelled else file.lines, parse)
+
+
+@contextlib.contextmanager
+def _parquet(path: Path) -> Iterator[Any]:
+    import pyarrow.parquet  # Slow to import, and few runs need it.
+
+    with files.opened(path) as file:
+        try:
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        except pyarrow.ArrowException as error:
+            raise UsageError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def parquet_columns(path: Path) -> list[str]:
+    with _parquet(path) as table:
+        return table.schema_arrow.names
 
 
 def read_parquet(path: Path, reading: Reading, labelled: bool) -> UnparsedRows:
-    import pyarrow.parquet  # Slow to import, and few runs need it.
+    import pyarrow
 
     fields = _Fields(None, [])
 
@@ -73,20 +99,15 @@ def read_parquet(path: Path, reading: Reading, labelled: bool) -> UnparsedRows:
 
     def records() -> Iterator[dict[str, Json]]:
         nonlocal fields
-        with files.opened(path) as file:
-            try:
-                table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-                find_columns(reading.wanted(labelled), table.schema_arrow.names, str(path))  # For repeats.
-                kinds = {field.name: kind(field.type) for field in table.schema_arrow}
-                fields = _fields(kinds, reading, labelled, str(path))
-                if labelled and fields.label is None:
-                    raise _missing(kinds, reading, labelled, str(path))
-                for part in table.iter_batches(
-                    1024, columns=[*dict.fromkeys(filter(None, [fields.label, fields.id, *fields.content]))]
-                ):
-                    yield from part.to_pylist()
-            except pyarrow.ArrowException as error:
-                raise UsageError(f"cannot read {path} as Parquet: {error}") from None
+        with _parquet(path) as table:
+            find_columns(reading.wanted(labelled), table.schema_arrow.names, str(path))  # Refuses repeats.
+            kinds = {field.name: kind(field.type) for field in table.schema_arrow}
+            fields = _fields(kinds, reading, labelled, str(path))
+            if labelled and fields.label is None:
+                raise _missing(kinds, reading, labelled, str(path))
+            names = dict.fromkeys(filter(None, [fields.label, *fields.ids, *fields.content]))
+            for part in table.iter_batches(1024, columns=None if reading.keep_columns else [*names]):
+                yield from part.to_pylist()
 
     return UnparsedRows(
         enumerate(records(), 1), lambda item: _row(item[1], fields, reading, f"{path}, row {item[0]}")
@@ -99,16 +120,22 @@ def _missing(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: 
 
 
 def _fields(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: str) -> _Fields:
-    fields = _label_and_content(kinds, reading, labelled, where)
-    if not reading.id_column:
-        return fields
-    if (at := find_columns([[reading.id_column]], list(kinds), where)[0]) is None:
-        raise UsageError(f"{where} lacks the column {reading.id_column!r}")
-    return fields._replace(id=list(kinds)[at])
+    fields, keys = _label_and_content(kinds, reading, labelled, where), list(kinds)
+    if labelled and fields.label is None and not set(LABEL_COLUMNS).isdisjoint(map(column_name, keys)):
+        reading.doubt(str(_missing(kinds, reading, labelled, where)))  # Its label is under another key.
+    ids = []
+    for name in reading.id_columns:
+        if (at := find_columns([[name]], keys, where)[0]) is None:
+            raise UsageError(f"{where} lacks the column {name!r}; it has {', '.join(map(repr, keys[:20]))}")
+        ids.append(keys[at])
+    declared = Declared.of_columns(keys, fields.label, fields.content)
+    if fields.numbers:
+        declared = declared._replace(columns=declared.content_columns, content_columns=())
+    return fields._replace(ids=ids, declared=declared)
 
 
 def _label_and_content(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: str) -> _Fields:
-    """The text; failing that a vector; failing that every column of numbers, if there is no other."""
+    """The text; failing that a vector; failing that all columns, if they are numbers; or else an image."""
     keys = list(kinds)
     found = [None if at is None else keys[at] for at in find_columns(reading.wanted(True), keys, where)]
     label, named = found[0] if labelled else None, [name for name in found[1:] if name is not None]
@@ -116,10 +143,10 @@ def _label_and_content(kinds: Mapping[str, str], reading: Reading, labelled: boo
         if absent := [name for name in reading.feature_columns if name not in kinds]:
             raise UsageError(f"{where} lacks the column {absent[0]!r}, which is one of this model's features")
         return _Fields(label, [*reading.feature_columns], True)
-    if len(named) == len(found) - 1:
-        numbers = {kinds[name] for name in named}
-        return _Fields(label, named, "float" in numbers <= {"float", "whole"} and not reading.literal)
-    if not reading.text_column:
+    is_given, has_all = reading.content_column or reading.trained_content, len(named) == len(found) - 1
+    if has_all and (is_given or reading.takes or column_name(named[0]) not in IMAGE_COLUMNS):
+        return _Fields(label, named, "float" in {kinds[name] for name in named} <= {"float", "whole"})
+    if not is_given:
         others = [key for key in keys if key != found[0] and not _ROW_NUMBER.fullmatch(column_name(key))]
         vectors = [key for key in others if kinds[key] == "vector"]
         vectors = vectors or [
@@ -129,35 +156,41 @@ def _label_and_content(kinds: Mapping[str, str], reading: Reading, labelled: boo
             return _Fields(label, vectors)
         if others and all(kinds[key] in ("float", "whole") for key in others):
             return _Fields(label, others, True)
+    if has_all:
+        return _Fields(label, named)
     raise _missing(kinds, reading, labelled, where)
 
 
 def _row(record: dict[str, Json], fields: _Fields, reading: Reading, where: str) -> Row:
-    row = _without_id(record, fields, reading, where)
-    return row._replace(id=record[fields.id]) if fields.id else row
-
-
-def _without_id(record: dict[str, Json], fields: _Fields, reading: Reading, where: str) -> Row:
     value = None if fields.label is None else record[fields.label]
     if isinstance(value, str):
         checked_label(value, where)
         labels = in_cell(value, column_name(fields.label or ""), reading, where)
     else:
         labels = [label for label in typed_labels(value, where) if label != ""]
-    values = [record[name] for name in fields.content]
+    return Row(
+        labels,
+        _content([record[name] for name in fields.content], fields, where),
+        declared=fields.declared,
+        id=Row.id_of([record[name] for name in fields.ids]),
+        columns=list(record.items()) if reading.keep_columns else (),
+    )
+
+
+def _content(values: list[Json], fields: _Fields, where: str) -> str | np.ndarray:
     if fields.numbers:
-        return Row(labels, _vector(values, fields, where), None, Declared(columns=tuple(fields.content)))
+        return _vector(values, fields, where)
     first = values[0]
     if len(values) == 1 and isinstance(first, list) and first and not isinstance(first[0], str):
         if column_name(fields.content[0]) in TEXT_COLUMNS and all(type(one) is int for one in first):
             raise UsageError(f"{where}: {fields.content[0]} seems to hold token ids; give the text itself")
-        return Row(labels, _vector(first, fields, where))
+        return _vector(first, fields, where)
     texts = [
         word for one in values for word in (one if isinstance(one, list) else ["" if one is None else one])
     ]
     if not all(isinstance(text, str | int | float) for text in texts):
         raise UsageError(f"{where}: expected a text in {' and '.join(fields.content)}, not {values!r:.60}")
-    return Row(labels, " ".join(map(str, texts)))
+    return " ".join(map(str, texts))
 
 
 def _vector(values: list[Json], fields: _Fields, where: str) -> np.ndarray:

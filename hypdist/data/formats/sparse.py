@@ -24,11 +24,17 @@ _PAIR = re.compile(r"[0-9]+:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)
 _PAIRS = re.compile(rf"(?>{_PAIR.pattern}(?:\s+|\Z))*+")
 
 
-def read_libsvm(path: Path, lines: Iterator[Line]) -> UnparsedRows:
+def read_libsvm(path: Path, lines: Iterator[Line], labelled: bool) -> UnparsedRows:
     def parse(line: Line) -> Row:
-        return Row(*_parse(line[1], MAX_ID, f"{path}, line {line[0]}"), None, Declared(numbered=True))
+        if not (bare := line[1].partition("#")[0].strip()):
+            return Row([], None)
+        return Row(*_parse(bare, MAX_ID, f"{path}, line {line[0]}"), None, Declared(numbered=True))
 
-    return UnparsedRows(((n, bare) for n, line in lines if (bare := line.partition("#")[0].strip())), parse)
+    def is_row(line: Line) -> bool:
+        text = line[1].strip()
+        return not text.startswith("#") and bool(text or not labelled)
+
+    return UnparsedRows(filter(is_row, lines), parse)
 
 
 def read_xc(path: Path, lines: Iterator[Line]) -> UnparsedRows:

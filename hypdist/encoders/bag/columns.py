@@ -14,10 +14,10 @@ from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
 from hypdist.data.ragged import Ragged
 from hypdist.encoders.bag import batches
+from hypdist.encoders.bag.outliers import Limits
 from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError
 from hypdist.parts import SMALL
-from hypdist.terminal import warn
 
 _FARTHEST = 1e6
 """Where a standardised value is cut off, so that its square fits float32."""
@@ -43,6 +43,14 @@ class Columns(Featurizer):
     """Otherwise the least and the greatest id that they had."""
     names: list[str] | None = None
     """Of the columns, if they had any."""
+    clipped: list[list[float]] | None = None
+    """For each feature that had outliers: its id, and the least and the greatest value that it may take."""
+    added: list[int] | None = None
+    """The positions of the features that an update brought."""
+
+    @property
+    def input_width(self) -> int | None:
+        return self.span or self.width
 
     @property
     def takes(self) -> RowKind:
@@ -66,21 +74,17 @@ class Columns(Featurizer):
     @classmethod
     def fit(cls, corpus: Corpus, max_features: int) -> Columns:
         ids, sums = np.empty(0, np.int32), np.empty((3, 0))
+        clipped = Limits.of_outliers(corpus, _ids)
         for chunk in corpus.chunks("measuring features"):
-            values = chunk.content.values.astype(np.float64)
+            values = clipped.applied(_ids(chunk), chunk.content.values).astype(np.float64)
             ids, slots = np.unique(np.concatenate([ids, _ids(chunk)]), return_inverse=True)
             parts = np.concatenate([sums, np.stack([values != 0, values, values**2])], axis=1)
             sums = np.stack([np.bincount(slots, part, len(ids)) for part in parts])
         if not sums[0].any():
             raise UsageError(f"the rows of {corpus.source} hold no features")
         rows, width = len(corpus), len(ids) if corpus.kind == "dense" else None
-        if (sums[2] > 1e60).any():
-            warn(
-                f"{corpus.source}: feature {ids[sums[2].argmax()]} has values beyond 1e30, which drown its "
-                "others; if they mark gaps, put 0 or the mean in their place"
-            )
         span, names = corpus.declared.width, list(corpus.declared.columns) or None
-        source = span, None if width or span else ids[[0, -1]].tolist(), names
+        source = span, None if width or span else ids[[0, -1]].tolist(), names, clipped.stored()
         kept = np.sort(np.argsort(-sums[0], kind="stable")[: width or max_features])
         counts, totals, squares = sums[:, kept]
         if width or counts.mean() > rows / 2:
@@ -98,17 +102,28 @@ class Columns(Featurizer):
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return np.array(self.terms), np.array(self.scale), np.array(self.mean or 0)
 
-    def warn_of_header(self, corpus: Corpus) -> None:
-        found, expected = corpus.declared.width, self.span or self.width
-        if corpus.declared.numbered and found and expected and found != expected:
-            warn(
-                f"the header of {corpus.source} counts {found} features, and training had {expected}; "
-                "the results mean something only if both files number them alike"
-            )
+    @functools.cached_property
+    def _limits(self) -> Limits:
+        return Limits.restored(self.clipped)
+
+    def extended(self, fitted: Columns) -> Columns:
+        """With the further sparse features of one that was fitted to new rows."""
+        old, new = (dict(zip(one.terms, one.scale, strict=True)) for one in (self, fitted))
+        # Both weigh a feature in their own units, which the features that they share relate.
+        factor = np.median([old[term] / new[term] for term in old.keys() & new.keys() if new[term]] or [1])
+        terms = sorted(old.keys() | new.keys())
+        return dataclasses.replace(
+            self,
+            terms=terms,
+            scale=[old[term] if term in old else float(factor * new[term]) for term in terms],
+            span=self.span and max(self.span, fitted.span or 0),
+            id_range=self.id_range and [min(self.id_range[0], terms[0]), max(self.id_range[1], terms[-1])],
+            added=[position for position, term in enumerate(terms) if term not in old],
+        )
 
     def _ids_as_trained(self, chunk: Corpus) -> np.ndarray:
         """scikit-learn loads a LIBSVM file whose ids start at 1 into columns that start at 0."""
-        ids, expected = _ids(chunk), self.span or self.width
+        ids, expected = _ids(chunk), self.input_width
         found = int(chunk.content.starts[1]) if chunk.kind == "dense" else chunk.declared.width
         if chunk.declared.numbered or found is None:
             if not found and len(ids) and ids.max() == expected and ids.min() > 0:
@@ -142,6 +157,7 @@ class Columns(Featurizer):
         ids = np.minimum(np.searchsorted(terms, given), len(terms) - 1)
         known = (terms[ids] == given) & (chunk.content.values != 0)
         ids, owners, values = ids[known], owners[known], chunk.content.values[known]
+        values = self._limits.applied(given[known], values)
         if self.takes == "dense":
             matrix = np.bincount(owners * len(terms) + ids, values, len(chunk) * len(terms))
             matrix = (matrix.reshape(len(chunk), -1) - mean) * scale

@@ -52,8 +52,6 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Vocabulary | Columns, 
         for _, arrays, _ in pieces:
             append(**arrays | {"starts": starts(arrays["starts"])})
 
-    if isinstance(featurizer, Columns):
-        featurizer.warn_of_header(corpus)
     ids: np.ndarray
     if corpus.key is None:
         weights, ids = featurizer.encode(corpus)
@@ -75,5 +73,7 @@ def _digest(fields: dict[str, Json]) -> str:
     total = hashlib.sha256()
     for values in fields.values():
         if isinstance(values, list) and values:
-            total.update("\0".join(values).encode() if isinstance(values[0], str) else np.array(values).data)
+            total.update(
+                "\0".join(values).encode() if isinstance(values[0], str) else np.array(values).tobytes()
+            )
     return total.hexdigest()

@@ -79,8 +79,7 @@ class BagEncoder(Embedding):
 
     def padded(self, ids: Array, weights: Array) -> Array:
         """The output for a `Bag` outside training, in operations that convert to other runtimes."""
-        rows = jnp.take(self.embedding[...], ids, axis=0)
-        return self.sized(jnp.sum((weights / norm(weights))[..., None] * rows, axis=1))
+        return self.sized(_weighted_sum(weights, jnp.take(self.embedding[...], ids, axis=0)))
 
     def _sum(self, features: Packed | Bag | Totals | Array) -> Array:
         if isinstance(features, Totals):
@@ -90,6 +89,10 @@ class BagEncoder(Embedding):
             rows = weights[:, None] * self.lookup("embedding", ids)
             return jax.ops.segment_sum(rows, owners, len(features.lengths))
         if isinstance(features, Bag):
-            weights, rows = self.dropout(features.weights), self.lookup("embedding", features.ids)
-            return jnp.einsum("bw,bwd->bd", weights / norm(weights), rows, precision="highest")
+            return _weighted_sum(self.dropout(features.weights), self.lookup("embedding", features.ids))
         return jnp.matmul(self.dropout(features), self.embedding[...], precision="highest")
+
+
+def _weighted_sum(weights: Array, rows: Array) -> Array:
+    """Of a `Bag`'s embeddings (batch, width, dim)."""
+    return jnp.sum((weights / norm(weights))[..., None] * rows, axis=1)

@@ -115,6 +115,17 @@ class BagSpec(FeaturesSpec):
     def refits(self, earlier: Featurizer) -> bool:
         return earlier.takes != "dense"  # The weights of dense features suit one standardisation.
 
+    def extended(self, earlier: Featurizer, fitted: Featurizer | None) -> Featurizer:
+        if isinstance(earlier, Vocabulary) and isinstance(fitted, Vocabulary):
+            return earlier.extended(fitted)
+        if isinstance(earlier, Columns) and isinstance(fitted, Columns):
+            return earlier.extended(fitted) if fitted.takes == "sparse" else earlier
+        raise UsageError("the run of --init-from was trained on another kind of features")
+
+    def added_rows(self, featurizer: Featurizer | None) -> dict[str, list[int]]:
+        assert isinstance(featurizer, Vocabulary | Columns)
+        return {"embedding": featurizer.added or []} if featurizer.takes != "dense" else {}
+
     def features(self, cache: Cache, corpus: Corpus, featurizer: Featurizer | None) -> Features:
         assert isinstance(featurizer, Vocabulary | Columns)
         return featurizers.features_of(cache, corpus, featurizer, packed=not self.padded)

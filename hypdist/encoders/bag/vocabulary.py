@@ -71,6 +71,8 @@ class Vocabulary(Featurizer):
     marks: bool = False
     opening_words: int = 0
     symbols: bool = False
+    added: list[int] | None = None
+    """The positions of the terms that an update brought."""
 
     @property
     def takes(self) -> RowKind:
@@ -121,8 +123,21 @@ class Vocabulary(Featurizer):
             raise UsageError(f"the texts of {corpus.source} hold no words; check the text column")
         terms, texts = counts.take(pc.sort_indices(counts.terms).to_numpy())
         idf = 1 + np.log((1 + total) / (1 + texts))
-        idf[pc.starts_with(terms, CHARACTERS).to_numpy(zero_copy_only=False)] *= _CHARACTER_WEIGHT
+        # The symbol # is also a word, on its own or at the start of a word n-gram.
+        is_piece = pc.match_substring_regex(terms, f"^{CHARACTERS}[^ ]").to_numpy(zero_copy_only=False)
+        idf[is_piece] *= _CHARACTER_WEIGHT
         return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words, True)
+
+    def extended(self, fitted: Vocabulary) -> Vocabulary:
+        """With the further terms of one that was fitted to new rows. They come last."""
+        known = set(self.terms)
+        new = [position for position, term in enumerate(fitted.terms) if term not in known]
+        return dataclasses.replace(
+            self,
+            terms=self.terms + [fitted.terms[position] for position in new],
+            idf=self.idf + [fitted.idf[position] for position in new],
+            added=list(range(len(self.terms), len(self.terms) + len(new))),
+        )
 
     def shuffled(self) -> Vocabulary:
         """The same terms in a fixed random order, so that every range of ids is used about as often.
