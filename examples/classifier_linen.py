@@ -39,7 +39,6 @@ def step(variables: Any, state: Any, features: jax.Array, labels: jax.Array) -> 
 
 features, labels = np.random.default_rng(0).normal(size=(8, 20)), np.arange(8) * 125
 with jax.set_mesh(hypdist.make_mesh()):
-    # Train both collections: the bridge keeps a head's points in "ManifoldParam", beside "params".
     variables = jax.jit(Model().init)(jax.random.key(0), features, labels)
     state = rule.init(variables)
     for _ in range(40):

@@ -128,8 +128,24 @@ def curvature_tag(curvature: Curvature | LearnedTag) -> Curvature | LearnedTag:
     return followed.raw.get_metadata("learned_tag") if isinstance(followed, LearnableCurvature) else followed
 
 
-class ManifoldParam(nnx.Param):
+class _EqualToParam(type(nnx.Param)):  # type: ignore[misc]
+    """The metaclass of a variable that belongs in Linen's collection "params".
+
+    Flax's bridge files a variable under the first registered type that its own type equals, and registers
+    only one type for each collection. Any other subclass of `nnx.Param` gets a collection of its own, which
+    a loop that trains "params" silently leaves as it is.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is nnx.Param
+
+    __hash__ = type.__hash__  # As a key, it stays apart from `nnx.Param`.
+
+
+class ManifoldParam(nnx.Param, metaclass=_EqualToParam):
     """An `nnx.Param` whose rows are points of a manifold. The Riemannian optimizers keep them on it.
+
+    Through `nnx.bridge.to_linen` it is in the collection "params", with the other parameters.
 
     Args:
         value: The points, (..., width), in float32 or wider. They are stored as given, without projection.
