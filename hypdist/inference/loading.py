@@ -24,6 +24,7 @@ from hypdist.runs.folder import RunFolder
 from hypdist.runs.record import Record
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.sharding.peers import count, on_leader, require_same
+from hypdist.sharding.processes import avoid_cached_programs
 
 Checkpoint = Literal["latest", "best"] | int
 
@@ -61,6 +62,7 @@ def open_head(run_dir: Path | str, mesh: Mesh, checkpoint: Checkpoint) -> Ranker
 
 
 def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoint: Checkpoint) -> Ranker:
+    avoid_cached_programs()
     exported, mesh = folder.is_export, with_auto_axes(mesh)
     labels = digest(stored_names(record.classes.labels))[:12] if count() > 1 else None
     require_same(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -57,12 +58,14 @@ def start(
 
 
 def avoid_cached_programs() -> None:
-    """Turns off JAX's persistent compilation cache in a CPU job of several processes.
+    """Turns off JAX's persistent compilation cache in a job of several processes.
 
-    There only the leader finds its programs in the cache, and the first step then hangs.
+    Only the leader writes to it, so on a node's own disk some processes find a program and others compile
+    it. GPUs autotune together, and those that compile would wait for ever. On CPUs the first step hangs.
     """
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+    if jax.process_count() > 1:
         jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()  # JAX reads that option once, at a process's first compilation.
 
 
 class BatchShare(NamedTuple):
