@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -25,6 +27,11 @@ class Lifted(NamedTuple):
     """Each row's distance from the origin."""
     capped: Array
     """Whether the row hit a cap on that distance."""
+
+
+def exact_products() -> AbstractContextManager[None]:
+    """Keeps products of float32 in float32. By default a GPU rounds to TF32, and a TPU to bfloat16."""
+    return jax.default_matmul_precision("highest")
 
 
 class Model(nnx.Module):
@@ -50,22 +57,26 @@ class Model(nnx.Module):
         """The body's output."""
         if isinstance(features, Encoded):
             return jnp.asarray(features.output)
-        return self.spec.encoder.encode(self.body, features, parts)
+        with exact_products():
+            return self.spec.encoder.encode(self.body, features, parts)
 
     def activations(self, features: EncoderInput, parts: int = 1) -> Array:
-        return self.spec.encoder.finish(self.encoder, self.encoded(features, parts))
+        with exact_products():
+            return self.spec.encoder.finish(self.encoder, self.encoded(features, parts))
 
     def inferred(self, features: EncoderInput) -> Array:
         """`encoded`, by a quicker way where there is one that gives no gradient."""
         if isinstance(features, Encoded):
             return self.encoded(features)
-        return self.spec.encoder.infer(self.body, features)
+        with exact_products():
+            return self.spec.encoder.infer(self.body, features)
 
     def embedded(self, features: EncoderInput) -> Array:
         """`activations` as they are outside training, whatever mode this model is in."""
         model = nnx.merge(*nnx.split(self), copy=True)
         model.eval()
-        return model.spec.encoder.finish(model.encoder, model.inferred(features))
+        with exact_products():
+            return model.spec.encoder.finish(model.encoder, model.inferred(features))
 
     def lifted(self, h: Array) -> Lifted:
         """For the encoder's output."""

@@ -17,6 +17,7 @@ from hypdist.heads.prepared import all_planes
 from hypdist.inference.ranker import Ranker
 from hypdist.kernels.tile import Formula, Planes
 from hypdist.model.blueprint import arrays_of
+from hypdist.model.module import exact_products
 from hypdist.sharding.gathering import on_host
 from hypdist.sharding.peers import is_leader
 from hypdist.sharding.table import unpadded
@@ -63,7 +64,7 @@ class Function:
         leaves, tree = jax.tree.flatten(self.state)
         model = nnx.merge(self.graph, jax.tree.unflatten(tree, map(weights.get, self.names, leaves)))
         given = dict(zip(self.inputs, arrays, strict=True))
-        with jax.default_matmul_precision("highest"):
+        with exact_products():
             output = model.spec.encoder.portable_output(model.encoder, given)
             x, c = model.head.checked_input(model.lifted(output).x, model.c())
         planes = Planes(*(weights[f"planes.{name}"] for name in Planes._fields))
