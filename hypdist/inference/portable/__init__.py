@@ -33,5 +33,7 @@ def export(ranker: Ranker, out: Path | str, to: Runtime, k: int) -> None:
         f"It gives `{'` and `'.join(OUTPUTS)}`, (batch, {function.k}) each. A class is a position in "
         "`labels.json`. hypdist's docs/serving.md says how to make the inputs from `features.json`."
     )
+    if to == "stablehlo":
+        usage += f" Opening it needs `{'`, `'.join(stablehlo.requirements())}`, as `requirements.txt` says."
     with jax.set_mesh(None):
         exports.write_program(out, ranker.record, usage, functools.partial(_WRITERS[to], function))

@@ -5,11 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 
 import jax
+import jaxlib
 import numpy as np
 import safetensors.numpy
 
 from hypdist.errors import require_extra
 from hypdist.inference.portable.function import Function
+
+
+def requirements() -> list[str]:
+    """What opens the program. An older JAX may not know the version of StableHLO that this one writes."""
+    return [f"jax>={jax.__version__}", f"jaxlib>={jaxlib.__version__}", "flatbuffers", "safetensors"]
 
 
 def write(function: Function, folder: Path) -> None:
@@ -24,3 +30,4 @@ def write(function: Function, folder: Path) -> None:
     exported = jax.export.export(program, platforms=("cpu", "cuda", "tpu"))(weights, *inputs)
     (folder / "model.stablehlo").write_bytes(exported.serialize())
     safetensors.numpy.save_file(weights, folder / "weights.safetensors")
+    (folder / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements()))
