@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,16 +23,59 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 80_000_000
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".pgm", ".ppm")
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".avif",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".pgm",
+    ".ppm",
+)
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 """Some of Pillow's others run a program."""
+
+_MAX_METADATA = 2**26
+"""Bytes of a PNG's colour profile or text, once unpacked. Pillow's own limit, 1 MiB, refuses real files."""
+
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+"""What undoes each EXIF orientation."""
+
+_STRAY_SHARE = 0.01
+"""So many of an image's pixels may lie far outside its range, as dead and hot pixels do. They are clipped."""
 
 Source = Any
 """A locator, a path, a file's bytes, a Pillow image, or an array of uint8."""
 
 
+@functools.cache
 def pillow() -> Any:
-    return require_extra("PIL.Image", "images")
+    module = require_extra("PIL.Image", "images")
+    png: Any = require_extra("PIL.PngImagePlugin", "images")
+    png.MAX_TEXT_CHUNK = max(png.MAX_TEXT_CHUNK, _MAX_METADATA)
+    # Pillow's reader of EXIF warns of each malformed tag, and does not name the file.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
+    return module
+
+
+def name_of(source: Source) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return str(source) if isinstance(source, Locator) else "an image of the input"
 
 
 @contextlib.contextmanager
@@ -39,7 +84,7 @@ def opened(source: Source, content: bytes | None = None) -> Iterator[Image]:
     module = pillow()
     if isinstance(source, str | os.PathLike):
         source = Locator(os.fspath(source))
-    name = source if isinstance(source, Locator) else "an image of the input"
+    name = name_of(source)
     too_large = UsageError(f"{name} has over {MAX_PIXELS:,} pixels; scale it down")
     try:
         with contextlib.ExitStack() as stack:
@@ -57,13 +102,13 @@ def opened(source: Source, content: bytes | None = None) -> Iterator[Image]:
             if source.width * source.height > MAX_PIXELS:
                 raise too_large
             yield source
-    except UsageError:
+    except (UsageError, MemoryError):
         raise
     except module.DecompressionBombError:
         raise too_large from None
     except module.UnidentifiedImageError:
         raise UsageError(f"{name} is damaged, or is none of {', '.join(_FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, TypeError, EOFError) as error:
+    except Exception as error:  # A damaged file can make a decoder raise nearly anything.
         raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -85,18 +130,66 @@ def usual_side(packed: Ragged) -> float:
     return float(np.median([shorter_side(locator_at(packed, row)) for row in some]))
 
 
-def decoded(source: Source, least: int | None = None) -> Image:
-    """Upright, and on white. A JPEG may be decoded smaller, down to `least` pixels a side."""
+def decoded(source: Source, least: int | None = None, bit_depth: int | None = None) -> Image:
+    """Upright, and on white. A JPEG may be decoded smaller, down to `least` pixels a side.
+
+    An image of more than 8 bits is taken to use `bit_depth` of them, by default 16.
+    """
+    bits = bit_depth or 16
     with opened(source) as image:
         if least:
             image.draft("RGB", (least, least))
+        if bits != 16 and is_deep_colour(image):
+            raise ValueError(f"it has 16 bits a colour, and training had greys of 0 to {2**bits - 1:,}")
         image.load()
-        if image.getexif().get(0x0112, 1) != 1:
-            image = require_extra("PIL.ImageOps", "images").exif_transpose(image)
-        if image.mode == "F":
-            raise ValueError("its pixels are floats of no known range")
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits, and not scale them.
-            image = pillow().fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = _upright(image)
+        if is_deep_grey(image):
+            image = pillow().fromarray(_in_8_bits(grey_levels(image), bits))
         if image.has_transparency_data:
             image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _upright(image: Image) -> Image:
+    """`ImageOps.exif_transpose` also writes the EXIF back, and so fails at any malformed tag."""
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    except Exception:  # As in a viewer, EXIF that cannot be read leaves the image as it is.
+        return image
+    return image if turn is None else image.transpose(pillow().Transpose[turn])
+
+
+def is_deep_grey(image: Image) -> bool:
+    """Whether it has one channel of more than 8 bits, which Pillow would clip and not scale."""
+    return image.mode.startswith(("I", "F"))
+
+
+def is_deep_colour(image: Image) -> bool:
+    """Whether its file has 16 bits a colour, of which Pillow keeps the upper 8. Ask before loading it."""
+    layouts = (str(tile.args) for tile in getattr(image, "tile", ()))
+    deep = r"'RGB', 65535" if image.format == "PPM" else r";16[BLN]"
+    return not is_deep_grey(image) and any(re.search(deep, layout) for layout in layouts)
+
+
+def grey_levels(image: Image) -> np.ndarray:
+    """Those of a deep grey image. Call it inside `opened`, which names the file in an error."""
+    levels = np.asarray(image)
+    if image.mode == "F":
+        raise ValueError(f"its pixels are floats, {_range_of(levels)}; save them as integers of 8 or 16 bits")
+    if np.mean(levels < 0) > _STRAY_SHARE:
+        raise ValueError(f"its values are {_range_of(levels)}; shift all the images to start at 0")
+    return np.maximum(levels, 0)
+
+
+def _in_8_bits(levels: np.ndarray, bits: int) -> np.ndarray:
+    shifted = levels >> (bits - 8)
+    if np.mean(shifted > 2 * 255) > _STRAY_SHARE:
+        raise ValueError(
+            f"its values are {_range_of(levels)}, and the model takes 0 to {2**bits - 1:,}; scale it to those"
+        )
+    return np.minimum(shifted, 255).astype(np.uint8)
+
+
+def _range_of(levels: np.ndarray) -> str:
+    style = ".6g" if levels.dtype.kind == "f" else ","
+    return f"{levels.min():{style}} to {levels.max():{style}}"

@@ -11,6 +11,7 @@ from hypdist.choices import Augmentation, Json, RowKind
 if TYPE_CHECKING:
     from jax import Array
 
+    from hypdist.data.corpus import Corpus
     from hypdist.data.features import EncoderInput, Features
 
 
@@ -57,6 +58,10 @@ class Featurizer:
     def summary(self) -> str:
         """A few words for the first line of training."""
         raise NotImplementedError
+
+    def calibrated(self, corpus: Corpus) -> Featurizer:
+        """Set to the range of a new run's training rows, even if it came with a model or an earlier run."""
+        return self
 
     def of_values(self, values: Sequence[Any]) -> Features | None:
         """The features of Python objects that no file could hold. None reads them as a file's rows."""

@@ -136,10 +136,12 @@ def featurizer_for(
     encoder = model.encoder
     earlier = parent.featurizer if parent and type(parent.spec.model.encoder) is type(encoder) else None
     if earlier and not encoder.refits(earlier):
-        return encoder.adjusted(earlier)
+        earlier = encoder.adjusted(earlier)
+        return earlier.calibrated(rows.content) if isinstance(rows.content, Corpus) else earlier
     if not isinstance(rows.content, Corpus):
         return None
-    return encoder.reordered(model.site(encoder.fit(cache, rows.content)))
+    fitted = encoder.reordered(model.site(encoder.fit(cache, rows.content)))
+    return fitted and fitted.calibrated(rows.content)
 
 
 def require_room(classes: int, spec: RunSpec) -> None:

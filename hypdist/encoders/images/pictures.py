@@ -13,6 +13,7 @@ from jax import Array
 from hypdist.choices import Augmentation, Json, RowKind
 from hypdist.cores import on_all_cores, usable_cores
 from hypdist.data import decoding
+from hypdist.data.bit_depth import Images
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import Features
 from hypdist.data.ragged import Ragged
@@ -48,6 +49,8 @@ class Pictures(Featurizer):
     resample: int = _BILINEAR
     network: dict[str, Json] | None = None
     """The fields of a pretrained model's `VisionShape`."""
+    bit_depth: int | None = dataclasses.field(default=16, kw_only=True)
+    """How many bits the training images used, of those that had more than 8. None if none had."""
 
     @property
     def takes(self) -> RowKind:
@@ -61,7 +64,12 @@ class Pictures(Featurizer):
         return f"images of {self.size} × {self.size}"
 
     def of_values(self, values: Sequence[decoding.Source]) -> PictureRows:
-        return PictureRows(self, list(values))
+        return PictureRows(self, list(values)).checked()
+
+    def calibrated(self, corpus: Corpus) -> Pictures:
+        if corpus.kind != "image":  # `features` refuses it.
+            return self
+        return dataclasses.replace(self, bit_depth=PictureRows(self, corpus.content).images().depth())
 
     def for_training(self, features: Features, augment: Augmentation, seed: int) -> Features:
         assert isinstance(features, PictureRows)
@@ -85,7 +93,7 @@ class Pictures(Featurizer):
     def features(self, corpus: Corpus) -> PictureRows:
         if corpus.kind != "image":
             raise UsageError(f"{corpus.source} holds {corpus.kind} rows, and this encoder takes images")
-        return PictureRows(self, corpus.content)
+        return PictureRows(self, corpus.content).checked()
 
     def middle(self, image: Image) -> Image:
         scaled, sides = round(self.size / self.kept), np.array(image.size)
@@ -137,14 +145,22 @@ class PictureRows:
             decoding.locator_at(self.sources, row) if isinstance(self.sources, Ragged) else self.sources[row]
         )
 
+    def images(self) -> Images:
+        return Images(len(self.sources), self.source)
+
+    def checked(self) -> PictureRows:
+        if self.pictures.bit_depth is None:
+            self.images().require_full_range()
+        return self
+
     def for_batches(self, batches: Sequence[np.ndarray]) -> PictureRows:
         return self
 
     def square(self, row: int, draws: np.ndarray) -> np.ndarray:
         pictures, (kind, _) = self.pictures, self.training or ("none", 0)
         if kind == "none":
-            return np.asarray(pictures.middle(decoding.decoded(self.source(row))))
-        image = decoding.decoded(self.source(row), 2 * pictures.size)
+            return np.asarray(pictures.middle(decoding.decoded(self.source(row), None, pictures.bit_depth)))
+        image = decoding.decoded(self.source(row), 2 * pictures.size, pictures.bit_depth)
         return np.asarray((pictures.warped if kind == "warp" else pictures.cropped)(image, draws))
 
     def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Pixels | np.ndarray:
