@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import multiprocessing
-import os
-import signal
-import threading
 from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
 
 from hypdist.choices import Json
-from hypdist.data.features import EncoderInput, Features, power_of_two
+from hypdist.data.cache import Cache
+from hypdist.data.features import EncoderInput, Features, RowCount, power_of_two
 from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Label
+from hypdist.data.workers import in_workers
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import BatchShare
 
@@ -39,6 +38,7 @@ class ClassTexts(NamedTuple):
     log_weights: np.ndarray | Array
     has_text: np.ndarray | Array
     features: EncoderInput
+    rows: RowCount | None = None
 
 
 class Batch(NamedTuple):
@@ -51,6 +51,7 @@ class Batch(NamedTuple):
     excluded: np.ndarray | Array | None = None
     """The classes that each row leaves out, filled up like the labels."""
     classes: ClassTexts | None = None
+    rows: RowCount | None = None
 
 
 class Source(Protocol):
@@ -156,35 +157,31 @@ def batch_of(source: Source, batch_size: int, share: BatchShare, step: int, seed
     """
     epoch, index = divmod(step, batches_per_epoch(len(source), batch_size))
     indices = _order(len(source), seed, epoch)[index * batch_size : (index + 1) * batch_size]
-    return source.batch(indices, round_up(batch_size, share.devices), share, epoch)
+    batch = source.batch(indices, round_up(batch_size, share.devices), share, epoch)
+    return batch._replace(rows=RowCount(batch_size))
 
 
 def batches(
-    source: Source, batch_size: int, share: BatchShare, steps: range, seed: int, workers: int = 0
+    source: Source,
+    batch_size: int,
+    share: BatchShare,
+    steps: range,
+    seed: int,
+    workers: int = 0,
+    cache: Path | None = None,
 ) -> Generator[Batch]:
-    """The batches of these steps, prefetched. Closing it ends the `workers`, which take the steps in turn."""
+    """The batches of these steps, prefetched. Closing it ends the `workers`, which take the steps in turn.
+
+    They map the source's arrays, from a file in the folder `cache` if those are in memory.
+    """
     import grain  # Predicting does without it.
 
-    made = grain.MapDataset.range(steps.start, steps.stop).map(
-        functools.partial(batch_of, source, batch_size, share, seed=seed)
-    )
-    stream = made.to_iter_dataset(grain.ReadOptions(0, 0) if workers else grain.ReadOptions(1, 4))
+    make = functools.partial(batch_of, source, batch_size, share, seed=seed)
     if workers:
-        options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
-        stream = stream.mp_prefetch(options, worker_init_fn=_follow_parent)
+        yield from in_workers(make, steps, workers, Cache(cache))
+        return
+    stream = (
+        grain.MapDataset.range(steps.start, steps.stop).map(make).to_iter_dataset(grain.ReadOptions(1, 4))
+    )
     with contextlib.closing(iter(stream)) as iterator:
         yield from iterator
-
-
-def _follow_parent(*_: int) -> None:
-    """A worker outlasts a signal to the whole group, until the run is saved. It ends with its parent."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-
-    def watch() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

@@ -75,7 +75,7 @@ class Cache:
         """All processes call it. Those that see the same folder and have the same `sources` become a team."""
         if peers.count() == 1:
             return self
-        with self._root() as root:
+        with self.writing() as root:
             (marker := root / f"here-{uuid.uuid4().hex}").touch()
             try:
                 seen = [(root / name).exists() for name in peers.all_gather(marker.name)]
@@ -97,7 +97,8 @@ class Cache:
         return itertools.islice(items, self._rank, None, len(self.team) or 1)
 
     @contextlib.contextmanager
-    def _root(self) -> Iterator[Path]:
+    def writing(self) -> Iterator[Path]:
+        """Gives its folder, and reports an `OSError` as a fault of that folder."""
         root = Path(self.folder or default_cache())
         try:
             root.mkdir(parents=True, exist_ok=True)
@@ -106,6 +107,20 @@ class Cache:
             raise UsageError(
                 f"cannot write the cache in {root}: {error.strerror}; name another folder with --cache"
             ) from None
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A private folder, which is removed afterwards, or some days after its process was killed."""
+        with self.writing() as root:
+            for other in root.glob("scratch-*"):
+                with contextlib.suppress(OSError):
+                    if _is_abandoned(other):
+                        shutil.rmtree(other)
+            (folder := root.absolute() / f"scratch-{uuid.uuid4().hex}").mkdir(0o700)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def get(
         self,
@@ -122,7 +137,7 @@ class Cache:
         team = self.team if stamp is not None else ()
         first, kind = not team or not self._rank, _kind(key)
         prefix = f"{kind}{digest(stamp)[:24]}-"
-        with self._root() as root:
+        with self.writing() as root:
             name, entry = _find(root, prefix) if first and stamp is not None else (None, None)
             new = f"{prefix}{_machine()}-{uuid.uuid4().hex}"
             name, new = peers.all_gather([name, new], team)[0]
@@ -145,7 +160,7 @@ class Cache:
             return entry or _open(root / new)
 
     def forget(self, key: object) -> None:
-        with self._root() as root:
+        with self.writing() as root:
             for entry in root.glob(f"{_kind(key)}*"):
                 if entry.suffix != _UNFINISHED:
                     shutil.rmtree(entry, ignore_errors=True)
@@ -217,9 +232,12 @@ def _publish(scratch: Path, target: Path, kind: str, prefix: str) -> None:
     for other in target.parent.glob(f"{kind}*"):
         ours = f"-{_machine()}-" in other.name and other.suffix != _UNFINISHED
         with contextlib.suppress(OSError):
-            abandoned = time.time() - other.stat().st_mtime > _ABANDONED_SECONDS
-            if (abandoned or (ours and not other.name.startswith(prefix))) and other != target:
+            if (_is_abandoned(other) or (ours and not other.name.startswith(prefix))) and other != target:
                 shutil.rmtree(other)
+
+
+def _is_abandoned(folder: Path) -> bool:
+    return time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS
 
 
 def _open(entry: Path) -> tuple[Arrays, Json]:

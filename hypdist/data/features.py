@@ -16,6 +16,14 @@ EncoderInput = Any
 """A pytree of arrays, each with a row for each example."""
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class RowCount:
+    """The rows that a whole batch has on any mesh. Any others pad it to a multiple of the devices."""
+
+    count: int
+
+
 class Features(Protocol):
     def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> EncoderInput:
         """This process's share of the arrays of a batch of these rows, filled up to `size`."""
@@ -38,6 +46,11 @@ class Arrays:
     """Any pytree of arrays with a row for each example."""
 
     tree: EncoderInput
+
+    def __post_init__(self) -> None:
+        """A JAX array would stay on its device, and reading each batch would run a program there."""
+        on_host = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, self.tree)
+        object.__setattr__(self, "tree", on_host)
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Arrays:
         return self

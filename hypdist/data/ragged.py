@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -25,10 +23,6 @@ class Ragged:
     @classmethod
     def from_lengths(cls, values: np.ndarray, lengths: ArrayLike) -> Ragged:
         return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A worker maps the cache's files too, and so holds no copy of them."""
-        return _mapped, (_named(self.values), _named(self.starts))
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -68,17 +62,6 @@ class Ragged:
         lengths = np.sqrt(np.add.reduceat(squares, self.starts[:-1][counts > 0]))
         divisors = np.repeat(np.where(lengths, lengths, 1), counts[counts > 0])
         return Ragged(np.divide(self.values, divisors, out=divisors).astype(np.float32), self.starts)
-
-
-def _named(array: np.ndarray) -> np.ndarray | tuple[Path, np.dtype]:
-    whole = array.base
-    if isinstance(whole, np.memmap) and whole.shape == array.shape and Path(whole.filename or "").is_file():
-        return Path(whole.filename or ""), array.dtype
-    return array
-
-
-def _mapped(*parts: np.ndarray | tuple[Path, np.dtype]) -> Ragged:
-    return Ragged(*(np.asarray(np.memmap(*one, "r")) if isinstance(one, tuple) else one for one in parts))
 
 
 class Offsets:

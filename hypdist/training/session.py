@@ -71,7 +71,9 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         if step.reason:
             say(step.reason)
         steps = range(start, spec.schedule.steps)
-        stream = batches(data, batch_size, share, steps, spec.data.seed, job.logging.workers)
+        stream = batches(
+            data, batch_size, share, steps, spec.data.seed, job.logging.workers, job.logging.cache
+        )
         stack.callback(stream.close)
         ahead.wait()
 

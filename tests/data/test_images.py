@@ -1,7 +1,6 @@
 import io
 import json
 import multiprocessing
-import pickle
 import shutil
 import struct
 import unicodedata
@@ -12,7 +11,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 from PIL import Image
 
-from hypdist.data import array_records, corpus, decoding, formats
+from hypdist.data import array_records, corpus, decoding, formats, mapped
 from hypdist.data.batches import Dataset, batch_of, batches
 from hypdist.data.cache import Cache
 from hypdist.data.rows import Reading
@@ -147,7 +146,7 @@ def test_hosts_open_only_their_share_of_the_same_batch(tmp_path, monkeypatch, au
     data, opened, decoded = dataset(tmp_path, augment), [], decoding.decoded
     whole = batch_of(data, 22, BatchShare(), 0, 0).features.values
     monkeypatch.setattr(
-        decoding, "decoded", lambda source, least: opened.append(source) or decoded(source, least)
+        decoding, "decoded", lambda source, *rest: opened.append(source) or decoded(source, *rest)
     )
     values, real = map(
         np.concatenate,
@@ -161,7 +160,8 @@ def test_hosts_open_only_their_share_of_the_same_batch(tmp_path, monkeypatch, au
 @pytest.mark.slow
 def test_workers_give_the_same_batches_and_end_with_the_stream(tmp_path):
     data = dataset(tmp_path)
-    assert b"top/3.png" not in pickle.dumps(data)  # They map the cache.
+    assert b"top/3.png" not in mapped.share(data.batch, tmp_path / "a").pickled  # They map the cache.
+    assert b"top/3.png" not in (tmp_path / "a").read_bytes()
     stream = batches(data, 8, BatchShare(), range(2, 100), 5, workers=2)
     for step in range(2, 7):
         found, expected = next(stream), batch_of(data, 8, BatchShare(), step, 5)
