@@ -14,7 +14,7 @@ from hypdist.data.batches import Batch, ClassTexts, Dataset
 from hypdist.data.cache import Cache, digest
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import Features
+from hypdist.data.features import Features, RowCount
 from hypdist.data.labels import checked_label
 from hypdist.data.rows import Label, Reading, Row
 from hypdist.errors import UsageError
@@ -82,6 +82,8 @@ class WithTexts:
     texts: Features
     drawn: int
     seed: int
+    batch_size: int
+    """Before it is padded for the mesh."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -108,8 +110,9 @@ class WithTexts:
         draws = np.random.RandomState([self.seed, epoch, indices[0]]).randint(edges[:-1], edges[1:])
         ids, first = np.unique(np.concatenate([labels, draws]), return_index=True)
         weights = np.concatenate([np.ones(len(labels)), np.diff(edges)])[first]
-        room = strata + math.ceil(size * len(rows.labels.values) / len(rows))
+        room = strata + math.ceil(min(self.batch_size, len(rows)) * len(rows.labels.values) / len(rows))
         while room < len(ids):
             room = math.ceil(1.25 * room)
         chosen = self.chosen(ids, round_up(min(room, count), share.devices), share, weights)
+        chosen = chosen._replace(rows=RowCount(min(room, count)))
         return rows.batch(indices, size, share, epoch)._replace(classes=chosen)

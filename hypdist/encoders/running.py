@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from hypdist.choices import Activations
-from hypdist.data.features import EncoderInput
+from hypdist.data.features import Encoded, EncoderInput, RowCount
 from hypdist.sharding.layout import Tree
 from hypdist.sharding.weights import shard_rows
 
 
+class Padded(NamedTuple):
+    """Features, of which `run` gives the module only the first `rows`."""
+
+    features: EncoderInput
+    rows: RowCount
+
+
+def hide_padding(module: nnx.Module, features: EncoderInput, rows: RowCount | None) -> EncoderInput:
+    """Marks the rows that only the mesh calls for, if the module keeps statistics of its batches."""
+    if rows is None or isinstance(features, Encoded):
+        return features
+    variables = (node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable))
+    return (
+        features
+        if all(isinstance(one, (nnx.Param, nnx.RngState)) for one in variables)
+        else Padded(features, rows)
+    )
+
+
 def run(module: nnx.Module, features: EncoderInput, dtype: Activations, remat: bool, parts: int) -> Array:
     """Its stored parameters stay wide. Its statistics and random streams advance once for each part."""
+    if isinstance(features, Padded):
+        size, count = len(jax.tree.leaves(features)[0]), features.rows.count
+        h = run(module, jax.tree.map(lambda x: x[:count], features.features), dtype, remat, parts)
+        return h if count == size else shard_rows(h[jnp.arange(size) % count])
     if (dtype, remat, parts) == ("float32", False, 1):
         return module(features)
     graph, state = nnx.split(module)

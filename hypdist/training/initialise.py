@@ -143,5 +143,7 @@ def _refresher(job: Job, blueprint: Blueprint, sources: Sources) -> Refresher:
     spec = job.record.spec
     assert isinstance(sources.data, Dataset) and sources.texts is not None
     drawn = spec.model.loss.sampled_classes or spec.data.step_rows
-    source = WithTexts(sources.data, job.record.classes, sources.texts.features, drawn, spec.data.seed)
+    source = WithTexts(
+        sources.data, job.record.classes, sources.texts.features, drawn, spec.data.seed, spec.data.step_rows
+    )
     return Refresher(blueprint, source, max(spec.data.batch_size, 64), spec.rows_follow_texts)

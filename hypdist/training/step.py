@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from hypdist.data.batches import Batch, ClassTexts
+from hypdist.encoders.running import hide_padding
 from hypdist.encoders.updates import EncoderUpdate
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
@@ -107,7 +108,8 @@ def compiled_step(
         rows = _ScoredRows.of(batch, run.model.loss)
         sample = _sample(run, model.head.num_classes, rows.labels, batch.classes, optimizer.step[...])
         # The texts of some classes may go through the encoder too, after the batch's rows.
-        inputs = [batch.features] if batch.classes is None else [batch.features, batch.classes.features]
+        groups: list[Batch | ClassTexts] = [batch] if batch.classes is None else [batch, batch.classes]
+        inputs = [hide_padding(model.encoder, group.features, group.rows) for group in groups]
         texts = None if batch.classes is None else TextParts.of(batch.classes, parts["texts"])
         # These two say how each is updated: by the optimizer from a gradient, or in place, row by row.
         encoder = update_encoder(model.encoder, model, optimizer, inputs)

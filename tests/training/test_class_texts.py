@@ -130,7 +130,7 @@ def test_other_texts_do_not_resume_a_run(trained, tmp_path):
 
 def test_a_sample_stands_for_all_classes(tmp_path):
     job = job_of(named(tmp_path))
-    source = WithTexts(job.training_data(), job.record.classes, job.class_texts().features, 3, 0)
+    source = WithTexts(job.training_data(), job.record.classes, job.class_texts().features, 3, 0, 2)
     totals = np.zeros(11)
     for epoch in range(600):
         ids, log_weights, *_ = source.batch(np.array([0, 4]), 2, BatchShare(), epoch).classes

@@ -34,6 +34,8 @@ class Norm(nnx.Module):
             variance, say = jnp.maximum(square - mean * mean, 0), 0.1 * jnp.minimum(real.sum() / 32, 1)
             self.mean[...] += say * (mean - self.mean[...])
             self.variance[...] += say * (variance - self.variance[...])
+            # A part of a batch may be all padding, which the layers would magnify until it overflows.
+            variance = jnp.where(real.any(), variance, 1)
         factor = self.scale[...] * jax.lax.rsqrt(variance + 1e-5)
         return (wide * factor + (self.bias[...] - mean * factor)).astype(x.dtype)
 
