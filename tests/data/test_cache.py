@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hypdist.data import corpus, formats
-from hypdist.data.cache import Cache
+from hypdist.data.cache import Cache, Piece
 from hypdist.data.rows import Reading
 from hypdist.encoders.bag import featurizers
 
@@ -88,3 +88,13 @@ def test_a_cache_that_cannot_be_written_names_the_option(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match=r"cannot write the cache .* --cache"):
         Cache(tmp_path / "file").get("key", 1, print)
+
+
+def test_a_teams_pieces_come_back_as_they_were(tmp_path):
+    def build(append, pieces):
+        for piece in pieces:
+            append(**piece.arrays)
+
+    pieces = [Piece(turn, {"values": np.array([turn])}) for turn in range(2)]
+    arrays, _ = Cache(tmp_path, team=(0,)).get("key", "stamp", build, pieces)
+    assert {name: array.tolist() for name, array in arrays.items()} == {"values": [0, 1]}
