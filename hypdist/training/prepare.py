@@ -136,13 +136,15 @@ def featurizer_for(
     model, encoder = spec.model, spec.model.encoder
     earlier = parent.featurizer if parent and type(parent.spec.model.encoder) is type(encoder) else None
     if earlier and not encoder.refits(earlier):
-        return encoder.adjusted(earlier)
+        earlier = encoder.adjusted(earlier)
+        return earlier.for_range_of(rows.content) if isinstance(rows.content, Corpus) else earlier
     if not isinstance(rows.content, Corpus):
         return None
     fitted = encoder.fit(cache, rows.content)
     if earlier and spec.data.is_update:
         return encoder.extended(earlier, fitted)
-    return encoder.reordered(model.site(fitted))
+    fitted = encoder.reordered(model.site(fitted))
+    return fitted and fitted.for_range_of(rows.content)
 
 
 def require_room(classes: int, spec: RunSpec) -> None:
