@@ -12,7 +12,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jax import Array
 
-from hypdist.choices import Json
 from hypdist.data.cache import Cache
 from hypdist.data.features import EncoderInput, Features, RowCount, power_of_two
 from hypdist.data.ragged import Ragged

@@ -87,10 +87,16 @@ class HyperbolicHead(Head):
             # A manifold stores a c but never computes with it. Defaulting to 1 would silently ignore it.
             if c is None and self.manifold.c != 1:
                 raise UsageError(
-                    f"a manifold only keeps its c={self.manifold.c}; pass c= to each call, and to lift"
+                    f"a manifold only keeps its c={self.manifold.c}, and computes with the c of each call; "
+                    "pass c= to each call, and to lift"
                 )
             return super().resolve_curvature(c)
         if c is None:
+            if isinstance(own, int | float) and own == 1 and self.manifold.c != 1:
+                raise UsageError(
+                    f"the manifold has c={self.manifold.c} and this head the curvature 1; build the head "
+                    f"with curvature={self.manifold.c}"
+                )
             # The constructor replaces a lambda with the `LearnableCurvature` that it reads, if `follow` finds
             # one. Any other callable may read a model that jit does not trace, and so give an outdated c.
             if callable(own) and not isinstance(own, LearnableCurvature):

@@ -58,10 +58,12 @@ def _check_range(labels: Array | np.ndarray, num_classes: int) -> None:
             raise UsageError(f"label {label} is not a class: {remedy}")
 
 
-def mask_ignored(labels: ArrayLike, ignore_index: int | None) -> ArrayLike:
-    """Replaces each label that equals `ignore_index` with `IGNORED`."""
+def mask_ignored(labels: ArrayLike, ignore_index: int | None, matrix_shape: tuple[int, ...]) -> ArrayLike:
+    """Replaces each label that equals `ignore_index` with `IGNORED`. A label matrix has that shape."""
     if ignore_index is None:
         return labels
+    if np.shape(labels) == matrix_shape and (hasattr(labels, "tocsr") or ignore_index in (0, 1)):
+        labels = checked_labels(labels, matrix_shape[:-1], matrix_shape[-1])  # Its entries are not ids.
     ids: Any = labels if isinstance(labels, Array) else np.asarray(labels)
     if ids.dtype.kind == "u":  # An unsigned type cannot hold −1.
         ids = ids.astype(np.int32)

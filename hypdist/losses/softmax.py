@@ -153,11 +153,16 @@ def softmax_call(
     x, c = head.checked_input(x, c)
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
-    targets = Targets.checked(mask_ignored(labels, ignore_index), exclude, x, head)
+    labels = mask_ignored(labels, ignore_index, (*x.shape[:-1], head.num_classes))
+    targets = Targets.checked(labels, exclude, x, head)
     num_rows = x.size // head.in_dim
     if margin and targets.ids.size > num_rows:
         raise UsageError("a margin sets one class above all others, so it needs one label a row")
     if sample is not None:
+        if not isinstance(sample, Sample):
+            raise UsageError(
+                f"sample must be what hypdist.sample_classes returns, not {type(sample).__name__}"
+            )
         if label_smoothing:
             raise UsageError("label smoothing needs every class's logit; use it or sampling, not both")
         head = head.take(sample.ids)

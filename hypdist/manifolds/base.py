@@ -55,7 +55,7 @@ class Manifold(abc.ABC):
         if self.dtype not in (jnp.float32, jnp.float64):
             raise UsageError(
                 f"a manifold computes in float32 or float64, not {self.dtype}; "
-                "for narrow products pass precision='bfloat16' to the loss"
+                "to multiply in bfloat16, pass precision='bfloat16' to the loss"
             )
 
     def _cast(self, c: ArrayLike, *arrays: ArrayLike) -> tuple[Array, ...]:

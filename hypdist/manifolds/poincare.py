@@ -14,9 +14,11 @@ from hypdist.manifolds.vectors import cap_norm, dot, norm
 def max_norm(c: Array) -> Array:
     """The largest norm that `proj` lets through: 1/√c − ε^0.75, for the machine epsilon ε of c's type.
 
-    Much closer to the boundary, 1 − c|x|² would be only rounding error.
+    Much closer to the boundary, 1 − c|x|² would be only rounding error. In a ball of radius over 10, the
+    gap grows with the radius, or it would itself be rounded away.
     """
-    return 1 / jnp.sqrt(c) - float(jnp.finfo(c.dtype).eps) ** 0.75
+    radius = 1 / jnp.sqrt(c)
+    return radius - float(jnp.finfo(c.dtype).eps) ** 0.75 * jnp.maximum(1, radius / 10)
 
 
 def margin(squared_norm: Array, c: ArrayLike) -> Array:

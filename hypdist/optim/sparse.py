@@ -63,18 +63,18 @@ def touched_rows(
     """
     arrays = {table: _row_arrays(model, optimizer, table) for table in ids}
     full_arrays = []
-    for table, wanted in ids.items():
-        layout = table.layout()
-        wanted = jnp.asarray(wanted)
-        size = min(wanted.size, table.num_classes)
-        distinct_ids = functools.partial(_distinct, table.num_classes, size)
-        # The table looks ids up in `touched` to find their rows in its narrowed arrays. It is replicated.
-        table.touched = layout.run(distinct_ids, wanted, out_spec=())
-        for variable, dim in arrays[table]:
-            full = variable.get_value()
-            full_arrays.append((table, variable, dim, full))
-            variable.set_value(_take_or_put(take_rows, layout, dim, full, table.touched))
     try:
+        for table, wanted in ids.items():
+            layout = table.layout()
+            wanted = jnp.asarray(wanted)
+            size = min(wanted.size, table.num_classes)
+            distinct_ids = functools.partial(_distinct, table.num_classes, size)
+            # The table looks ids up in `touched` to find their rows in its narrowed arrays. It is replicated.
+            table.touched = layout.run(distinct_ids, wanted, out_spec=())
+            for variable, dim in arrays[table]:
+                full = variable.get_value()
+                variable.set_value(_take_or_put(take_rows, layout, dim, full, table.touched))
+                full_arrays.append((table, variable, dim, full))
         yield
     finally:
         for table, variable, dim, full in full_arrays:

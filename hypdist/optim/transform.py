@@ -100,7 +100,8 @@ class Riemannian:
     ) -> tuple[optax.Updates, RiemannianState]:
         leaves = state.leaves
         count, learning_rate = self.schedule(state.step)
-        if params is None and (self.weight_decay or any(leaf.manifold for leaf in leaves)):
+        needs_params = self.weight_decay or self.stochastic_rounding or any(leaf.manifold for leaf in leaves)
+        if params is None and needs_params:
             raise UsageError("a Riemannian step needs the parameters: call update(grads, state, params)")
         # Without parameters the gradients stand in for them, to supply shapes, types and shardings.
         values = jax.tree.leaves(grads if params is None else params)

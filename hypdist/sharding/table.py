@@ -140,6 +140,8 @@ class ShardedTable(nnx.Module):
             >>> head.lookup("kernel", jnp.array([[7, 2, -1]])).shape
             (1, 3, 4)
         """
+        if self.class_dims.get(name) != 0 or getattr(self, name).ndim != 2:
+            raise UsageError(f"lookup reads a parameter of shape (classes, width), which {name!r} is not")
         return _lookup(self, name, jnp.asarray(ids), self.layout())
 
     def _shape(self, name: str) -> tuple[int, ...]:

@@ -1,8 +1,8 @@
 """How an update learns its new rows without forgetting the earlier ones, which it does not have.
 
 Two things keep what the earlier run knew. Each step also scores made-up rows of the earlier classes, so that
-a new class does not take their place. And a weight takes only the share of each step that its new rows have
-among all the rows that it has seen: a new class or feature all of it, and most weights none.
+a new class does not take their place. And a weight takes only a share of each step: a new class or feature
+all of it, an earlier class the root of the share of its rows that are new, and every other weight none.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Rehearsal:
         return cls(
             classes.counts - counts,
             (classes.rows - len(data)) / len(data),
-            counts / np.maximum(classes.counts, 1),
+            np.sqrt(counts / np.maximum(classes.counts, 1)),
             record.spec.model.encoder.added_rows(record.featurizer),
         )
 

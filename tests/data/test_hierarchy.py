@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.rows import Reading
+from hypdist.data.side_files import read_hierarchy
 
 EDGES = {("cat", "pet"), ("cat", "007"), ("pet", "NA"), ("007", "NA"), ("NA", "")}
 
@@ -14,13 +16,13 @@ EDGES = {("cat", "pet"), ("cat", "007"), ("pet", "NA"), ("007", "NA"), ("NA", ""
     "content",
     [
         "child\tparent\ncat\tpet\ncat\t007\npet\tNA\n007\tNA\nNA\t\n",
-        "\ufeffParent;Child;Note\r\npet;cat\r\n\r\n007;cat;x\r\nNA;pet\r\nNA;007\r\nNA;007\r\n",
+        "\ufeffParent;Child;Note\r\npet;cat;\r\n\r\n007;cat;x\r\nNA;pet;\r\nNA;007;\r\nNA;007;\r\n",
         "cat,pet\ncat,007\npet,NA\n007,NA",
     ],
 )
 def test_tables_as_people_save_them(tmp_path, content):
     (tmp_path / "tree").write_bytes(content.encode())
-    assert set(Hierarchy.read(tmp_path / "tree").edges()) == EDGES
+    assert set(read_hierarchy(tmp_path / "tree", Reading()).edges()) == EDGES
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,7 @@ def test_tables_as_people_save_them(tmp_path, content):
         ("a,b\nb,a\n", "cycle: . → . → ."),
         ("leaf,a\na,b\nb,c\nc,a\nc,top\n", "cycle: (a → b → c → a|b → c → a → b|c → a → b → c)$"),
         ("child,parent\n,a\n", "line 2: the child is empty"),
-        ("parent_id,id\n1,2\n", "line 1: name the hierarchy's columns"),
+        ("parent of,item\n1,2\n", "line 1: name the hierarchy's columns"),
         ("a,b,c\n", "line 1: name the hierarchy's columns"),
         ("child,parent\n", "no rows"),
         ("", "it is empty"),
@@ -38,7 +40,7 @@ def test_tables_as_people_save_them(tmp_path, content):
 def test_a_bad_table_names_its_fault(tmp_path, content, message):
     (tmp_path / "tree").write_text(content)
     with pytest.raises(ValueError, match=f"tree.*{message}"):
-        Hierarchy.read(tmp_path / "tree")
+        read_hierarchy(tmp_path / "tree", Reading())
 
 
 @given(st.sets(st.sampled_from(list(itertools.combinations(range(7), 2)))))
@@ -79,7 +81,7 @@ PETS = "cat feline, feline mammal, dog canine, canine mammal"
 @pytest.mark.parametrize("more", ["", ", cat mammal, dog mammal", ", cat cat, mammal mammal, cat mammal"])
 def test_a_closure_and_a_node_as_its_own_parent_change_no_distance(tmp_path, capsys, more):
     (path := tmp_path / "tree").write_text((PETS + more).replace(", ", "\n").replace(" ", "\t"))
-    tree = Hierarchy.read(path)
+    tree = read_hierarchy(path, Reading())
     assert tree.distances(tree.nodes(["cat"]), tree.nodes(["dog"])).tolist() == [4]
     assert capsys.readouterr().err == ""
 
@@ -93,9 +95,11 @@ def test_only_implied_edges_go():
     assert {(int(a), int(b)) for a, b in direct if b} == {*map(tuple, np.argwhere(edges & ~(reach @ reach)))}
 
 
-def test_reversed_columns_are_reported(tmp_path, capsys):
+def test_reversed_columns_are_refused(tmp_path):
     (path := tmp_path / "tree").write_text(
         "\n".join(",".join(pair.split()[::-1]) for pair in PETS.split(", "))
     )
-    Hierarchy.read(path)
-    assert "more roots (2) than leaves (1), so its columns may be reversed" in capsys.readouterr().err
+    with pytest.raises(
+        ValueError, match=r"roots \(2\) than leaves \(1\), so its columns seem to be reversed"
+    ):
+        read_hierarchy(path, Reading())

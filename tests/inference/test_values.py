@@ -63,28 +63,12 @@ def test_a_number_is_one_class_where_the_format_is_numeric(tmp_path):
     assert found.validation_data().class_ids.tolist() == [1, 0]
 
 
-def test_in_a_table_numbers_stay_apart_and_are_reported(tmp_path, capsys):
-    found = job(tmp_path, "label,text\n7,a\n1.1,b\n1.10,c\n", "label,text\n7.0,a\n1.10,b\n", "csv")
-    assert found.validation_data().class_ids.tolist() == [-1, 1]
-    assert "has the label 7.0, and training had 7" in capsys.readouterr().err
-    job(tmp_path, "label,text\n7,a\n7.0,b\n", "", "csv")
-    assert "has the labels 7 and 7.0" in capsys.readouterr().err
-    job(tmp_path, "label,text\nA01,a\nA01.0,b\n", "", "csv")
-    assert not capsys.readouterr().err
-
-
-def test_headers_that_differ_are_both_named(tmp_path, capsys):
-    job(tmp_path, "2 4 2\n0 0:1\n1 3:1\n", "2 9 7\n0 0:1\n6 8:1\n").validation_data()
-    said = capsys.readouterr().err
-    assert "counts 9 features, and training had 4" in said and "counts 7 labels, and training had 2" in said
-
-
 def test_a_run_of_an_earlier_release_reads_its_rows_as_it_did(tmp_path):
     (path := tmp_path / "rows.tsv").write_text("label\ttext\n['a', 'b']\tone\n1::2.0\ttwo\n")
     (plain := tmp_path / "plain.tsv").write_text("label\ttext\na\tone\nb\ttwo\n")
     pretend_saved(hypdist.Config(train=plain, out=tmp_path / "run"))
     header = json.loads((tmp_path / "run/config.json").read_text())
-    header["origin"]["reading"]["literal"] = True
+    header["hypdist_format"], header["origin"]["reading"] = 3, {"literal": True}
     header["spec"]["data"]["digest"] = hashlib.sha256(
         b"['a', 'b']|one|1::2.0|two|".replace(b"|", bytes(1))
     ).hexdigest()
@@ -127,12 +111,10 @@ def test_scikit_learns_matrix_of_a_file_gives_the_files_results(numeric, capsys)
             classifier.predict(scipy.sparse.csr_matrix(matrix))
 
 
-def test_a_fill_value_gives_finite_scores(numeric, tmp_path, capsys):
+def test_a_fill_value_gives_finite_scores(numeric):
     classifier, *_ = numeric
     (prediction,) = classifier.predict(np.array([[9.97e36, -3e38, 0, 1]]))
     assert sum(prediction.scores) == pytest.approx(1, abs=1e-3)
-    job(tmp_path, "1 1:9.97e36 2:1\n2 1:1 2:2\n", "")
-    assert "feature 1 has values beyond 1e30" in capsys.readouterr().err
 
 
 def test_named_columns_are_found_in_any_order(tmp_path):

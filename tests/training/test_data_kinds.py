@@ -107,6 +107,7 @@ def test_a_new_run_takes_rows_by_label_and_by_feature(tmp_path, capsys, head):
             train=data,
             init_from=tmp_path / "run",
             out=tmp_path / "next",
+            forget=True,
             mesh="1x2",
             negatives=2,
             steps=1,

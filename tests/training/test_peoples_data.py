@@ -12,6 +12,7 @@ import hypdist
 from hypdist.config.jobs import job_of
 from hypdist.data import batches, elements
 from hypdist.data.cache import Cache
+from hypdist.data.rows import Reading
 from hypdist.sharding.processes import BatchShare
 from tests.cases import assert_close
 from tests.small_run import config, logged, weights
@@ -91,11 +92,11 @@ def test_an_iterable_whose_arrays_change_is_refused(tmp_path):
     ):
         dataset = grain.MapDataset.range(512).map(lambda i, change=change: (change(i), 0)).to_iter_dataset()
         with pytest.raises(ValueError, match="one shape and type"):
-            elements.scan(Cache(tmp_path), dataset, literal=False)
+            elements.scan(Cache(tmp_path), dataset, Reading())
 
 
 def epochs_of(dataset):
-    features, labels, names = elements.scan(Cache(), dataset, literal=False)
+    features, labels, names = elements.scan(Cache(), dataset, Reading())
     rows = np.arange(len(labels))
     return [names[i] for i in labels.values], [
         features.read(rows, len(rows), BatchShare(), epoch) for epoch in range(3)

@@ -83,6 +83,7 @@ def delimiter_of(path: Path, top: list[Line], columns: int, reading: Reading) ->
     preferences: Sequence[Callable[[str], bool]] = (
         lambda one: min(widths[one]) > 1,
         lambda one: one == "\t",
+        lambda one: not any(cell.count('"') % 2 for cell in next(split(top, one)).values),
         lambda one: one != reading.label_separator,
         lambda one: not any(is_prose(line, one) for _, line in top),
     )
@@ -95,7 +96,8 @@ def delimiter_of(path: Path, top: list[Line], columns: int, reading: Reading) ->
         )
     if found:
         return min(found, key=list(widths).index)
-    return " " if columns > 1 and widths[" "][0] == columns else None
+    # Lists of images often have only a space between the path and the label. A text would be cut at one.
+    return " " if reading.image_column and 1 < widths[" "][0] >= columns else None
 
 
 def seems_a_header(first: Cells, others: list[Cells], positions: list[int]) -> bool:
