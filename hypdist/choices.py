@@ -24,6 +24,8 @@ CardName = Literal["h100", "a100", "l4", "b200"]
 
 RowKind = Literal["text", "sparse", "dense", "image"]
 
+RANKS = (1, 3, 5)
+"""The values of k in the ranking metrics, by default."""
 FALSE_ACCEPTS = (1e-2, 1e-3, 1e-4)
 """The rates at which verification is measured, by default."""
 

@@ -47,7 +47,7 @@ WITH_EXAMPLES = EXPORTED | table_methods(CLASSES) | {"isometry_mappings": isomet
 CALLABLES = EXPORTED | table_methods(CLASSES) | manifold_methods(CLASSES)
 CALLABLES |= {
     f"Classifier.{name}": getattr(Classifier, name)
-    for name in ("predict", "evaluate", "embed", "add_classes", "export")
+    for name in ("predict", "evaluate", "calibrate", "embed", "add_classes", "export")
 }
 del CALLABLES["Config"]  # Each field has a docstring of its own, which is also its option's help.
 

@@ -16,9 +16,9 @@ LAYERS = [
     {"runs"},
     {"inference"},
     {"training"},
-    {"config", "diagnosis", "plots"},
+    {"config", "diagnosis", "plots", "reports"},
     {"trainer"},
-    {"cli"},
+    {"cli", "sklearn"},
     {"__init__", "__main__"},
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
@@ -49,4 +49,4 @@ def test_imports_point_one_way():
 
 
 def test_only_the_ways_in_see_the_flat_config():
-    assert {a for a, b in EDGES if b == "config"} == {"config", "trainer", "cli", "__init__"}
+    assert {a for a, b in EDGES if b == "config"} == {"config", "trainer", "cli", "sklearn", "__init__"}

@@ -27,7 +27,7 @@ from flax import nnx
 
 import hypdist
 from hypdist.choices import CardName
-from hypdist.losses.ranking import scaled_top_k
+from hypdist.losses.ranking import normalized_top_k
 from hypdist.model.kinds import build_head
 from hypdist.sharding.cards import CARDS, compile_only_devices
 from hypdist.sharding.mesh import with_auto_axes
@@ -96,7 +96,7 @@ def top_k(k: int = K, **options: Any) -> Program:
 
 
 def _top_k(k: int, options: dict[str, Any], head: Any, x: Any, _: Any) -> Any:
-    return scaled_top_k(head, x, k, None, None, normalize=True, **options)
+    return normalized_top_k(head, x, k, None, None, **options)
 
 
 def dense(head: Any, x: Any, labels: Any) -> Any:

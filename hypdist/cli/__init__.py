@@ -9,6 +9,7 @@ from typing import Protocol
 
 import tyro
 
+from hypdist.cli.calibrate import Calibrate
 from hypdist.cli.doctor import Doctor
 from hypdist.cli.embed import Embed
 from hypdist.cli.evaluate import Evaluate
@@ -31,6 +32,7 @@ class Verb(Protocol):
 VERBS: dict[str, Callable[..., Verb]] = {
     "train": Train,
     "eval": Evaluate,
+    "calibrate": Calibrate,
     "predict": Predict,
     "embed": Embed,
     "export": Export,

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import json
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from hypdist.cli.arguments import Answering, Trained
 from hypdist.cli.reporting import write_result
 from hypdist.config.settings import values_of
-from hypdist.data.rows import Label, Row, kind_of
+from hypdist.data.rows import Reading, Row, kind_of
 from hypdist.errors import UsageError, require_fraction, require_positive
+
+if TYPE_CHECKING:
+    from hypdist.inference.answers import Answerer, Prediction
 
 _SMALL = 2**20
 """Bytes."""
 
-Answers = Iterator[tuple[list[Row], Iterable[tuple[list[Label], list[float]]]]]
-"""Groups of rows, with the labels and scores of those that are not blank."""
+
+class _Source(NamedTuple):
+    """The devices, or an export's shortcut."""
+
+    answerer: Answerer
+    class_texts: Callable[[], Sequence[str] | None]
+    groups: Iterator[tuple[list[Row], Iterable[Prediction]]]
+    """Rows, with the predictions for those that are not blank."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,25 +39,51 @@ class Predict(Answering):
     """How many labels to give."""
     threshold: float = 0.0
     """Of those, give only the ones with at least this probability."""
+    output: Path | None = None
+    """A new .csv, .tsv, .parquet or .jsonl file, which gets the input's columns beside the answers."""
+
+    def reading(self, trained: Reading) -> Reading:
+        return dataclasses.replace(super().reading(trained), keep_columns=self.output is not None)
 
     def run(self) -> None:
+        from hypdist.inference import output
+
         require_positive(top_k=self.top_k)
         require_fraction(threshold=self.threshold)
-        encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
-        for rows, predictions in self._by_shortcut() or self._on_devices():
-            answers, found = [], iter(predictions)
-            for row in rows:
-                labels, scores = ([], []) if row.content is None else next(found)
-                known_as = {"id": row.id} if self.id_column or row.id is not None else {}
-                answers.append(known_as | {"labels": labels, "scores": scores})
-            write_result("\n".join(map(encode, answers)))
+        peers = sys.modules.get("hypdist.sharding.peers")  # Importing it would import JAX.
+        is_leader = not peers or peers.index() == 0
+        if self.output and is_leader:
+            output.require_new(self.output)
+        answerer, class_texts, groups = self._by_shortcut() or self._on_devices()
+        texts = class_texts() if self.output else None
+        names = (
+            {label: text for label, text in zip(answerer.labels, texts, strict=True) if text}
+            if texts
+            else None
+        )
+        layout = output.Layout(min(self.top_k, len(answerer.labels)), answerer.rule is not None, names)
+        answered = (_with_blanks(rows, predictions) for rows, predictions in groups)
+        if not self.output:
+            for group in answered:
+                lines = (self._id(row) | layout.nested(prediction) for row, prediction in group)
+                write_result("\n".join(map(output.json_line, lines)))
+        elif is_leader:
+            output.write(self.output, answered, layout)
+        else:
+            collections.deque(answered, maxlen=0)  # It takes part in the ranking.
 
-    def _on_devices(self) -> Answers:
+    def _id(self, row: Row) -> dict[str, object]:
+        return {"id": row.id} if self.id_column or row.id is not None else {}
+
+    def _on_devices(self) -> _Source:
         ranker = self.load()
-        for rows, dataset in self.inputs(ranker).parts_of(self.file, labelled=False):
-            yield rows, [] if dataset is None else [*ranker.predict([dataset], self.top_k, self.threshold)]
+        groups = (
+            (rows, ranker.predict([] if dataset is None else [dataset], self.top_k, self.threshold))
+            for rows, dataset in self.inputs(ranker).parts_of(self.file, labelled=False)
+        )
+        return _Source(ranker.answerer, lambda: ranker.record.classes.texts, groups)
 
-    def _by_shortcut(self) -> Answers | None:
+    def _by_shortcut(self) -> _Source | None:
         """For a pipe or a small file, starting JAX would take longer than all the rest."""
         from hypdist.data import files, formats
         from hypdist.inference.shortcut import Shortcut
@@ -57,7 +95,7 @@ class Predict(Answering):
         if not (plain and small and (shortcut := Shortcut.of(self.run_dir))):
             return None
 
-        def answers() -> Answers:
+        def groups() -> Iterator[tuple[list[Row], Iterable[Prediction]]]:
             reading = dataclasses.replace(self.reading(shortcut.reading), takes="text")
             for rows in files.as_available(formats.read(self.file, reading, labelled=False), 256):
                 contents = [row.content for row in rows if row.content is not None]
@@ -66,4 +104,12 @@ class Predict(Answering):
                 texts = [text.encode(errors="replace").decode() for text in contents]  # As a corpus has them.
                 yield rows, shortcut.predict(texts, self.top_k, self.threshold) if texts else []
 
-        return answers()
+        return _Source(shortcut.answerer, shortcut.class_texts, groups())
+
+
+def _with_blanks(rows: list[Row], predictions: Iterable[Prediction]) -> list[tuple[Row, Prediction]]:
+    """Each row with its prediction, which for a blank row is empty."""
+    from hypdist.inference.answers import Prediction
+
+    found = iter(list(predictions))
+    return [(row, Prediction([], []) if row.content is None else next(found)) for row in rows]

@@ -81,6 +81,7 @@ def job_of(
         functools.partial(bfloat16_pays, cache.folder),
         rows.features_digest,
         earlier_classes,
+        sets_rows_aside=config.valid is None and rows.classes.counts is not None,
     )
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)
@@ -93,8 +94,13 @@ def job_of(
     featurizer = prepare.featurizer_for(cache, rows, spec, saved, parent)
 
     settings = given_values(Config, config)
+    # An update's few rows are unlike the rest, so it keeps the scores of the run that it goes on from.
+    keeps_scores = parent and spec.data.is_update and not spec.data.raw_scores
+    calibration = parent.with_other_weights().calibration if parent and keeps_scores else None
     return Job(
-        record=Record(spec, rows.classes, featurizer, hierarchy, origin, stopped=stopped),
+        record=Record(
+            spec, rows.classes, featurizer, hierarchy, origin, stopped=stopped, calibration=calibration
+        ),
         rows=rows,
         valid=config.valid,
         own=own,

@@ -19,6 +19,7 @@ from hypdist.model.spec import ModelSpec
 from hypdist.parts import Statistics, Value, Values
 from hypdist.runs.record import Record
 from hypdist.runs.spec import DataSpec, RunSpec, Schedule
+from hypdist.training import calibration
 
 _OF_THE_OPTIMIZER = (
     "optimizer",
@@ -62,6 +63,8 @@ class Context(NamedTuple):
     features_digest: str | None = None
     earlier_classes: int = 0
     """As in `DataSpec`."""
+    sets_rows_aside: bool = False
+    """Whether it has no validation rows to calibrate on, and knows the labels of its training rows."""
 
 
 @dataclasses.dataclass
@@ -145,6 +148,10 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     if draft.values["steps"] is None:
         draft.overrule({"steps": _steps(draft, config, data.rows)})
     draft.settle({"warmup": draft.model.encoder.default_warmup(Schedule.of(draft.values).steps)})
+    if saved:
+        draft.overrule({"raw_scores": config.raw_scores or saved.spec.data.raw_scores})
+    elif context.sets_rows_aside and not (config.raw_scores or context.earlier_classes):
+        draft.overrule(calibration.plan(data.rows, Schedule.of(draft.values).steps))
     return RunSpec.of(draft.values)
 
 

@@ -183,6 +183,9 @@ class Settings(Placement, Architecture):
     """angular is on the angle (ArcFace), and additive on the cosine (CosFace) or the distance."""
     exclude_own_class: bool = False
     """A row leaves out any class whose text is its own, in training and afterwards."""
+    raw_scores: bool = False
+    """Do not calibrate the scores, and so set no rows aside for that."""
+
     epochs: int | None = None
     """Passes over the training rows. Default: suited to the data, unless steps is given."""
     steps: int | None = None

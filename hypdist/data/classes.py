@@ -39,6 +39,11 @@ class Classes:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @functools.cached_property
+    def several_a_row(self) -> bool:
+        """Whether some training row had several labels."""
+        return self.counts is not None and int(self.counts.sum()) > self.rows
+
     def with_texts(self, texts: Mapping[Label, str]) -> Classes:
         """Labels that are new come last, in order."""
         given = list(texts)

@@ -135,6 +135,15 @@ class Hierarchy:
         keys, first = np.unique(np.concatenate(levels), return_index=True)
         return *np.divmod(keys, count), np.repeat(np.arange(len(levels)), list(map(len, levels)))[first]
 
+    @functools.cached_property
+    def depths(self) -> np.ndarray:
+        """Each node's level: 1 for a root, and otherwise one more than its deepest parent's."""
+        depths = np.ones(len(self.names), np.int64)
+        children = np.repeat(np.arange(len(self.names)), self.parents.lengths())
+        while (depths[children] <= (above := depths[self.parents.values])).any():
+            np.maximum.at(depths, children, above + 1)
+        return depths
+
     def ancestors(self) -> Ragged:
         """Each node's ancestors, without itself."""
         values, lengths = [], []

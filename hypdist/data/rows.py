@@ -23,6 +23,9 @@ MAX_LABELS = 2**16
 MAX_ID = 2_000_000_000
 """Feature ids, and the counts in a header."""
 
+KNOWN_NOTHING, KNOWN_PIECES, KNOWN_WORDS = range(3)
+"""How much of a row a model has met before: no feature, only parts of its words, or more."""
+
 Label = str | int
 """Two labels of one file are the same if they are written the same: 7 and "7", but not "007"."""
 

@@ -6,7 +6,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from hypdist.choices import Augmentation, Json, RowKind
+from hypdist.data.rows import KNOWN_WORDS
 
 if TYPE_CHECKING:
     from jax import Array
@@ -71,6 +74,10 @@ class Featurizer:
     def of_values(self, values: Sequence[Any]) -> Features | None:
         """The features of Python objects that no file could hold. None reads them as a file's rows."""
         return None
+
+    def familiarity(self, features: Features, rows: np.ndarray) -> np.ndarray:
+        """For each of these rows: `KNOWN_NOTHING`, `KNOWN_PIECES` or `KNOWN_WORDS`."""
+        return np.full(len(rows), KNOWN_WORDS)
 
     def for_training(self, features: Features, augment: Augmentation, seed: int) -> Features:
         """Its `features` as training sees them."""

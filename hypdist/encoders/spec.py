@@ -128,7 +128,7 @@ class EncoderSpec(Part):
         """Whether a run that starts from another gets new features, with weights matched to them by name."""
         return False
 
-    def extended(self, earlier: Featurizer, fitted: Featurizer | None) -> Featurizer:
+    def extended(self, cache: Cache, corpus: Corpus, earlier: Featurizer) -> Featurizer:
         """For an update, if it `refits`: the earlier features, with those that only the new rows have."""
         raise NotImplementedError
 

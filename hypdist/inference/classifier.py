@@ -11,16 +11,18 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.choices import FALSE_ACCEPTS, Runtime
+from hypdist.choices import FALSE_ACCEPTS, RANKS, Json, Runtime
 from hypdist.data import class_texts, values
 from hypdist.data.batches import Dataset
 from hypdist.data.exclusions import Pairs
 from hypdist.data.rows import Label
 from hypdist.encoders.custom.code import Featurize, OwnCode
 from hypdist.errors import UsageError, mesh_shape, require_fraction, require_positive
+from hypdist.inference.answers import Prediction
 from hypdist.inference.embedding import embedded
+from hypdist.inference.evaluation import Evaluation
 from hypdist.inference.loading import Checkpoint, open_run
-from hypdist.inference.ranker import Prediction, Ranker
+from hypdist.inference.ranker import Ranker
 from hypdist.model.module import Model
 from hypdist.runs import exports
 from hypdist.sharding import peers
@@ -68,7 +70,7 @@ class Classifier:
             exclude: for each example, labels to leave out, in any form that `evaluate` takes.
 
         Returns:
-            For each example its `labels` and their `scores`, best first.
+            For each example its `labels` and their `scores`, best first; with a rule, its `decision` too.
         """
         require_positive(top_k=top_k)
         require_fraction(threshold=threshold)
@@ -84,6 +86,8 @@ class Classifier:
         exclude: Sequence[object] | None = None,
         open_set: bool = False,
         far: Sequence[float] = FALSE_ACCEPTS,
+        k: int | Sequence[int] = RANKS,
+        threshold: float | None = None,
     ) -> dict[str, float]:
         """Measures the model on labelled examples, as `hypdist eval` does.
 
@@ -94,20 +98,56 @@ class Classifier:
             exclude: for each example, labels to leave out of its ranking, in any of those forms.
             open_set: measure retrieval and verification among the examples' embeddings, and rank no classes.
             far: the false accept rates at which an open set's verification is measured.
+            k: the ranks of precision, recall and nDCG.
+            threshold: F1 counts the labels that score at least this. By default it counts each example's best
+                label, or for a model of several labels an example those that score at least 0.5.
 
         Returns:
             The metrics by name, such as "p@1" and "r@5".
         """
-        if not (count := values.count(texts)) == (given := values.count(labels)) > 0:
-            raise UsageError(f"evaluate needs a label for each text, not {given} for {count}")
-        lists = values.label_lists(labels, self._ranker.record.classes)
+        lists = self._label_lists(texts, labels)
         if not open_set:
-            return self._ranker.evaluate(self._datasets(texts, lists, exclude))
+            evaluation = Evaluation(self._ranker, [k] if isinstance(k, int) else k, threshold)
+            for dataset in self._datasets(texts, lists, exclude):
+                evaluation.add(dataset)
+            return evaluation.result()
         if exclude is not None:
             raise UsageError("an open set ranks no classes, so exclude has no effect; leave it out")
         from hypdist.inference.open_set import evaluate
 
         return evaluate(self._ranker, self._datasets(texts, lists, None), far)
+
+    def calibrate(
+        self,
+        texts: Examples,
+        labels: Sequence[object],
+        *,
+        target_precision: float | None = None,
+        back_off: bool = False,
+    ) -> dict[str, Json]:
+        """Fits the scores, and a decision rule, as `hypdist calibrate` does. `export` keeps them.
+
+        Args:
+            texts: as for `predict`, and not seen in training.
+            labels: as for `evaluate`.
+            target_precision: the share of the decisions that must be right. With None there are no decisions.
+            back_off: where no class is sure enough, decide on the deepest ancestor that is.
+
+        Returns:
+            What `hypdist calibrate --json` prints.
+        """
+        from hypdist.inference.deciding import calibrated
+
+        datasets = list(self._datasets(texts, self._label_lists(texts, labels), None))
+        result = calibrated(self._ranker, datasets, target_precision, back_off)
+        result.require_target()
+        self._ranker = result.ranker
+        return result.summary
+
+    def _label_lists(self, texts: Examples, labels: Sequence[object]) -> list[list[Label]]:
+        if not (count := values.count(texts)) == (given := values.count(labels)) > 0:
+            raise UsageError(f"this needs a label for each text, not {given} for {count}")
+        return values.label_lists(labels, self._ranker.record.classes)
 
     def embed(self, texts: Examples, *, tangent: bool = False) -> np.ndarray:
         """Maps examples to the points that the head scores.
@@ -187,7 +227,7 @@ def load(
         checkpoint: "latest", "best", or a step.
 
     Returns:
-        The classifier. See its methods `predict`, `evaluate`, `embed`, `add_classes` and `export`.
+        The classifier, with `predict`, `evaluate`, `calibrate`, `embed`, `add_classes` and `export`.
 
     Example:
         >>> from pathlib import Path

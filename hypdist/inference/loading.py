@@ -82,6 +82,8 @@ def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoin
         else:
             step, state = _restore(folder, blueprint, checkpoint)
             record = dataclasses.replace(record, scores=on_leader(lambda: folder.validation(step)), step=step)
+            if record.calibration and record.calibration.step != step:
+                record = record.with_other_weights()
     if record.progress and checkpoint == "latest" and is_leader():
         warn(f"{folder.path} has not finished training: its weights are those of {record.progress}")
     return Ranker(blueprint.model(state), record, record.inputs(own.featurize, Cache()), mesh)

@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import scipy.sparse
 
-from hypdist.choices import FALSE_ACCEPTS
+from hypdist.choices import FALSE_ACCEPTS, RANKS
 from hypdist.data.batches import Dataset
 from hypdist.data.corpus import Names
 from hypdist.errors import UsageError
 from hypdist.heads.euclidean import EuclideanHead
 from hypdist.inference.embedding import embedded
-from hypdist.inference.metrics import RANKS
 from hypdist.inference.ranker import Ranker
 from hypdist.terminal import progress, warn
 

@@ -12,11 +12,12 @@ import jax
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike
 
 from hypdist.data.features import EncoderInput, Features
 from hypdist.heads.prepared import PreparedHead, all_planes
 from hypdist.kernels.tile import Planes
-from hypdist.losses.ranking import scaled_top_k
+from hypdist.losses.ranking import normalized_top_k
 from hypdist.model.module import Model
 
 _MOST_PREPARED = 2**27
@@ -79,20 +80,19 @@ def _planes(structure: Structure, arrays: list[Array]) -> Planes:
     )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def rank_batch(
     structure: Structure,
     k: int,
-    probabilities: bool,
+    sharpness: ArrayLike,
     arrays: list[Array],
     planes: Planes | None,
     features: EncoderInput,
     excluded: Array | None,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, Array]:
+    """The first three fields of `Ranked`."""
     model = structure.model(arrays)
     head = model.head if planes is None else PreparedHead(model.head, planes)
-    x, best = (
-        model.lifted(model.embedded(features)).x,
-        model.spec.loss.best if probabilities else scaled_top_k,
-    )
-    return jax.lax.with_sharding_constraint(best(head, x, k, model.c(), excluded), P())
+    x = model.lifted(model.embedded(features)).x
+    found = normalized_top_k(head, x, k, model.c(), excluded, sharpness * model.spec.loss.logit_scale)
+    return jax.lax.with_sharding_constraint(found, P())

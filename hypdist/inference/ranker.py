@@ -6,35 +6,32 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from hypdist.choices import RANKS
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import digest
 from hypdist.data.class_texts import Texts
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import EncoderInput
-from hypdist.data.rows import Label, Row
+from hypdist.data.rows import Row
+from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.inputs import Inputs
 from hypdist.errors import UsageError
-from hypdist.inference.metrics import RANKS, Metrics
+from hypdist.inference.answers import LEAST_RANKED, Answerer, Prediction, Ranked
+from hypdist.inference.metrics import Metrics
 from hypdist.inference.programs import Snapshot, rank_batch
 from hypdist.model.module import Model
-from hypdist.model.placing import grown, place_by_text
+from hypdist.model.placing import grown, place_at
 from hypdist.runs.record import Record
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.peers import require_same
 from hypdist.sharding.processes import BatchShare, to_devices
-
-
-class Prediction(NamedTuple):
-    labels: list[Label]
-    scores: list[float]
-    """Probabilities, best first: over all classes, or after the binary loss each label's own."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -47,35 +44,39 @@ class Ranker:
     mesh: Mesh
     _kept: list[Snapshot] = dataclasses.field(default_factory=list, init=False, compare=False)
 
+    @functools.cached_property
+    def answerer(self) -> Answerer:
+        return Answerer(self.record.classes.labels, self.record.score_map, self.record.hierarchy)
+
     def predict(self, datasets: Iterable[Dataset], k: int, threshold: float = 0.0) -> Iterator[Prediction]:
         require_same({"top_k": k})
         for dataset in datasets:
-            for _, scores, ids in self.rank(dataset, k, probabilities=True):
-                ids = np.where(scores >= threshold, ids, -1)
-                for row, probabilities in zip(ids.tolist(), scores.tolist(), strict=True):
-                    labels = [self.record.classes.labels[i] for i in row if i >= 0]
-                    yield Prediction(labels, probabilities[: len(labels)])
+            for _, ranked in self.rank(dataset, self.answerer.depth(k)):
+                yield from self.answerer.predictions(ranked, k, threshold)
 
     def evaluate(self, datasets: Iterable[Dataset], propensity: tuple[float, ...] = ()) -> dict[str, float]:
+        """The ranking's metrics, as training logs them. `Evaluation` measures the scores too."""
         metrics = Metrics(self.record.classes, self.record.hierarchy, propensity)
         for dataset in map(Dataset.labelled, datasets):
             metrics.skip(dataset.unlabelled)
-            for rows, _, ids in self.rank(dataset, max(RANKS), probabilities=False):
-                metrics.add(dataset, rows, ids)
+            for rows, ranked in self.rank(dataset, max(RANKS), prepared=False):
+                metrics.add(dataset, rows, ranked.ids)
         return metrics.result()
 
-    def rank(self, dataset: Dataset, k: int, *, probabilities: bool) -> Iterator[tuple[np.ndarray, ...]]:
-        """Each batch's rows, scores and class ids."""
-        started = itertools.starmap(self._started, self._calls(dataset, max(k, *RANKS), probabilities))
+    def rank(
+        self, dataset: Dataset, k: int, sharpness: float | None = None, prepared: bool = True
+    ) -> Iterator[tuple[np.ndarray, Ranked]]:
+        """Each batch's rows, and at least their k best classes. `sharpness` defaults to the scores' own.
+
+        A model is `prepared` for many calls: that costs a little at first, and makes each one quicker.
+        """
+        sharpness = self.record.score_map.sharpness if sharpness is None else sharpness
+        started = itertools.starmap(self._started, self._calls(dataset, k, sharpness, prepared))
+        featurizer = self.record.featurizer or Featurizer()
         # The host makes a batch, and hands out another's results, while the devices work.
         for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0), ())])):
-            scores, ids = (np.asarray(one)[: len(rows), :k] for one in found)
-            if probabilities and not (finite := np.isfinite(scores).all(axis=1)).all():
-                raise UsageError(
-                    f"the scores of example {rows[finite.argmin()] + 1} of a group of {len(dataset)} are not "
-                    "finite; look for huge or missing values among its features"
-                )
-            yield rows, scores, ids
+            log_p, ids, logsumexp = (np.asarray(one)[: len(rows)] for one in found)
+            yield rows, Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows))
 
     def _started(self, rows: np.ndarray, arguments: tuple[Any, ...]) -> Any:
         with jax.set_mesh(self.mesh):
@@ -91,16 +92,18 @@ class Ranker:
             )
         if not self.inputs.takes_texts:
             raise UsageError("this model does not take texts, and so cannot place a class by its text")
-        record = dataclasses.replace(self.record, classes=old.with_texts(texts), scores=None)
+        record = dataclasses.replace(
+            self.record, classes=old.with_texts(texts), scores=None
+        ).with_other_weights()
         features = self.inputs.features(Corpus.of([Row([], text) for text in texts.values()], "the classes"))
         with jax.set_mesh(self.mesh):
             model, ids = grown(self.model, len(record.classes)), record.classes.ids(labels)
-            place_by_text(model, record.classes, ids, features, np.arange(len(ids)), self.mesh)
+            place_at(model, record.classes, ids, features, np.arange(len(ids)), self.mesh)
         return Ranker(model, record, record.inputs(self.inputs.featurize, self.inputs.cache), self.mesh)
 
-    def trace_evaluation(self, dataset: Dataset) -> jax.stages.Traced:
-        """The program that `evaluate` runs on it."""
-        return rank_batch.trace(*next(self._calls(dataset.labelled(), max(RANKS), False))[1])
+    def trace_ranking(self, dataset: Dataset, k: int = LEAST_RANKED) -> jax.stages.Traced:
+        """The program that ranks it in training."""
+        return rank_batch.trace(*next(self._calls(dataset.labelled(), k, 1.0, prepared=False))[1])
 
     @property
     def snapshot(self) -> Snapshot:
@@ -109,14 +112,14 @@ class Ranker:
         return self._kept[0]
 
     def _calls(
-        self, dataset: Dataset, k: int, probabilities: bool
+        self, dataset: Dataset, k: int, sharpness: float, prepared: bool
     ) -> Iterator[tuple[np.ndarray, tuple[Any, ...]]]:
-        """Each batch's rows, and its arguments for `rank_batch`. Only predicting prepares the model."""
-        model, k = self.snapshot, min(k, len(self.record.classes.labels))
+        """Each batch's rows, and its arguments for `rank_batch`."""
+        model, k = self.snapshot, min(max(k, LEAST_RANKED), len(self.record.classes))
         with jax.set_mesh(self.mesh):
-            planes = model.planes if probabilities else None
-        for rows, features, left_out in self.batches(dataset, on_host=probabilities):
-            yield rows, (model.structure, k, probabilities, model.arrays, planes, features, left_out)
+            planes = model.planes if prepared else None
+        for rows, features, left_out in self.batches(dataset, on_host=prepared):
+            yield rows, (model.structure, k, np.float32(sharpness), model.arrays, planes, features, left_out)
 
     def batches(
         self, dataset: Dataset, on_host: bool = True

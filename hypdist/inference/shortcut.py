@@ -12,8 +12,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from hypdist.data.rows import Label, Reading
-from hypdist.encoders.bag.terms import Analyzer
+from hypdist.choices import Json
+from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.ragged import Ragged
+from hypdist.data.rows import Reading
+from hypdist.encoders.bag.terms import Analyzer, are_words, familiarity
+from hypdist.inference.answers import Answerer, Prediction, Ranked
+from hypdist.model.scores import Calibration, Sigmoid, Softmax
 from hypdist.runs import checksums
 from hypdist.runs.migrations import upgraded
 
@@ -29,9 +34,8 @@ _LOGITS = 2**18
 
 class Shortcut:
     def __init__(self, folder: Path) -> None:
-        header, features, labels = (
-            json.loads((folder / f"{name}.json").read_bytes()) for name in ("config", "features", "labels")
-        )
+        self._folder = folder
+        header, features, labels = map(self._json, ("config", "features", "labels"))
         if not (folder / checksums.NAME).is_file():
             raise ValueError(checksums.NAME)
         checksums.verify(folder)
@@ -42,10 +46,22 @@ class Shortcut:
         }
         if (step := header.get("step")) and step < (header["stopped"] or header["spec"]["schedule"]["steps"]):
             raise ValueError("unfinished")  # The usual way of loading says so.
-        with safetensors.safe_open(folder / "shortcut.safetensors", "numpy") as file:
-            self._link, self._binary = _LINKS[file.metadata()["link"]], file.metadata()["loss"] == "binary"
         self.reading = Reading(**header["origin"]["reading"])
-        self._labels = range(labels["count"]) if isinstance(labels, dict) else labels
+        self._has_texts = header.get("class_texts")
+        labels = range(labels["count"]) if isinstance(labels, dict) else labels
+        with safetensors.safe_open(folder / "shortcut.safetensors", "numpy") as file:
+            self._link = _LINKS[file.metadata()["link"]]
+            raw = Sigmoid(len(labels)) if file.metadata()["loss"] == "binary" else Softmax()
+        self._bias = raw.bias if isinstance(raw, Sigmoid) else 0.0  # The file's offsets include it.
+        calibration = hierarchy = None
+        if (folder / "calibration.json").exists():
+            calibration = Calibration.from_json(self._json("calibration"))
+        if calibration and calibration.rule and calibration.rule.back_off:
+            hierarchy = Hierarchy.of(self._json("hierarchy")).direct()
+        self.answerer = Answerer(labels, calibration or raw, hierarchy)
+        self._is_word = (
+            are_words(features["terms"]) if self.answerer.rule else np.ones(len(features["terms"]), bool)
+        )
         self._analyze = Analyzer(
             **{field.name: features[field.name] for field in dataclasses.fields(Analyzer)}
         )
@@ -60,24 +76,31 @@ class Shortcut:
         except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError):
             return None
 
-    def predict(
-        self, texts: Sequence[str], k: int, threshold: float
-    ) -> Iterator[tuple[list[Label], list[float]]]:
-        (weights, ids), head = self._analyze(texts).weighted(*self._known), self._head
-        size = 1 + _LOGITS // len(self._labels)
+    def _json(self, name: str) -> Json:
+        return json.loads((self._folder / f"{name}.json").read_bytes())
+
+    def class_texts(self) -> Sequence[str] | None:
+        return self._json("texts") if self._has_texts else None
+
+    def predict(self, texts: Sequence[str], k: int, threshold: float) -> Iterator[Prediction]:
+        weights, ids = self._analyze(texts).weighted(*self._known)
+        size, depth = 1 + _LOGITS // len(self.answerer.labels), self.answerer.depth(k)
         for rows in np.split(np.arange(len(texts)), range(size, len(texts), size)):
-            sums = weights.sums(ids, self._embeddings, rows)
-            lengths = np.linalg.norm(sums, axis=1, keepdims=True)
-            products = (sums / np.maximum(lengths, 1e-12)) @ head["space"].T
-            products += np.where(lengths > 0, head["time"], head["time_of_empty"])
-            for logits in head["scale"] * self._link(products) + head["offset"]:
-                best = _best(logits, k)
-                if self._binary:
-                    scores = np.exp(-np.logaddexp(0, -logits[best]))
-                else:
-                    scores = (shares := np.exp(logits - logits[best[0]]))[best] / shares.sum()
-                kept = scores >= threshold
-                yield [self._labels[index] for index in best[kept].tolist()], scores[kept].tolist()
+            logits = self.answerer.score_map.sharpness * self._logits(
+                weights.sums(ids, self._embeddings, rows)
+            )
+            best = np.stack([_best(row, depth) for row in logits])
+            peak = logits.max(axis=1, keepdims=True)
+            log_mass = np.log(np.exp(logits - peak).sum(axis=1, keepdims=True))
+            log_p = np.take_along_axis(logits, best, axis=1) - peak - log_mass
+            known = familiarity(self._is_word, Ragged(ids, weights.starts), rows)
+            yield from self.answerer.predictions(Ranked(log_p, best, peak + log_mass, known), k, threshold)
+
+    def _logits(self, sums: np.ndarray) -> np.ndarray:
+        head, lengths = self._head, np.linalg.norm(sums, axis=1, keepdims=True)
+        products = (sums / np.maximum(lengths, 1e-12)) @ head["space"].T
+        products += np.where(lengths > 0, head["time"], head["time_of_empty"])
+        return head["scale"] * self._link(products) + (head["offset"] - self._bias)
 
 
 def _best(logits: np.ndarray, k: int) -> np.ndarray:

@@ -70,20 +70,34 @@ def top_k(
         ([[7.0, 5.0]], [[3, 1]])
     """
     options = Options(batch_axes=batch_axes, precision=precision, implementation=implementation, tile=tile)
-    return scaled_top_k(as_head(head), x, k, c, exclude, **options)
+    scores, ids = _checked_top_k(as_head(head), x, k, c, exclude, 1.0, False, options)
+    return scores, ids
 
 
-def scaled_top_k(
+def normalized_top_k(
     head: Head,
     x: ArrayLike,
     k: int,
     c: ArrayLike | None,
     exclude: ArrayLike | None,
-    logit_scale: float = 1.0,
-    normalize: bool = False,
+    logit_scale: ArrayLike = 1.0,
     **options: Unpack[Options],
-) -> Ranking:
-    """Finds the top k of the scaled logits. With `normalize`, the same pass makes them log-probabilities."""
+) -> tuple[Array, Array, Array]:
+    """In one pass: the top k of the scaled logits' log-softmax, their ids, and the log-sum-exp (..., 1)."""
+    log_p, ids, logsumexp = _checked_top_k(head, x, k, c, exclude, logit_scale, True, options)
+    return log_p, ids, logsumexp
+
+
+def _checked_top_k(
+    head: Head,
+    x: ArrayLike,
+    k: int,
+    c: ArrayLike | None,
+    exclude: ArrayLike | None,
+    logit_scale: ArrayLike,
+    normalize: bool,
+    options: Options,
+) -> tuple[Array, ...]:
     x, c = head.checked_input(x, c)
     if not 1 <= k <= head.num_classes:
         raise UsageError(f"k must be from 1 to the class count {head.num_classes}, not {k}")
@@ -101,7 +115,7 @@ def _top_k(
     plan: LossPlan,
     k: int,
     normalize: bool,
-) -> Ranking:
+) -> tuple[Array, ...]:
     layout = plan.layout
     shape = (*x.shape[:-1], k)
 
@@ -119,9 +133,12 @@ def _top_k(
             return best, None
         return best, jnp.stack([summary.peak, summary.mass], axis=1)[:, None]
 
-    def overall_best(table: Rows, x: Array, excluded: Array | None, constants: Constants) -> Ranking:
+    def overall_best(
+        table: Rows, x: Array, excluded: Array | None, constants: Constants
+    ) -> tuple[Array, ...]:
         if x.size == 0:
-            return jnp.zeros(shape, constants.c.dtype), jnp.zeros(shape, jnp.int32)
+            scores, ids = jnp.zeros(shape, constants.c.dtype), jnp.zeros(shape, jnp.int32)
+            return (scores, ids, scores[..., :1]) if normalize else (scores, ids)
         rows = x.reshape(-1, head.in_dim)
         points = head.points(pad_rows(rows, layout.batch_shards), constants.c)
         if excluded is not None:
@@ -133,17 +150,20 @@ def _top_k(
         scores, ids = best_of(k, candidates)
         if excluded is not None:
             ids = jnp.where(scores == -jnp.inf, IGNORED, ids)
+        results: tuple[Array, ...] = scores, ids
         if summaries is not None:
-            scores = _log_probabilities(scores, peaks=summaries[..., 0], masses=summaries[..., 1])
-        return scores[: len(rows)].reshape(shape), ids[: len(rows)].reshape(shape)
+            log_p, logsumexp = _normalized(scores, peaks=summaries[..., 0], masses=summaries[..., 1])
+            results = log_p, ids, logsumexp
+        return tuple(result[: len(rows)].reshape(*shape[:-1], -1) for result in results)
 
     arrays = lax.stop_gradient((head.table(), x, excluded, constants))
     return layout.run(overall_best, *arrays, out_spec=(*spec_of(x)[:-1], None))
 
 
-def _log_probabilities(scores: Array, peaks: Array, masses: Array) -> Array:
+def _normalized(scores: Array, peaks: Array, masses: Array) -> tuple[Array, Array]:
     """Normalises scores, given each shard's largest logit and its Σ exp(logit − peak): (rows, shards)."""
     peak = peaks.max(axis=1, keepdims=True)
     mass = jnp.sum(masses * jnp.exp(peaks - peak), axis=1, keepdims=True)
     # The peak's own class adds 1 to the mass. The floor is for a row that excludes every class.
-    return (scores - peak) - jnp.log(jnp.maximum(mass, 1))
+    log_mass = jnp.log(jnp.maximum(mass, 1))
+    return (scores - peak) - log_mass, peak + log_mass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +13,12 @@ from hypdist.choices import MarginKind, Precision
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
-from hypdist.kernels.tile import Ranking
 from hypdist.losses.binary import binary_call
 from hypdist.losses.margins import Margin
-from hypdist.losses.ranking import scaled_top_k
 from hypdist.losses.sampling import Sample
 from hypdist.losses.softmax import softmax_call
 from hypdist.losses.streamed import Call
+from hypdist.model.scores import ScoreMap, Sigmoid, Softmax
 from hypdist.parts import Part, Statistics
 
 
@@ -59,13 +57,9 @@ class LossSpec(Part):
         counts = jnp.sum(labels >= 0, axis=1)
         return owners, labels, counts / jnp.maximum(jax.ops.segment_sum(counts, owners, rows), 1)[owners]
 
-    def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
-        """The probabilities and the ids of each row's k best classes."""
-        raise NotImplementedError
-
-    def probabilities(self, head: Head, some: Array, logits: Array) -> Array:
-        """Those of `best`, for `some` of a head's dense `logits`, the greatest first."""
-        raise NotImplementedError
+    def raw_scores(self, classes: int) -> ScoreMap:
+        """A run's scores until it is calibrated."""
+        return Softmax()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -102,20 +96,11 @@ class SoftmaxSpec(LossSpec):
             implementation=given.implementation,
         )
 
-    def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
-        logarithms, ids = scaled_top_k(head, x, k, c, exclude, self.logit_scale, normalize=True)
-        return jnp.exp(logarithms), ids
-
-    def probabilities(self, head: Head, some: Array, logits: Array) -> Array:
-        shares, whole = (jnp.exp(self.logit_scale * (one - some[:, :1])) for one in (some, logits))
-        return shares / jnp.sum(whole, axis=1, keepdims=True)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BinarySpec(LossSpec):
     def logit_bias(self, head: Head) -> float:
-        """So that every class starts unlikely."""
-        return -math.log(head.num_classes)
+        return Sigmoid(head.num_classes).bias
 
     def call(self, given: LossInputs) -> Call:
         return binary_call(
@@ -136,9 +121,5 @@ class BinarySpec(LossSpec):
             jnp.concatenate([weights, -weights[rows:]]),
         )
 
-    def best(self, head: Head, x: Array, k: int, c: ArrayLike, exclude: Array | None) -> Ranking:
-        logits, ids = scaled_top_k(head, x, k, c, exclude, self.logit_scale)
-        return jax.nn.sigmoid(logits + self.logit_bias(head)), ids
-
-    def probabilities(self, head: Head, some: Array, logits: Array) -> Array:
-        return jax.nn.sigmoid(self.logit_scale * some + self.logit_bias(head))
+    def raw_scores(self, classes: int) -> ScoreMap:
+        return Sigmoid(classes)

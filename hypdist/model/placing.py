@@ -34,15 +34,15 @@ def _put(graph: nnx.GraphDef, state: nnx.State, ids: Array, rows: Rows) -> nnx.S
     return nnx.state(head)
 
 
-def place_by_text(
+def place_at(
     model: Model,
     classes: Classes,
     ids: np.ndarray,
-    texts: Features,
+    features: Features,
     rows: np.ndarray,
     mesh: jax.sharding.Mesh,
 ) -> None:
-    """Points each class of `ids` where the encoder sends that row of `texts`.
+    """Points each class of `ids` where the encoder sends that row of `features`.
 
     Its row's length and its scalars are the means of the rarest trained classes, which it is most like.
     """
@@ -51,16 +51,19 @@ def place_by_text(
     trained = np.flatnonzero(counts)
     rarest = trained[np.argsort(counts[trained], kind="stable")[: min(_EXEMPLARS, 1 + len(trained) // 2)]]
     share, parts = BatchShare.on(mesh), np.split(np.arange(len(ids)), range(_BLOCK, len(ids), _BLOCK))
-    size, texts = round_up(len(parts[0]), share.devices), texts.for_batches([rows[part] for part in parts])
+    size, features = (
+        round_up(len(parts[0]), share.devices),
+        features.for_batches([rows[part] for part in parts]),
+    )
     for part in parts:
-        placed = _like(*nnx.split(model), rarest, to_devices(mesh, texts.read(rows[part], size, share)))
+        placed = _like(*nnx.split(model), rarest, to_devices(mesh, features.read(rows[part], size, share)))
         put_classes(model.head, np.pad(ids[part], (0, size - len(part)), constant_values=-1), placed)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _like(graph: nnx.GraphDef, state: nnx.State, others: Array, texts: EncoderInput) -> Rows:
+def _like(graph: nnx.GraphDef, state: nnx.State, others: Array, features: EncoderInput) -> Rows:
     model: Model = nnx.merge(graph, state)
-    head, spec, h = model.head, model.spec.head, model.embedded(texts)
+    head, spec, h = model.head, model.spec.head, model.embedded(features)
     padded = head.classes_first(pad_rows(others, head.layout().class_shards, -1))
     rows = {name: values[: len(others)] for name, values in padded.items()}
     placed = spec.rows_pointing_at(

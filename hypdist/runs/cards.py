@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 
 from hypdist.choices import Json
@@ -25,6 +26,9 @@ def card(record: Record, usage: str) -> str:
         "Metrics": "On the run's validation rows, for these weights.\n\n" + block(record.scores)
         if record.scores
         else "These weights and classes were not evaluated in training.",
+        "Scores": "They are calibrated.\n\n" + block(dataclasses.asdict(record.calibration))
+        if record.calibration
+        else "They are the loss's own, and not calibrated. `hypdist calibrate` fits them.",
         "Settings": block(record.spec.sections()),
         "Versions": block(versions()),
     }

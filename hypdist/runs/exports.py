@@ -21,10 +21,12 @@ from hypdist.model.module import Model
 from hypdist.runs import checksums, shortcuts
 from hypdist.runs.cards import card
 from hypdist.runs.folder import RunFolder
-from hypdist.runs.places import is_vacant, place, staged
+from hypdist.runs.places import is_vacant, place, replace, staged
 from hypdist.runs.record import Record
 from hypdist.sharding.peers import count, is_leader, on_leader
 from hypdist.sharding.table import unpadded
+
+_USAGE = "`hypdist predict` and `hypdist.load` open this folder."
 
 
 @contextlib.contextmanager
@@ -33,6 +35,7 @@ def _new_folder(target: Any, record: Record, usage: str) -> Iterator[Path]:
     try:
         with staged(target, last="config.json") as scratch:  # Without that file it is no export.
             yield (folder := Path(scratch))
+            RunFolder(folder).write_calibration(record.calibration)
             (folder / "README.md").write_text(card(record, usage), "utf-8", "backslashreplace")
             for path in folder.iterdir():  # safetensors makes its files private.
                 shutil.copymode(folder / "README.md", path)
@@ -51,9 +54,7 @@ def require_vacant(out: Path | str) -> None:
 
 def write(out: Path | str, record: Record, model: Model) -> None:
     def write_files() -> None:
-        with _new_folder(
-            place(out), record, "`hypdist predict` and `hypdist.load` open this folder."
-        ) as scratch:
+        with _new_folder(place(out), record, _USAGE) as scratch:
             folder = RunFolder(scratch)
             arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
             safetensors.numpy.save_file(arrays, folder.weights)
@@ -75,6 +76,19 @@ def write_program(out: Path | str, record: Record, usage: str, write: Callable[[
             RunFolder(scratch).write_description(record)
 
     on_leader(write_files)
+
+
+def store_calibration(folder: RunFolder, record: Record) -> None:
+    """In a run or an export, with the hierarchy that its rule may need. An export gets a new card too."""
+    try:
+        if record.hierarchy:
+            folder.write_hierarchy(record.hierarchy)
+        folder.write_calibration(record.calibration)
+        if folder.is_export:
+            replace(folder.path / "README.md", card(record, _USAGE).encode(errors="backslashreplace"))
+            checksums.write(folder.path)
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder.path}: {error.strerror or error}") from None
 
 
 def read(folder: RunFolder, blueprint: Blueprint) -> nnx.State:

@@ -19,6 +19,7 @@ from hypdist.data.corpus import restored_names, stored_names
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import Reading
 from hypdist.errors import UsageError
+from hypdist.model.scores import Calibration
 from hypdist.runs import checksums
 from hypdist.runs.migrations import FORMAT, upgraded
 from hypdist.runs.places import is_local, make_folder, names_in, place, replace, require_usable_by_orbax
@@ -170,6 +171,7 @@ class RunFolder:
             header.get("stopped"),
             header.get("scores"),
             header.get("step"),
+            self.calibration(),
         )
 
     def write(self, record: Record, repeat: str | None = None) -> None:
@@ -207,6 +209,23 @@ class RunFolder:
             text = json.dumps(content, indent=1 if name == "config" else None, ensure_ascii=False)
             replace(self.path / f"{name}.json", text.encode(errors="backslashreplace"))
 
+    def calibration(self) -> Calibration | None:
+        stored = self._read_json("calibration.json", optional=True)
+        try:
+            return stored and Calibration.from_json(stored)
+        except (KeyError, TypeError) as error:
+            raise UsageError(f"{self.path} has a damaged calibration.json ({error!r})") from None
+
+    def write_calibration(self, calibration: Calibration | None) -> None:
+        path = self.path / "calibration.json"
+        if calibration is None:
+            path.unlink(missing_ok=True)
+        else:
+            replace(path, json.dumps(dataclasses.asdict(calibration), indent=1).encode())
+
+    def write_hierarchy(self, hierarchy: Hierarchy) -> None:
+        replace(self.path / "hierarchy.json", json.dumps(hierarchy.edges()).encode())
+
     def checksum(self) -> str | None:
         return self._read_json("config.json").get("weights_sha256")
 
@@ -219,7 +238,13 @@ class RunFolder:
         if self.weights.exists():
             raise UsageError(f"{self.path} holds an exported model; choose another --out")
         names = [f"{name}.json" for name in ("config", "labels", "features", "counts", "hierarchy", "texts")]
-        names += [self.metrics.name, self.checkpoints.name, self.events.name, self.repeat.name]
+        names += [
+            "calibration.json",
+            self.metrics.name,
+            self.checkpoints.name,
+            self.events.name,
+            self.repeat.name,
+        ]
         taken = [name for name in names if (self.path / name).exists()]
         if taken and not ("config.json" in taken and "hypdist_format" in self._read_json("config.json")):
             raise UsageError(f"{self.path} has a {taken[0]} that is not hypdist's; choose another --out")

@@ -96,11 +96,12 @@ def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
 
 
 def _from_format_3(header: dict[str, Json]) -> dict[str, Json]:
-    """Format 3 accepted some rows that are now refused, and did not note the columns that it had read."""
+    """Format 3 accepted some rows that are now refused, noted no columns, and had no calibration."""
     old = header["origin"]["reading"]
     reading = {name: old.get(name) for name in (*_FORMAT_2_READING, "image_column")}
     reading |= {"exact_labels": old.get("literal", False), "vetted": True}
-    return header | {"origin": header["origin"] | {"reading": reading}}
+    spec = header["spec"] | {"data": header["spec"]["data"] | {"raw_scores": True}}
+    return header | {"spec": spec, "origin": header["origin"] | {"reading": reading}}
 
 
 def _number(value: Json) -> Json:

@@ -17,6 +17,7 @@ from hypdist.encoders.custom.code import Featurize
 from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.inputs import Inputs
 from hypdist.model.module import Model
+from hypdist.model.scores import Calibration, ScoreMap
 from hypdist.parts import Part, Values
 from hypdist.runs.spec import RunSpec
 
@@ -49,6 +50,15 @@ class Record:
     """Of the weights that were opened with it, on the run's validation rows."""
     step: int | None = None
     """At which those weights were saved."""
+    calibration: Calibration | None = None
+
+    @property
+    def score_map(self) -> ScoreMap:
+        return self.calibration or self.spec.model.loss.raw_scores(len(self.classes))
+
+    def with_other_weights(self) -> Record:
+        """For weights or classes that the calibration was not fitted to. They keep all but its rule."""
+        return dataclasses.replace(self, calibration=self.calibration and self.calibration.without_rule())
 
     @property
     def last_step(self) -> int:

@@ -25,6 +25,12 @@ class DataSpec(Part):
     exclude_own_class: bool = False
     features_digest: str | None = None
     """Of some elements of a Grain data set for the user's encoder, whose `digest` has only labels."""
+    raw_scores: bool = False
+    aside_rows: int = 0
+    """How many rows stay out of training until the step `aside_until`, to calibrate on. They then come up
+    more often, until the step `repeated_until`. No option sets these three."""
+    aside_until: int = 0
+    repeated_until: int = 0
     forget: bool = False
     earlier_classes: int = 0
     """In an update, how many classes come first, from the run that it goes on from. No option sets it."""

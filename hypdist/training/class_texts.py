@@ -25,7 +25,7 @@ from hypdist.heads.base import Head
 from hypdist.manifolds.vectors import norm
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
-from hypdist.model.placing import place_by_text
+from hypdist.model.placing import place_at
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.sharding.table import Embedding
@@ -126,5 +126,5 @@ class Refresher:
             self.blueprint.graph, self(state, lean=self.finishes * TEXTS_WORTH / (classes.counts + 2))
         )
         if len(ids := classes.untrained[np.broadcast_to(self.finishes, len(classes))[classes.untrained]]):
-            place_by_text(parts["model"], classes, ids, self.source.texts, ids, self.blueprint.mesh)
+            place_at(parts["model"], classes, ids, self.source.texts, ids, self.blueprint.mesh)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)

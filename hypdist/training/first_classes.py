@@ -16,10 +16,11 @@ from hypdist.sharding.layout import round_up
 _ROWS_AT_A_TIME, _CLASSES_AT_A_TIME = 2**15, 2**14
 
 
-def members_of(data: Dataset, classes: int) -> scipy.sparse.csr_array:
-    """Classes × rows, with 1 where the row has the class."""
+def members_of(data: Dataset, classes: int, without: np.ndarray) -> scipy.sparse.csr_array:
+    """Classes × rows, with 1 where the row has the class, but for the rows `without`."""
     rows = np.repeat(np.arange(len(data.labels), dtype=np.int32), data.labels.lengths())
-    marks = np.ones(len(rows), np.float32), (data.class_ids[data.labels.values], rows)
+    kept = ~np.isin(rows, without)
+    marks = np.ones(kept.sum(), np.float32), (data.class_ids[data.labels.values[kept]], rows[kept])
     return scipy.sparse.csr_array(marks, shape=(classes, len(data.labels)))
 
 

@@ -25,7 +25,7 @@ def finding(record: Record, lines: list[dict[str, float]], valid: Dataset | None
     """On a finished run's log. None if it beats a guess that ignores the input."""
     counts, losses = record.classes.counts, [line["loss"] for line in lines if "loss" in line]
     scores = [line["valid/p@1"] for line in lines if "valid/p@1" in line]
-    if counts is None or np.count_nonzero(counts) < 2 or not losses:
+    if counts is None or np.count_nonzero(counts) < 2 or not losses or record.spec.data.is_update:
         return None
     if losses[-1] > 1.5 * losses[0] + 0.5:
         return (

@@ -24,6 +24,7 @@ from hypdist.model.blueprint import Blueprint
 from hypdist.runs import checkpoints
 from hypdist.sharding.peers import on_leader, require_same
 from hypdist.training import first_classes, outputs
+from hypdist.training.calibration import Calibrator, set_aside
 from hypdist.training.class_texts import Refresher
 from hypdist.training.job import Job, Sources
 from hypdist.training.messages import say
@@ -36,6 +37,7 @@ class Initialised(NamedTuple):
     data: Source
     valid: Dataset | None
     refresher: Refresher | None
+    calibrator: Calibrator
 
 
 def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[[], None]) -> Initialised:
@@ -56,22 +58,23 @@ def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[
     # A Grain data set that is read as it is needed may be augmented anew in each epoch.
     if encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements):
         sources = _encoded_once(job, blueprint, sources, state)
-    elif isinstance(data, Dataset) and job.record.featurizer:
+    calibrator = Calibrator(job, blueprint, sources.data, sources.valid)
+    if sources.data is data and isinstance(data, Dataset) and job.record.featurizer:
         features = job.record.featurizer.for_training(
             data.features, encoder.augment, job.record.spec.data.seed
         )
         sources = sources._replace(data=dataclasses.replace(data, features=features))
     if sources.texts is None:
-        return Initialised(state, sources.data, sources.valid, None)
+        return Initialised(state, sources.data, sources.valid, None, calibrator)
 
     refresher = _refresher(job, blueprint, sources)
     if not refresher.follow:
-        return Initialised(state, sources.data, sources.valid, refresher)
+        return Initialised(state, sources.data, sources.valid, refresher, calibrator)
     if not job.saved:  # A row that starts at the mean of its examples keeps half of that.
         starts_at_mean = (rows_to_fit is not None) & (classes.counts != 0)
         pull = state.is_new * np.where(starts_at_mean, 0.5, 1)
         state.made = refresher(state(), pull)
-    return Initialised(state, refresher.source, sources.valid, refresher)
+    return Initialised(state, refresher.source, sources.valid, refresher, calibrator)
 
 
 class _FirstState:
@@ -113,7 +116,8 @@ class _FirstState:
         if spec.fits_to == "outputs":
             self.encoded = outputs.encoded(job, data, blueprint, nnx.state(parts))
             features = self.encoded.features
-        members = first_classes.members_of(data, len(self.is_new))
+        aside = data.rows(set_aside(job.record.spec.data, len(data)))
+        members = first_classes.members_of(data, len(self.is_new), without=aside)
         fitted = spec.fit_weights(model.encoder, features, members, fresh)
         first_classes.point_at_their_rows(model, members, self.is_new, fitted, blueprint.mesh.size)
         return jax.device_put(nnx.state(parts), blueprint.shardings)

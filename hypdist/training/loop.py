@@ -19,6 +19,7 @@ from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import warn
 from hypdist.training import health, signals
+from hypdist.training.calibration import Calibrator
 from hypdist.training.class_texts import Refresher
 from hypdist.training.job import Job
 from hypdist.training.messages import say
@@ -42,17 +43,18 @@ class Loop(contextlib.ExitStack):
         step: int,
         validation: Validation | None,
         refresher: Refresher | None,
+        calibrator: Calibrator,
     ) -> None:
         super().__init__()
         self.state, self.step = state, step
         self._job, self._blueprint, self._advance = job, blueprint, advance
-        self._validation, self._refresher = validation, refresher
+        self._validation, self._refresher, self._calibrator = validation, refresher, calibrator
         self._first_step, self._last_step = step + 1, job.record.spec.schedule.steps
         self._saver = Saver(job.folder, blueprint, job.logging.keep_checkpoints)
         self._window = Window()
         self._local_devices = len(BatchShare.on(blueprint.mesh).parts)
         self._previous: Report | None = None
-        self._has_collapsed = False
+        self._is_warned = job.record.spec.data.is_update  # Its few rows may well be alike.
 
     def run(self, batches: Iterator[Batch], earlier: dict[int, Scores]) -> bool:
         """Takes a step for each batch, after logging the `earlier` scores. False if it stops early."""
@@ -60,6 +62,9 @@ class Loop(contextlib.ExitStack):
         for batch in self._arriving(batches):
             with self._profiled():
                 signal = self._take_step(batch)
+            if self.step == self._calibrator.aside_until:
+                self._window.metrics(self.step)  # Raises if training has diverged.
+                self.state = self._calibrator.take_rows_back(self.state)
             is_last = self.step == self._last_step
             saves = bool(signal) or is_last or self.step % self._job.logging.checkpoint_every == 0
             if not saves and self.step % self._job.logging.log_every:
@@ -134,8 +139,8 @@ class Loop(contextlib.ExitStack):
         has_warmed_up = self.step >= self._first_step + 99
         if self._job.rows.are_slow_to_read and has_warmed_up and metrics["data_wait"] > 0.3:
             warn("the devices often wait for their batches; more --workers would make them sooner")
-        if not self._has_collapsed and self._window.spread() < health.COLLAPSED:
-            self._has_collapsed = True
+        if not self._is_warned and self._window.spread() < health.COLLAPSED:
+            self._is_warned = True
             warn(health.collapse(self._job.record, self.step))
 
     def _checkpoint(self) -> None:
@@ -149,6 +154,7 @@ class Loop(contextlib.ExitStack):
         if self._refresher:
             self.state = self._refresher.finish(self.state)
         self._validate()  # First, as once the last checkpoint exists no command runs this loop again.
+        self._calibrator.finish(self.state, self.step)
         self._save()
 
     def _save(self) -> None:

@@ -8,6 +8,7 @@ from hypdist.data.batches import Source
 from hypdist.data.corpus import Corpus
 from hypdist.data.rows import Declared
 from hypdist.model.blueprint import Blueprint, frozen_layers
+from hypdist.model.scores import Calibration
 from hypdist.sharding.peers import is_leader
 from hypdist.terminal import tell
 from hypdist.training.job import Job
@@ -53,6 +54,16 @@ def summary(job: Job, data: Source, blueprint: Blueprint) -> str:
     if len(classes) > _MANY_CLASSES and not spec.model.loss.sampled_classes:
         line += "\nevery step scores all classes; --negatives 8192 would score a sample, far faster"
     return line
+
+
+def about_scores(job: Job, calibration: Calibration | None) -> str:
+    if calibration is None:
+        return "the scores are not calibrated; hypdist calibrate fits them on further labelled rows"
+    if job.valid is not None and not job.record.spec.data.raw_scores:
+        return f"the scores are calibrated on {calibration.rows:,} validation rows"
+    if job.record.spec.data.is_update:
+        return "the scores keep the earlier run's calibration; a decision rule needs hypdist calibrate again"
+    return f"the scores are calibrated on {calibration.rows:,} training rows, at step {calibration.step}"
 
 
 def _columns(declared: Declared) -> str:

@@ -140,10 +140,9 @@ def featurizer_for(
         return earlier.for_range_of(rows.content) if isinstance(rows.content, Corpus) else earlier
     if not isinstance(rows.content, Corpus):
         return None
-    fitted = encoder.fit(cache, rows.content)
     if earlier and spec.data.is_update:
-        return encoder.extended(earlier, fitted)
-    fitted = encoder.reordered(model.site(fitted))
+        return encoder.extended(cache, rows.content, earlier)
+    fitted = encoder.reordered(model.site(encoder.fit(cache, rows.content)))
     return fitted and fitted.for_range_of(rows.content)
 
 

@@ -21,6 +21,7 @@ from hypdist.manifolds.vectors import norm
 from hypdist.model.blueprint import Blueprint, names_of
 from hypdist.model.module import Model
 from hypdist.runs.record import Record
+from hypdist.sharding.layout import pad_rows
 
 _ROWS_FOR_EACH = 4
 """Made-up rows in a step, for each real one."""
@@ -70,7 +71,8 @@ class Rehearsal:
         ends = np.cumsum(self.earlier_counts)
         ends = (ends * min(1, 2**30 / ends[-1])).astype(np.int32)
         labels = jnp.searchsorted(ends, jax.random.randint(for_labels, (count,), 0, ends[-1]), side="right")
-        vectors = model.spec.head.vectors(head, head.classes_first(labels), model.c())
+        padded = pad_rows(labels, head.layout().class_shards, -1)
+        vectors = model.spec.head.vectors(head, head.classes_first(padded), model.c())[:count]
         noise = jax.random.normal(for_noise, vectors.shape)
         directions = vectors / norm(vectors) + _SPREAD * noise / norm(noise)
         return MadeUpRows(labels, directions / norm(directions))

@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Generator
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from hypdist.data.batches import Dataset, batch_of, batches
+from hypdist.data.batches import Batch, Dataset, Source, batch_of, batches
 from hypdist.data.cache import Cache
 from hypdist.errors import DivergedError, UsageError
+from hypdist.inference import calibrating
 from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint
+from hypdist.model.scores import Calibration
 from hypdist.runs import checkpoints
 from hypdist.runs.lock import locked, require_shared
 from hypdist.runs.logs import Logs
@@ -24,11 +27,12 @@ from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import warn
 from hypdist.training import health
 from hypdist.training.backends import traced_step
+from hypdist.training.calibration import phases
 from hypdist.training.class_texts import Refresher
 from hypdist.training.initialise import initialise
 from hypdist.training.job import Job
 from hypdist.training.loop import Loop
-from hypdist.training.messages import say, summary
+from hypdist.training.messages import about_scores, say, summary
 from hypdist.training.programs import Ahead
 from hypdist.training.rehearsal import Rehearsal
 from hypdist.training.state import training_blueprint
@@ -46,7 +50,7 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         sources = job.sources()
 
         stack.enter_context(jax.set_mesh(mesh))
-        first_state, data, valid, refresher = initialise(job, blueprint, sources, ahead.wait)
+        first_state, data, valid, refresher, calibrator = initialise(job, blueprint, sources, ahead.wait)
         rehearsal = Rehearsal.of(job.record, sources.data)
         del sources
         validation = None if valid is None else Validation(job, mesh, valid)
@@ -68,17 +72,21 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         ahead.compile(step.traced)
         earlier = validation.missing() if validation else {}  # Before the state takes its memory.
         if valid is not None:
-            ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_evaluation(valid))
+            ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_ranking(valid))
+        if (aside := calibrator.aside()) is not None and not job.saved:
+            depth = calibrating.depth(job.record.classes.several_a_row)
+            ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_ranking(aside, depth))
         start, restored = checkpoints.restore_newest(job.folder, blueprint)
-        loop = Loop(job, blueprint, step.advance, restored or first_state(), start, validation, refresher)
+        loop = Loop(
+            job, blueprint, step.advance, restored or first_state(), start, validation, refresher, calibrator
+        )
         on_leader(lambda: job.folder.write(job.record, job.repeat))
+        if not job.saved:
+            on_leader(lambda: job.folder.write_calibration(job.record.calibration))
         say(f"{f'resuming at step {start}' if start else 'training'}: {summary(job, data, blueprint)}")
         if step.reason:
             say(step.reason)
-        steps = range(start, spec.schedule.steps)
-        stream = batches(
-            data, batch_size, share, steps, spec.data.seed, job.logging.workers, job.logging.cache
-        )
+        stream = _batches(job, data, batch_size, share, start)
         stack.callback(stream.close)
         ahead.wait()
 
@@ -94,8 +102,16 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         if not completed:
             del loop, state  # The best checkpoint needs their memory.
             job, state = _back_to_the_best(job, blueprint, refresher, validation)
+            calibrator.finish(state, job.record.last_step)
         _say_how_it_went(job, valid)
         return _with_scores(job, _ranker(job, blueprint, state))
+
+
+def _batches(job: Job, data: Source, size: int, share: BatchShare, start: int) -> Generator[Batch]:
+    """From this step to the last."""
+    spec, logging = job.record.spec, job.logging
+    for source, steps in phases(spec.data, data, range(start, spec.schedule.steps)):
+        yield from batches(source, size, share, steps, spec.data.seed, logging.workers, logging.cache)
 
 
 def _claim(job: Job, stack: contextlib.ExitStack) -> str:
@@ -116,9 +132,14 @@ def _ranker(job: Job, blueprint: Blueprint, state: nnx.State) -> Ranker:
 
 
 def _with_scores(job: Job, ranker: Ranker) -> Ranker:
-    scores = on_leader(lambda: job.folder.validation(job.record.last_step))
+    """With what the folder says of the last weights."""
+    step = job.record.last_step
+    scores = on_leader(lambda: job.folder.validation(step))
+    stored = on_leader(lambda: (found := job.folder.calibration()) and dataclasses.asdict(found))
+    calibration = Calibration.from_json(stored) if stored else None
+    record = dataclasses.replace(job.record, scores=scores, step=step, calibration=calibration)
     return dataclasses.replace(
-        ranker, record=dataclasses.replace(job.record, scores=scores, step=job.record.last_step)
+        ranker, record=record if stored and stored["step"] == step else record.with_other_weights()
     )
 
 
@@ -159,4 +180,5 @@ def _say_how_it_went(job: Job, valid: Dataset | None) -> None:
         lines = [line for line in job.folder.comparable() if line["step"] <= record.last_step]
         if finding := health.finding(record, lines, valid):
             warn(finding)
+        say(about_scores(job, job.folder.calibration()))
     say(f"finished {record.last_step} steps; the run is in {job.folder.path}")

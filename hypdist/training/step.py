@@ -128,7 +128,7 @@ def compiled_step(
             key = jax.random.fold_in(
                 jax.random.fold_in(jax.random.key(run.data.seed), _REHEARSING), optimizer.step[...]
             )
-            made_up = rehearsal.rows(model, key, len(rows.real))
+            made_up = rehearsal.rows(model, key, run.data.step_rows)
             rows = rows.with_rehearsed(made_up.labels, rehearsal.weight)
         sample = _sample(run, model.head.num_classes, rows.labels, batch.classes, optimizer.step[...])
         # The texts of some classes may go through the encoder too, after the batch's rows.

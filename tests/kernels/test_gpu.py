@@ -10,7 +10,7 @@ import hypdist
 from hypdist.kernels import selection
 from hypdist.kernels.blocks import Shape
 from hypdist.losses import plan
-from hypdist.losses.ranking import scaled_top_k
+from hypdist.losses.ranking import normalized_top_k
 from tests.cases import Case, assert_close, linear_head_with_logits, on_mesh
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu_interpreter")]
@@ -105,7 +105,7 @@ def test_top_k_and_its_probabilities_equal_those_of_dense_logits(
         case = Case(name, dim=dim, classes=1100)
         logits = np.array(case.head(case.x, case.c))
         exclude = np.argsort(-logits, axis=1)[:, [0, 2]]
-        found = scaled_top_k(case.head, case.x, 11, case.c, exclude, 2.0, True, implementation=implementation)
+        found = normalized_top_k(case.head, case.x, 11, case.c, exclude, 2.0, implementation=implementation)
     np.put_along_axis(logits, exclude, -np.inf, axis=1)
     scores, ids = jax.lax.top_k(jax.nn.log_softmax(2 * logits), 11)
     np.testing.assert_array_equal(found[1], ids)

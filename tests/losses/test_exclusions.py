@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import hypdist
-from hypdist.losses.ranking import scaled_top_k
+from hypdist.losses.ranking import normalized_top_k
 from tests.cases import Case, assert_close, linear_head_with_logits, on_mesh
 from tests.kernels.test_contract import GPU, TILES
 
@@ -77,11 +77,12 @@ def test_a_ranking_leaves_them_out_and_normalises_over_the_rest():
         case = Case("pv")
         logits = np.where(marks(EXCLUDE), -np.inf, case.head(case.x))
         scores, ids = hypdist.top_k(case.head, case.x, 36, exclude=EXCLUDE, tile=(2, 5))
-        logarithms, _ = scaled_top_k(case.head, case.x, 3, None, EXCLUDE, 2.0, normalize=True, tile=(2, 5))
+        logarithms, _, totals = normalized_top_k(case.head, case.x, 3, None, EXCLUDE, 2.0, tile=(2, 5))
     best, order = jax.lax.top_k(logits, 36)
     np.testing.assert_allclose(scores, best, atol=1e-5)
     np.testing.assert_array_equal(ids, np.where(np.isinf(best), -1, order))
     np.testing.assert_allclose(logarithms, jax.lax.top_k(jax.nn.log_softmax(2 * logits), 3)[0], atol=1e-5)
+    np.testing.assert_allclose(totals[:, 0], jax.nn.logsumexp(2 * logits, axis=1), atol=1e-5)
 
 
 @pytest.mark.slow

@@ -67,7 +67,9 @@ def test_classes_are_dropped_only_on_the_users_word(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", swept([{}, {"head": "fgg", "negatives": 4}, {"head": "distance"}, {"loss": "binary"}], kept=[{}]), ids=str
+    "options",
+    swept([{}, {"head": "fgg", "negatives": 4}, {"head": "distance"}, {"loss": "binary"}], kept=[{}]),
+    ids=str,
 )
 def test_old_classes_stay_and_new_and_corrected_rows_are_learned(tmp_path, options):
     old = hypdist.train(

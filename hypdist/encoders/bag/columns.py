@@ -12,7 +12,9 @@ from hypdist.choices import RowKind
 from hypdist.cores import on_all_cores
 from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
+from hypdist.data.features import Features
 from hypdist.data.ragged import Ragged
+from hypdist.data.rows import KNOWN_NOTHING, KNOWN_WORDS
 from hypdist.encoders.bag import batches
 from hypdist.encoders.bag.outliers import Limits
 from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
@@ -72,7 +74,7 @@ class Columns(Featurizer):
         return {"features": PortableInput("float32", ("batch", len(self.terms)))}
 
     @classmethod
-    def fit(cls, corpus: Corpus, max_features: int) -> Columns:
+    def fit(cls, corpus: Corpus, max_features: int, stays_sparse: bool = False) -> Columns:
         ids, sums = np.empty(0, np.int32), np.empty((3, 0))
         clipped = Limits.of_outliers(corpus, _ids)
         for chunk in corpus.chunks("measuring features"):
@@ -87,7 +89,7 @@ class Columns(Featurizer):
         source = span, None if width or span else ids[[0, -1]].tolist(), names, clipped.stored()
         kept = np.sort(np.argsort(-sums[0], kind="stable")[: width or max_features])
         counts, totals, squares = sums[:, kept]
-        if width or counts.mean() > rows / 2:
+        if width or (counts.mean() > rows / 2 and not stays_sparse):
             mean = totals / rows
             variance = squares / rows - mean**2
             varies = variance > 1e-13 * mean**2
@@ -105,6 +107,11 @@ class Columns(Featurizer):
     @functools.cached_property
     def _limits(self) -> Limits:
         return Limits.restored(self.clipped)
+
+    def familiarity(self, features: Features, rows: np.ndarray) -> np.ndarray:
+        if not isinstance(features, batches.Bags):
+            return super().familiarity(features, rows)
+        return np.where(features.weights.lengths(rows) > 0, KNOWN_WORDS, KNOWN_NOTHING)
 
     def extended(self, fitted: Columns) -> Columns:
         """With the further sparse features of one that was fitted to new rows."""

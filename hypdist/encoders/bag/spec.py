@@ -115,11 +115,11 @@ class BagSpec(FeaturesSpec):
     def refits(self, earlier: Featurizer) -> bool:
         return earlier.takes != "dense"  # The weights of dense features suit one standardisation.
 
-    def extended(self, earlier: Featurizer, fitted: Featurizer | None) -> Featurizer:
-        if isinstance(earlier, Vocabulary) and isinstance(fitted, Vocabulary):
+    def extended(self, cache: Cache, corpus: Corpus, earlier: Featurizer) -> Featurizer:
+        if isinstance(earlier, Columns) and corpus.kind == "sparse":
+            return earlier.extended(Columns.fit(corpus, self.max_features, stays_sparse=True))
+        if isinstance(earlier, Vocabulary) and isinstance(fitted := self.fit(cache, corpus), Vocabulary):
             return earlier.extended(fitted)
-        if isinstance(earlier, Columns) and isinstance(fitted, Columns):
-            return earlier.extended(fitted) if fitted.takes == "sparse" else earlier
         raise UsageError("the run of --init-from was trained on another kind of features")
 
     def added_rows(self, featurizer: Featurizer | None) -> dict[str, list[int]]:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hypdist.data.ragged import Ragged
+from hypdist.data.rows import KNOWN_NOTHING, KNOWN_PIECES, KNOWN_WORDS
 
 CHARACTERS = "#"
 """Starts the name of a character n-gram. No word of letters has it."""
@@ -142,6 +143,25 @@ class Analyzer:
         offsets = edges if len(text) == len(codes) else _character_starts(text)[edges]
         words = strings_of(np.append(offsets, len(text)), text).take(chosen)
         return words, rows.astype(np.int32), kinds[starts], kinds[starts - 1] != _GAP
+
+
+def is_piece(term: str) -> bool:
+    """Whether it is a character n-gram. The symbol # is also a word, and may start a word n-gram."""
+    return term.startswith(CHARACTERS) and term[1:2] not in ("", " ")
+
+
+def familiarity(is_word: np.ndarray, ids: Ragged, rows: np.ndarray) -> np.ndarray:
+    """As `Featurizer.familiarity`, given each term's `is_word` and each row's known terms."""
+    owners, entries = ids.entries(rows)
+    has_word = np.bincount(owners, is_word[ids.values[entries]], len(rows)) > 0
+    return np.where(has_word, KNOWN_WORDS, np.where(ids.lengths(rows) > 0, KNOWN_PIECES, KNOWN_NOTHING))
+
+
+def are_words(terms: Sequence[str]) -> np.ndarray:
+    """Which are words or runs of them. A symbol on its own does not count, as it says little of a text."""
+    return np.fromiter(
+        (not is_piece(term) and any(map(str.isalnum, term)) for term in terms), bool, len(terms)
+    )
 
 
 def numbered(parts: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:

@@ -16,10 +16,11 @@ from hypdist.choices import RowKind
 from hypdist.cores import on_all_cores
 from hypdist.data.cache import Cache
 from hypdist.data.corpus import Corpus
+from hypdist.data.features import Features
 from hypdist.data.ragged import Ragged
 from hypdist.encoders.bag import batches
 from hypdist.encoders.bag.cached_terms import terms_of
-from hypdist.encoders.bag.terms import CHARACTERS, UNSPACED, Analyzer, Found, numbered
+from hypdist.encoders.bag.terms import UNSPACED, Analyzer, Found, are_words, familiarity, is_piece, numbered
 from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError
 
@@ -123,10 +124,9 @@ class Vocabulary(Featurizer):
             raise UsageError(f"the texts of {corpus.source} hold no words; check the text column")
         terms, texts = counts.take(pc.sort_indices(counts.terms).to_numpy())
         idf = 1 + np.log((1 + total) / (1 + texts))
-        # The symbol # is also a word, on its own or at the start of a word n-gram.
-        is_piece = pc.match_substring_regex(terms, f"^{CHARACTERS}[^ ]").to_numpy(zero_copy_only=False)
-        idf[is_piece] *= _CHARACTER_WEIGHT
-        return cls(ngrams, terms.to_pylist(), idf.round(5).tolist(), char_ngrams, True, opening_words, True)
+        names = terms.to_pylist()
+        idf[list(map(is_piece, names))] *= _CHARACTER_WEIGHT
+        return cls(ngrams, names, idf.round(5).tolist(), char_ngrams, True, opening_words, True)
 
     def extended(self, fitted: Vocabulary) -> Vocabulary:
         """With the further terms of one that was fitted to new rows. They come last."""
@@ -153,6 +153,15 @@ class Vocabulary(Featurizer):
     def _tools(self) -> tuple[dict[str, int], np.ndarray]:
         # Arrow's own look-up would hash the whole vocabulary again for each query.
         return dict(zip(self.terms, itertools.count())), np.array(self.idf, np.float32)
+
+    @functools.cached_property
+    def _is_word(self) -> np.ndarray:
+        return are_words(self.terms)
+
+    def familiarity(self, features: Features, rows: np.ndarray) -> np.ndarray:
+        if not isinstance(features, batches.Bags):
+            return super().familiarity(features, rows)
+        return familiarity(self._is_word, Ragged(features.ids, features.weights.starts), rows)
 
     def _analyzer(self, corpus: Corpus) -> Analyzer:
         if corpus.kind != "text":

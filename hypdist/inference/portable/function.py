@@ -18,6 +18,7 @@ from hypdist.inference.ranker import Ranker
 from hypdist.kernels.tile import Formula, Planes
 from hypdist.model.blueprint import arrays_of
 from hypdist.model.module import exact_products
+from hypdist.model.scores import ScoreMap
 from hypdist.sharding.gathering import on_host
 from hypdist.sharding.peers import is_leader
 from hypdist.sharding.table import unpadded
@@ -31,6 +32,7 @@ class Function:
     weights: dict[str, np.ndarray]
     """The head's are its planes. They are an argument, as a program's own constants may not pass 2 GB."""
     k: int
+    score_map: ScoreMap
     graph: nnx.GraphDef
     state: nnx.State
     names: list[str]
@@ -58,7 +60,7 @@ class Function:
         inputs = record.featurizer.portable_inputs()
         if record.spec.data.exclude_own_class:
             inputs = inputs | {"excluded": PortableInput("int32", ("batch", "exclusions"))}
-        return cls(inputs, weights, min(k, count), graph, state, [*named])
+        return cls(inputs, weights, min(k, count), record.score_map, graph, state, [*named])
 
     def __call__(self, weights: Mapping[str, Array], *arrays: Array) -> tuple[Array, Array]:
         leaves, tree = jax.tree.flatten(self.state)
@@ -73,5 +75,10 @@ class Function:
         if "excluded" in given:
             classes = np.arange(len(planes.time), dtype=np.int32)
             logits = jnp.where(jnp.any(given["excluded"][:, :, None] == classes, axis=1), -1e30, logits)
-        best, ids = jax.lax.top_k(logits, self.k)
-        return model.spec.loss.probabilities(model.head, best, logits), ids
+        logits *= self.score_map.sharpness * model.spec.loss.logit_scale
+        best, ids = jax.lax.top_k(
+            logits, min(max(self.k, 2), len(planes.time))
+        )  # A score may need the second.
+        log_mass = jnp.log(jnp.sum(jnp.exp(logits - best[:, :1]), axis=1, keepdims=True))
+        scores = self.score_map.scores(best - best[:, :1] - log_mass, best[:, :1] + log_mass, jnp)
+        return scores[:, : self.k], ids[:, : self.k]

@@ -1,0 +1,178 @@
+"""From the best classes to answers: scores, and a decision. It needs only NumPy."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hypdist.data.hierarchy import Hierarchy
+from hypdist.data.rows import KNOWN_PIECES, KNOWN_WORDS, Label
+from hypdist.errors import UsageError
+from hypdist.model.scores import Calibration, DecisionRule, ScoreMap
+
+LEAST_RANKED = 5
+"""Fewer classes are never ranked, so that all small values of k share one compiled program."""
+MOST_LABELS = 32
+"""How many of a row's best classes may be among its labels, where it may have several."""
+SUMMED = 50
+"""How many of a row's best classes count towards an ancestor's score."""
+
+Decision = Label | list[Label] | None
+
+
+class Ranked(NamedTuple):
+    """Some rows' best classes, as a `ScoreMap` takes them."""
+
+    log_p: np.ndarray
+    ids: np.ndarray
+    """−1 where exclusions leave too few."""
+    logsumexp: np.ndarray
+    familiarity: np.ndarray
+    """As `Featurizer.familiarity` gives it."""
+
+    @classmethod
+    def joined(cls, parts: Sequence[Ranked]) -> Ranked:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class _Pair(NamedTuple):
+    labels: list[Label]
+    scores: list[float]
+
+
+class Prediction(_Pair):
+    """A row's best labels and their probabilities. It unpacks as those two."""
+
+    decision: Decision = None
+    """With a decision rule: a label, an ancestor, a list of labels, or None for a row to review."""
+
+
+class Candidates(NamedTuple):
+    """All that some rows may be decided as. Each is a decision at the thresholds t with low < t ≤ high."""
+
+    rows: np.ndarray
+    answers: np.ndarray
+    """A class's id, or ~node for a node of the hierarchy."""
+    low: np.ndarray
+    high: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> Candidates:
+        return Candidates(*(column[chosen] for column in self))
+
+    def at(self, threshold: float) -> Candidates:
+        return self.where((self.low < threshold) & (threshold <= self.high))
+
+
+@dataclasses.dataclass(frozen=True)
+class Answerer:
+    labels: Sequence[Label]
+    score_map: ScoreMap
+    hierarchy: Hierarchy | None = None
+
+    @property
+    def rule(self) -> DecisionRule | None:
+        return self.score_map.rule if isinstance(self.score_map, Calibration) else None
+
+    @property
+    def several_labels(self) -> bool:
+        return isinstance(self.score_map, Calibration) and self.score_map.several_labels
+
+    def depth(self, k: int) -> int:
+        """How many classes must be ranked to give k labels, and a decision."""
+        for_rule = self.depth_of_rule(self.rule.back_off) if self.rule else 1
+        return min(max(k, LEAST_RANKED, for_rule), len(self.labels))
+
+    def depth_of_rule(self, back_off: bool) -> int:
+        return SUMMED if back_off else MOST_LABELS if self.several_labels else 1
+
+    def scores(self, ranked: Ranked) -> np.ndarray:
+        is_class = ranked.ids >= 0
+        with np.errstate(invalid="ignore"):
+            scores = self.score_map.scores(ranked.log_p.astype(np.float64), ranked.logsumexp)
+        if not np.isfinite(scores[is_class]).all() or np.isnan(ranked.logsumexp).any():
+            raise UsageError(
+                "an example's scores are not finite; look for huge or missing values among its features"
+            )
+        return np.where(is_class, scores, 0)
+
+    def predictions(self, ranked: Ranked, k: int, threshold: float = 0.0) -> Iterator[Prediction]:
+        scores = self.scores(ranked)
+        ids = np.where(scores >= threshold, ranked.ids, -1)[:, :k]
+        decisions = self._decisions(ranked, scores)
+        for row, probabilities, decision in zip(ids.tolist(), scores[:, :k].tolist(), decisions, strict=True):
+            labels = [self.labels[index] for index in row if index >= 0]
+            prediction = Prediction(labels, probabilities[: len(labels)])
+            prediction.decision = decision
+            yield prediction
+
+    def _decisions(self, ranked: Ranked, scores: np.ndarray) -> list[Decision]:
+        accepted: list[list[Label]] = [[] for _ in scores]
+        if self.rule:
+            rows, answers, *_ = self.accepted(ranked, scores, self.rule)
+            for row, answer in zip(rows.tolist(), answers.tolist(), strict=True):
+                accepted[row].append(self.label_of(answer))
+        return [(labels if self.several_labels else labels[0]) if labels else None for labels in accepted]
+
+    def accepted(self, ranked: Ranked, scores: np.ndarray, rule: DecisionRule) -> Candidates:
+        found = self.candidates(ranked.ids, scores, rule.back_off).at(rule.threshold)
+        least = KNOWN_PIECES if rule.accepts_unknown_words else KNOWN_WORDS
+        return found.where(ranked.familiarity[found.rows] >= least)
+
+    def label_of(self, answer: int) -> Label:
+        if answer >= 0:
+            return self.labels[answer]
+        assert self.hierarchy is not None
+        return self._class_of_node.get(~answer, self.hierarchy.names[~answer])
+
+    def candidates(self, ids: np.ndarray, scores: np.ndarray, back_off: bool) -> Candidates:
+        """The classes; and with `back_off`, where no class is sure enough, the deepest ancestor that is."""
+        rows, places = np.nonzero(ids[:, : self.depth_of_rule(False)] >= 0)
+        classes = Candidates(rows, ids[rows, places], np.full(len(rows), -1.0), scores[rows, places])
+        if not back_off:
+            return classes
+        ancestors = self._ancestors(ids[:, :SUMMED], scores[:, :SUMMED])
+        return Candidates(*map(np.concatenate, zip(classes, ancestors, strict=True)))
+
+    def _ancestors(self, ids: np.ndarray, scores: np.ndarray) -> Candidates:
+        assert self.hierarchy is not None
+        count = len(self.hierarchy.names)
+        rows, places = np.nonzero((ids >= 0) & (self._nodes[ids] >= 0))
+        owners, above, _ = self.hierarchy.climb(self._nodes[ids[rows, places]])
+        pairs, slots = np.unique(rows[owners] * count + above, return_inverse=True)
+        parts = scores[rows, places][owners]
+        if self.several_labels:  # The chance that any is right, if they are independent.
+            sums = -np.expm1(np.bincount(slots, np.log1p(-np.minimum(parts, 1 - 1e-12))))
+        else:
+            sums = np.bincount(slots, parts)
+        rows, nodes = np.divmod(pairs, count)
+        order = np.lexsort((-sums, -self.hierarchy.depths[nodes], rows))
+        order = order[~self._says_nothing[nodes[order]]]
+        rows, nodes, sums = rows[order], nodes[order], sums[order]
+        # Each answers once the threshold passes the best class's score, and those of the row's earlier nodes.
+        # Adding twice the row's number makes one running maximum start anew in each row.
+        places = np.arange(len(rows))
+        is_record = np.diff(np.maximum.accumulate(sums + 2 * rows), prepend=-1) > 0
+        before = np.roll(np.maximum.accumulate(np.where(is_record, places, 0)), 1)
+        low = np.maximum(scores[rows, 0], np.where((places > 0) & (rows[before] == rows), sums[before], 0))
+        return Candidates(rows, ~nodes, low, sums).where(low < sums)
+
+    @functools.cached_property
+    def _nodes(self) -> np.ndarray:
+        """Each class's, or −1."""
+        assert self.hierarchy is not None
+        return self.hierarchy.nodes(self.labels)
+
+    @functools.cached_property
+    def _class_of_node(self) -> dict[int, Label]:
+        return dict(zip(self._nodes.tolist(), self.labels, strict=True))
+
+    @functools.cached_property
+    def _says_nothing(self) -> np.ndarray:
+        """For each node, whether every class in the hierarchy lies below it."""
+        assert self.hierarchy is not None
+        nodes = self._nodes[self._nodes >= 0]
+        return np.bincount(self.hierarchy.climb(nodes)[1], minlength=len(self.hierarchy.names)) == len(nodes)

@@ -1,0 +1,99 @@
+"""Fitting a `Calibration` on labelled rows that the weights have not seen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.optimize
+import scipy.special
+
+from hypdist.data.batches import Dataset
+from hypdist.errors import UsageError
+from hypdist.inference.answers import LEAST_RANKED, MOST_LABELS, Ranked
+from hypdist.inference.metrics import hits_of
+from hypdist.inference.ranker import Ranker
+from hypdist.model.scores import Calibration, best_features, other_features, shares_of_the_rest, sigmoid
+
+_PRIOR = 1.0
+"""The precision of a normal prior on each weight of a standardised feature, around the softmax's own odds."""
+_SHARPNESS_PRIOR = 4.0
+"""The same for the logarithm of the sharpness, around 0."""
+
+
+def depth(several_labels: bool) -> int:
+    """How many classes a fit ranks."""
+    return MOST_LABELS if several_labels else LEAST_RANKED
+
+
+def fit(ranker: Ranker, datasets: Sequence[Dataset], prepared: bool = True) -> Calibration:
+    """`prepared` is as for `Ranker.rank`."""
+    datasets = [labelled for dataset in datasets if len(labelled := dataset.labelled())]
+    if not datasets:
+        raise UsageError("no row to calibrate on has a label")
+    several = ranker.record.classes.several_a_row
+
+    def rank(sharpness: float) -> tuple[Ranked, np.ndarray]:
+        parts, hits = [], []
+        for dataset in datasets:
+            for rows, ranked in ranker.rank(dataset, depth(several), sharpness, prepared):
+                parts.append(ranked)
+                hits.append(hits_of(dataset, rows, ranked.ids))
+        return Ranked.joined(parts), np.concatenate(hits)
+
+    sharpness = 1.0 if several else _sharpness(*rank(1.0))
+    return fitted(*rank(sharpness), sharpness, several, ranker.record.step)
+
+
+def fitted(
+    ranked: Ranked, hits: np.ndarray, sharpness: float, several: bool, step: int | None = None
+) -> Calibration:
+    """`hits` says which of the ranked classes are among their row's labels."""
+    is_usable = (ranked.ids[:, 0] >= 0) & np.isfinite(ranked.logsumexp[:, 0])
+    log_p, logsumexp = (one[is_usable].astype(np.float64) for one in (ranked.log_p, ranked.logsumexp))
+    hits, is_other = hits[is_usable], ranked.ids[is_usable] >= 0
+    is_other[:, 0] = False
+    features = np.hstack(best_features(log_p, logsumexp))
+    best = _logistic(features, hits[:, 0], usual=[1, 1, 0, 0], rising=2)
+    if several:
+        columns = np.broadcast_arrays(*other_features(log_p, logsumexp))
+        others = _logistic(np.stack(columns, axis=-1)[is_other], hits[is_other], usual=[1, 0, 0], rising=1)
+    else:
+        doubt = 1 - sigmoid(best[0] + features @ best[1:])
+        expected = np.sum(doubt[:, None] * shares_of_the_rest(log_p), where=is_other)
+        others = [min(1.0, float((hits[is_other].sum() + 1) / (expected + 1)))]
+    return Calibration(sharpness, best, others, several, len(hits), step)
+
+
+def _sharpness(ranked: Ranked, hits: np.ndarray) -> float:
+    """The likeliest, for the rows whose label is among those ranked, and a softmax over only those."""
+    is_usable = hits.any(axis=1) & np.isfinite(ranked.log_p[:, 0])
+    log_p = np.where(ranked.ids >= 0, ranked.log_p, -1e4)[is_usable].astype(np.float64)
+    own = log_p[np.arange(len(log_p)), hits[is_usable].argmax(axis=1)]
+
+    def cost(logarithm: float) -> float:
+        sharpness = np.exp(logarithm)
+        losses = scipy.special.logsumexp(sharpness * log_p, axis=1) - sharpness * own
+        return float(losses.sum() + _SHARPNESS_PRIOR * logarithm**2 / 2)
+
+    return float(np.exp(scipy.optimize.minimize_scalar(cost, bounds=(-3, 3)).x)) if len(own) else 1.0
+
+
+def _logistic(features: np.ndarray, hits: np.ndarray, usual: list[float], rising: int) -> list[float]:
+    """The intercept and the weights of a logistic regression. The first `rising` weights are not negative."""
+    if not len(hits):
+        return [0.0, *usual]
+    means, spreads = features.mean(axis=0), np.maximum(features.std(axis=0), 0.1)
+    x = np.column_stack([np.ones(len(hits)), (features - means) / spreads])
+    centre = np.append(means @ usual, usual * spreads)
+    precisions = np.append(0.1, np.full(len(usual), _PRIOR))
+
+    def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, offsets = x @ weights, weights - centre
+        value = np.sum(np.logaddexp(0, logits) - hits * logits) + precisions @ offsets**2 / 2
+        return value, x.T @ (sigmoid(logits) - hits) + precisions * offsets
+
+    bounds = [(0 if 0 < at <= rising else None, None) for at in range(len(centre))]
+    found = scipy.optimize.minimize(cost, centre, jac=True, bounds=bounds, options={"ftol": 1e-14}).x
+    weights = found[1:] / spreads
+    return [float(found[0] - means @ weights), *weights.tolist()]

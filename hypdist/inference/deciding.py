@@ -1,0 +1,71 @@
+"""What `calibrate` does: it fits the scores, and then a decision rule."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hypdist.choices import Json
+from hypdist.data.batches import Dataset
+from hypdist.errors import UsageError
+from hypdist.inference import calibrating, thresholds
+from hypdist.inference.metrics import require_known
+from hypdist.inference.ranker import Ranker
+from hypdist.model.scores import Calibration
+
+DEFAULT_TARGET = 0.95
+"""For a back-off that is given none."""
+_SHOWN = (0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+"""The thresholds of the table."""
+
+
+class Result(NamedTuple):
+    ranker: Ranker
+    """With the new calibration."""
+    summary: dict[str, Json]
+
+    def require_target(self) -> None:
+        target = self.summary["target_precision"]
+        if target is not None and self.summary["threshold"] is None:
+            raise UsageError(
+                f"these {self.summary['rows']:,} rows cannot support a precision of {target:g}: no "
+                f"threshold reaches it with {1 - thresholds.RISK:.0%} confidence, which takes at least "
+                f"{thresholds.least_rows(target):,} accepted answers with no error. Give more rows or a "
+                "lower target; nothing was changed"
+            )
+
+
+def calibrated(ranker: Ranker, datasets: Sequence[Dataset], target: float | None, back_off: bool) -> Result:
+    target = DEFAULT_TARGET if back_off and target is None else target
+    if target is not None and not 0 < target < 1:
+        raise UsageError(f"target_precision must be above 0 and below 1, such as 0.95, not {target}")
+    if back_off and ranker.record.hierarchy is None:
+        raise UsageError("back-off needs a hierarchy, and this model has none; pass --hierarchy")
+    if not any(isinstance(dataset.names, range) for dataset in datasets):
+        names = {name for dataset in datasets for name in dataset.names}
+        require_known(names, ranker.record.classes, "the rows to calibrate on")
+
+    calibration = calibrating.fit(ranker, datasets)
+    ranker = _with(ranker, calibration)
+    outcomes = thresholds.Outcomes.of(ranker, datasets, back_off)
+    rule = None if target is None else outcomes.rule(target)
+    eligible = outcomes.eligible(rule.accepts_unknown_words if rule else True)
+    summary: dict[str, Json] = {"rows": calibration.rows, "target_precision": target, "threshold": None}
+    if rule:
+        point = eligible.point(rule.threshold)
+        summary |= {
+            "threshold": rule.threshold,
+            "accepted": point.accepted,
+            "accepted_precision": point.precision,
+        }
+    if calibration.several_labels:
+        summary["f1_threshold"], summary["f1/micro"] = outcomes.best_for_f1()
+    points = map(eligible.point, sorted({*_SHOWN, rule.threshold if rule else _SHOWN[0]}, reverse=True))
+    summary["table"] = [point._asdict() for point in points if not math.isnan(point.precision)]
+    return Result(_with(ranker, dataclasses.replace(calibration, rule=rule)), summary)
+
+
+def _with(ranker: Ranker, calibration: Calibration) -> Ranker:
+    return dataclasses.replace(ranker, record=dataclasses.replace(ranker.record, calibration=calibration))

@@ -1,0 +1,138 @@
+"""Choosing the threshold of a decision rule, so that its precision holds on new rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.special
+
+from hypdist.data.batches import Dataset
+from hypdist.data.rows import KNOWN_PIECES, KNOWN_WORDS
+from hypdist.inference.answers import Answerer, Candidates
+from hypdist.inference.metrics import are_right
+from hypdist.inference.ranker import Ranker
+from hypdist.model.scores import DecisionRule
+
+RISK = 0.05
+"""The chance, at most, that a rule's precision on new rows is below its target."""
+_STEPS = 200
+"""How many thresholds are tried, evenly spaced in coverage."""
+
+
+class Point(NamedTuple):
+    """How a threshold does on some rows."""
+
+    threshold: float
+    accepted: float
+    """The share of the rows that get a decision."""
+    precision: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcomes:
+    """What each threshold would have decided for some labelled rows, and whether that is right."""
+
+    candidates: Candidates
+    right: np.ndarray
+    familiarity: np.ndarray
+    """Of each row."""
+    labels: int
+    """How many the rows have in all."""
+    back_off: bool
+
+    @classmethod
+    def of(cls, ranker: Ranker, datasets: Sequence[Dataset], back_off: bool) -> Outcomes:
+        answerer: Answerer = ranker.answerer
+        parts, right, familiarity, count, labels = [], [], [], 0, 0
+        for dataset in map(Dataset.labelled, datasets):
+            for rows, ranked in ranker.rank(dataset, answerer.depth_of_rule(back_off)):
+                found = answerer.candidates(ranked.ids, answerer.scores(ranked), back_off)
+                right.append(are_right(dataset, rows, found, answerer.hierarchy))
+                parts.append(found._replace(rows=found.rows + count))
+                familiarity.append(ranked.familiarity)
+                count, labels = count + len(rows), labels + int(dataset.labels.lengths(rows).sum())
+        candidates = Candidates(*map(np.concatenate, zip(*parts, strict=True)))
+        return cls(candidates, np.concatenate(right), np.concatenate(familiarity), labels, back_off)
+
+    def where(self, chosen: np.ndarray) -> Outcomes:
+        """With only these candidates."""
+        return dataclasses.replace(self, candidates=self.candidates.where(chosen), right=self.right[chosen])
+
+    def eligible(self, accepts_unknown_words: bool) -> Outcomes:
+        least = KNOWN_PIECES if accepts_unknown_words else KNOWN_WORDS
+        return self.where(self.familiarity[self.candidates.rows] >= least)
+
+    def counts(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """At each threshold: how many answers are accepted, and how many of those are right."""
+
+        def accepted(some: Candidates) -> np.ndarray:
+            below_low, below_high = (
+                np.searchsorted(np.sort(end), thresholds) for end in (some.low, some.high)
+            )
+            return below_low - below_high
+
+        return accepted(self.candidates), accepted(self.candidates.where(self.right))
+
+    def point(self, threshold: float) -> Point:
+        (accepted,), (right,) = self.counts(np.array([threshold]))
+        rows = len(np.unique(self.candidates.at(threshold).rows))
+        return Point(threshold, rows / len(self.familiarity), float(right / accepted) if accepted else np.nan)
+
+    def thresholds(self) -> np.ndarray:
+        """Those worth trying, the highest first. They do not depend on the labels."""
+        scores = self.candidates.high
+        if not len(scores):
+            return scores
+        some = np.sort(scores)[::-1][: 3 * len(self.familiarity)]
+        return np.unique(np.quantile(some, np.linspace(0, 1, _STEPS + 1), method="lower"))[::-1]
+
+    def best_for_f1(self) -> tuple[float, float]:
+        """The threshold on the classes' scores with the best micro F1, and that F1."""
+        classes, thresholds = self.where(self.candidates.answers >= 0), np.arange(1, 100) / 100
+        accepted, right = classes.counts(thresholds)
+        f1 = 2 * right / (accepted + self.labels)
+        ties = np.flatnonzero(f1 == f1.max())
+        return float(thresholds[ties[len(ties) // 2]]), float(f1.max())
+
+    def rule(self, target: float) -> DecisionRule | None:
+        """The one that accepts most, of those that these rows show to reach this precision, or None.
+
+        Texts with no known word are accepted only if they show that on their own.
+        """
+        unknown = self.where(self.familiarity[self.candidates.rows] == KNOWN_PIECES)
+        floor = unknown._lowest_threshold(target, RISK)
+        threshold = self.eligible(floor is not None)._lowest_threshold(target, RISK)
+        return (
+            None if threshold is None else DecisionRule(threshold, target, self.back_off, floor is not None)
+        )
+
+    def _lowest_threshold(self, target: float, risk: float) -> float | None:
+        """By Learn-then-Test (Angelopoulos et al. 2021), with fixed sequences of exact binomial tests.
+
+        A sequence lowers the threshold until a test fails. The first starts where enough answers are accepted
+        for a test to pass with a few errors. As chance may end it early, a second starts where a quarter of
+        the rows are accepted. Each has half of the risk.
+        """
+        thresholds = self.thresholds()
+        accepted, right = self.counts(thresholds)
+        passes = _p_values(accepted, accepted - right, target) <= risk / 2
+        has_power = _p_values(accepted, accepted * (1 - target) // 2.5, target) <= risk / 2
+        found = []
+        for may_start in has_power, has_power & (4 * accepted >= len(self.familiarity)):
+            start = may_start.argmax() if may_start.any() else len(thresholds)
+            passed = int(np.cumprod(passes[start:]).sum())
+            found += [float(thresholds[start + passed - 1])] if passed else []
+        return min(found, default=None)
+
+
+def _p_values(accepted: np.ndarray, errors: np.ndarray, target: float) -> np.ndarray:
+    """The chance of so few errors, if the precision were only the target."""
+    return np.where(accepted > 0, scipy.special.bdtr(errors, accepted, 1 - target), 1)
+
+
+def least_rows(target: float) -> int:
+    """How many must be accepted, all of them right, for any test to pass."""
+    return int(np.ceil(np.log(RISK / 2) / np.log(target)))

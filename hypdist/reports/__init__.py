@@ -1,0 +1,1 @@
+"""The report of a model's errors: one page, and two tables beside it."""

@@ -1,0 +1,152 @@
+"""How a run comes by its calibration: on its validation rows, or on training rows that it sets aside.
+
+Those rows stay out of the first part of training. The calibration is fitted on them, and they then come up
+several times an epoch, to make up for the steps that they missed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from flax import nnx
+
+from hypdist.data.batches import Batch, Dataset, Source
+from hypdist.inference import calibrating
+from hypdist.inference.ranker import Ranker
+from hypdist.model.blueprint import Blueprint
+from hypdist.model.placing import place_at
+from hypdist.parts import Values
+from hypdist.runs.spec import DataSpec
+from hypdist.sharding.peers import on_leader
+from hypdist.sharding.processes import BatchShare
+from hypdist.training.job import Job
+
+LEAST_ROWS, LEAST_STEPS = 200, 20
+"""A smaller or shorter run sets no rows aside."""
+SHARE, FEWEST, MOST = 0.1, 40, 2000
+"""Of the rows that are set aside."""
+ASIDE_FOR = 0.5
+"""The share of the steps that they miss."""
+REPEATS = 4
+"""Afterwards, each of them comes up so often in an epoch."""
+_MOST_VALIDATION_ROWS = 20_000
+
+
+def plan(rows: int, steps: int) -> Values:
+    """The fields of `DataSpec` for a new run that has no validation rows."""
+    if rows < LEAST_ROWS or steps < LEAST_STEPS:
+        return {}
+    count = int(np.clip(SHARE * rows, FEWEST, MOST))
+    return {"aside_rows": count, "aside_until": math.ceil(ASIDE_FOR * steps), "repeated_until": steps}
+
+
+def set_aside(spec: DataSpec, examples: int) -> np.ndarray:
+    """Which of the examples are, in order."""
+    return _some(examples, spec.aside_rows, spec.seed)
+
+
+def _some(examples: int, count: int, seed: int) -> np.ndarray:
+    # RandomState, unlike Generator, promises the same stream in every NumPy version.
+    return (
+        np.sort(np.random.RandomState([seed, 2**31]).permutation(examples)[:count])
+        if count
+        else np.empty(0, int)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Chosen:
+    """Some examples of a source, with any repeats."""
+
+    source: Source
+    examples: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
+        return self.source.batch(self.examples[indices], size, share, epoch)
+
+
+def phases(spec: DataSpec, data: Source, steps: range) -> Iterator[tuple[Source, range]]:
+    """The source of each part of these steps."""
+    if not spec.aside_rows:
+        yield data, steps
+        return
+    aside, everything = set_aside(spec, len(data)), np.arange(len(data))
+    sources = [
+        (Chosen(data, np.delete(everything, aside)), 0, spec.aside_until),
+        (
+            Chosen(data, np.append(everything, np.tile(aside, REPEATS - 1))),
+            spec.aside_until,
+            spec.repeated_until,
+        ),
+        (data, spec.repeated_until, steps.stop),
+    ]
+    for source, start, stop in sources:
+        if part := range(max(start, steps.start), min(stop, steps.stop)):
+            yield source, part
+
+
+@dataclasses.dataclass(frozen=True)
+class Calibrator:
+    job: Job
+    blueprint: Blueprint
+    data: Source
+    """The training rows, as they are outside training."""
+    valid: Dataset | None
+
+    @property
+    def aside_until(self) -> int:
+        """The step after which the rows that were set aside come back, or 0."""
+        spec = self.job.record.spec
+        return min(spec.data.aside_until, spec.schedule.steps)
+
+    def aside(self) -> Dataset | None:
+        spec = self.job.record.spec.data
+        if not (spec.aside_rows and isinstance(self.data, Dataset)):
+            return None
+        return dataclasses.replace(self.data, kept=self.data.rows(set_aside(spec, len(self.data))))
+
+    def take_rows_back(self, state: nnx.State) -> nnx.State:
+        """Fits on the rows that were set aside. Classes that have no other rows are then placed at theirs."""
+        aside, classes = self.aside(), self.job.record.classes
+        assert aside is not None and aside.kept is not None and classes.counts is not None
+        self._fit(state, aside, self.aside_until)
+        owners, entries = aside.labels.entries(aside.kept)
+        ids, first, counts = np.unique(
+            aside.class_ids[aside.labels.values[entries]], return_index=True, return_counts=True
+        )
+        is_new = (counts == classes.counts[ids]) & ~classes.has_text[ids]
+        if not is_new.any():
+            return state
+        parts = nnx.merge(self.blueprint.graph, state)
+        rows = aside.kept[owners[first[is_new]]]
+        place_at(parts["model"], classes, ids[is_new], aside.features, rows, self.blueprint.mesh)
+        return jax.device_put(nnx.state(parts), self.blueprint.shardings)
+
+    def finish(self, state: nnx.State, step: int) -> None:
+        """For the last weights."""
+        record = self.job.record
+        if record.spec.data.raw_scores:
+            return
+        if self.valid is not None:
+            valid = self.valid.labelled()
+            some = _some(len(valid), _MOST_VALIDATION_ROWS, record.spec.data.seed)
+            self._fit(state, dataclasses.replace(valid, kept=valid.rows(some)), step)
+        elif record.spec.data.aside_rows or record.spec.data.is_update:
+            return
+        elif record.classes.several_a_row and isinstance(self.data, Dataset):
+            # A softmax shares its mass among a row's labels, so even the training rows improve on it.
+            some = _some(len(self.data), MOST, record.spec.data.seed)
+            self._fit(state, dataclasses.replace(self.data, kept=self.data.rows(some)), step)
+
+    def _fit(self, state: nnx.State, rows: Dataset, step: int) -> None:
+        record = dataclasses.replace(self.job.record, step=step)
+        ranker = Ranker(self.blueprint.model(state), record, self.job.inputs, self.blueprint.mesh)
+        calibration = calibrating.fit(ranker, [rows], prepared=False)
+        on_leader(lambda: self.job.folder.write_calibration(calibration))
