@@ -22,11 +22,14 @@ from hypdist.encoders.schedules import Situation
 from hypdist.encoders.spec import EncoderSpec, Fitted, Matrix, Site
 from hypdist.parts import Statistics, Values
 
+_TUNED_WIDTH = 384
+"""That of the model that the encoder's learning rate was chosen on. A narrower one gets the same rate."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PretrainedSpec(EncoderSpec):
     source: str
-    """A Hugging Face name or a folder. Only the start of a new run reads it."""
+    """A Hugging Face name, perhaps with @revision, or a folder. Only the start of a new run reads it."""
     max_tokens: int | None = None
 
     inherited = ("max_tokens", "image_size")
@@ -38,10 +41,11 @@ class PretrainedSpec(EncoderSpec):
     def training_defaults(self, situation: Situation) -> Values:
         """For outputs of length 1, and class rows that start at their examples' mean direction."""
         batch_sizes = {1000: 32, 10_000: 64, 100_000: 128, 10**6: 512}
+        width = max(situation.data.width or _TUNED_WIDTH, _TUNED_WIDTH)
         return super().training_defaults(situation) | {
             "batch_size": schedules.batch_between(situation.data.rows, batch_sizes),
             "learning_rate": situation.rate(0.04 / situation.head.dim**0.5),
-            "encoder_rate": situation.rate(4e-4 * (384 / (situation.data.width or 384)) ** 2),
+            "encoder_rate": situation.rate(4e-4 * (_TUNED_WIDTH / width) ** 2),
         }
 
     def default_steps(self, rows: int, dim: int, batch: int) -> int:
