@@ -76,7 +76,7 @@ class Server:
 
             cut = {
                 "max_length": self.features["limit"],
-                "direction": "Right",
+                "direction": self.features.get("truncation_side", "right").title(),
                 "strategy": "LongestFirst",
                 "stride": 0,
             }
@@ -87,7 +87,8 @@ class Server:
     def inputs(self, texts: list[str]) -> dict[str, np.ndarray]:
         if "definition" in self.features:
             cased = [text.lower() if self.features["lower"] else text for text in texts]
-            ids = [list(one.ids) for one in self.tokenizer.encode_batch(cased)]
+            prompted = [self.features.get("prompt", "") + text for text in cased]
+            ids = [list(one.ids) for one in self.tokenizer.encode_batch(prompted)]
             inputs = {"mask": padded([[1] * len(row) for row in ids], "int32")}
         else:
             ids = [

@@ -85,6 +85,7 @@ def job_of(
     featurizer = prepare.featurizer_for(cache, rows, spec.model, saved, parent)
 
     settings = given_values(Config, config)
+    pinned_source = featurizer.pinned_source if featurizer else None
     return Job(
         record=Record(spec, rows.classes, featurizer, hierarchy, origin, stopped=stopped),
         rows=rows,
@@ -97,7 +98,7 @@ def job_of(
         logging=Logging.of(settings | {"profiled": config.profiled_steps(), "cache": cache.folder}),
         cache=cache,
         implementation=config.implementation,
-        repeat=None if own.kind or hooks.optimizer else _repeating(config, spec),
+        repeat=None if own.kind or hooks.optimizer else _repeating(config, spec, pinned_source),
     )
 
 
@@ -174,7 +175,7 @@ def _require_same_run(folder: RunFolder, saved: Record, spec: RunSpec, parent: P
         )
 
 
-def _repeating(config: Config, spec: RunSpec) -> str | None:
+def _repeating(config: Config, spec: RunSpec, pinned_source: str | None) -> str | None:
     """A file that leaves nothing open, and nothing to this machine. None where rows come from code."""
     paths = {name: getattr(config, name) for name in ("train", *_FILES)}
     if not all(path is None or is_path(path) for path in paths.values()):
@@ -183,7 +184,7 @@ def _repeating(config: Config, spec: RunSpec) -> str | None:
     values = {name: path and files.located(path) for name, path in paths.items()} | spec.settings()
     options = given_values(Config, config)
     values |= {name: options[name] for name in others}
-    values["encoder"] = values.get("source", values["encoder"])
+    values["encoder"] = pinned_source or values.get("source", values["encoder"])
     return files.repeating(
         {
             name: value

@@ -166,7 +166,7 @@ def earlier_encoder(config: Settings, saved: Record | None, parent: Record | Non
         return None
     if config.encoder is None or source in (config.encoder, os.path.abspath(config.encoder)):  # noqa: PTH100
         return earlier
-    return None
+    return earlier if earlier.featurizer and config.encoder == earlier.featurizer.pinned_source else None
 
 
 def _encoder(config: Settings, context: Context) -> Values:

@@ -51,6 +51,11 @@ class Featurizer:
         """That of the pretrained network that it came with, if it did."""
         return None
 
+    @property
+    def pinned_source(self) -> str | None:
+        """name@commit, if it came with a model from the Hugging Face Hub."""
+        return None
+
     def stored(self) -> dict[str, Json]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -15,14 +14,19 @@ from hypdist.encoders.pretrained.models import describe, hub, load_weights
 from hypdist.encoders.pretrained.tokens import TokenRows
 from hypdist.encoders.pretrained.transformer import TextShape, Transformer
 from hypdist.sharding.processes import BatchShare
-from tests.tiny_model import write_model
+from tests.tiny_model import TEXT_FAMILIES, as_sentence_model, with_prompt, write_files, write_model
+
+
+def loaded(source):
+    tokenizer = describe(str(source))
+    body = Transformer(TextShape(**tokenizer.network), nnx.Rngs(0))
+    load_weights(body, str(source), tokenizer)
+    return tokenizer, body
 
 
 def embed(source, texts, **options):
     """The texts' token ids, and their pooled outputs."""
-    tokenizer = describe(str(source))
-    body = Transformer(TextShape(**tokenizer.network), nnx.Rngs(0))
-    load_weights(body, str(source), tokenizer)
+    tokenizer, body = loaded(source)
     rows = tokenizer.features(Cache(), Corpus.of([Row([], text) for text in texts], "texts"))
     tokens = rows.read(np.arange(len(texts)), len(texts), BatchShare())
     ids = [part.tolist() for part in np.split(rows.texts.values, rows.texts.starts[1:-1])]
@@ -59,39 +63,38 @@ def test_shuffled_batches_have_little_padding_and_nearly_always_one_shape():
 TEXTS = ["key1 noise2", "", "key3 " * 40, "what key4"]
 
 
-def test_a_text_gives_the_same_alone_packed_in_parts_and_recomputed(tmp_path):
-    ids, together = embed(model := write_model(tmp_path / "model"), TEXTS * 2)
+@pytest.mark.parametrize(
+    "family", ["bert", *(pytest.param(family, marks=pytest.mark.slow) for family in TEXT_FAMILIES[1:])]
+)
+def test_a_text_gives_the_same_alone_packed_in_parts_and_recomputed(tmp_path, family):
+    ids, together = embed(model := write_model(tmp_path / "model", family), TEXTS * 2)
     assert ids[:2] == [[2, 5, 16, 3], [2, 3]] and ids[2] == [2, *[7] * 14, 3]
     np.testing.assert_allclose(embed(model, TEXTS[:1])[1][0], together[0], atol=1e-5)
     np.testing.assert_allclose(embed(model, TEXTS * 2, parts=3, remat=True)[1], together, atol=1e-5)
     assert 1e-4 < np.abs(embed(model, TEXTS * 2, dtype="bfloat16")[1] - together).max() < 0.05
 
 
-def as_sentence_model(folder, pooling, *more):
-    modules = [
-        {"name": str(i), "type": f"sentence_transformers.models.{kind}", "path": f"{i}_{kind}" * bool(i)}
-        for i, kind in enumerate(["Transformer", "Pooling", *more])
-    ]
-    (folder / "1_Pooling").mkdir()
-    for name, content in {
-        "modules": modules,
-        "1_Pooling/config": pooling,
-        "sentence_bert_config": {"max_seq_length": 8},
-    }.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-    return folder
+@pytest.mark.parametrize("family, pooling", [("bert", "cls"), ("mpnet", "max"), ("modernbert", "mean")])
+def test_texts_padded_beyond_the_limit_give_what_packed_ones_do(tmp_path, family, pooling):
+    model = with_prompt(write_model(tmp_path / "model", family), "noise1 ")
+    as_sentence_model(model, {"pooling_mode": pooling, "include_prompt": False})
+    ids, packed = embed(write_files(model, sentence_bert_config={"max_seq_length": 16}), TEXTS)
+    padded = np.int32([row + [0] * (20 - len(row)) for row in ids])
+    found = nnx.jit(lambda body: body.padded(padded, padded > 0))(loaded(model)[1])
+    np.testing.assert_allclose(found, packed, atol=1e-5)
 
 
 @pytest.mark.parametrize(
     "damage, message",
     [
-        ({"model_type": "mpnet"}, "architecture 'mpnet', and hypdist knows bert"),
+        ({"model_type": "t5"}, "architecture 't5', and hypdist knows bert"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "own code never runs"),
-        ({"position_embedding_type": "relative_key"}, "not a plain bert encoder"),
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type .* only a plain bert encoder"),
         ({"num_hidden_layers": 2}, "lacks layer.1"),
         ({"intermediate_size": 7}, "must be finite and of shape"),
+        ({"max_position_embeddings": 8}, "positions.embedding must be finite and of shape"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "are pickles"),
-        (lambda folder: (folder / "tokenizer.json").unlink(), r"cannot read .*tokenizer.json"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), r"neither tokenizer.json nor vocab.txt"),
         (
             lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'),
             "damaged or incomplete",
@@ -117,8 +120,19 @@ REAL_TEXTS = [
     "Ünïcödé naïve café, ΟΔΟΣ, Привет мир",
     "東京都に住む 😀 สวัสดี مرحبا",
     "short",
+    " Two  spaces,\ta [MASK] and a <mask> in a line\n",
     "A text that goes on and on. " * 120,
 ]
+
+
+def assert_as_sentence_transformers(name, texts):
+    reference = pytest.importorskip("sentence_transformers").SentenceTransformer(str(name), device="cpu")
+    ids, ours = embed(name, texts)
+    prompt = reference.prompts.get(reference.default_prompt_name)
+    assert ids == [reference.preprocess([text], prompt=prompt)["input_ids"][0].tolist() for text in texts]
+    if type(reference[-1]).__name__ == "Normalize":
+        ours = ours / np.linalg.norm(ours, axis=1, keepdims=True)
+    np.testing.assert_allclose(ours, reference.encode(texts, batch_size=2), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
@@ -127,6 +141,9 @@ REAL_TEXTS = [
     "name",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "answerdotai/ModernBERT-base",
         "intfloat/e5-small-v2",
         "distilbert/distilbert-base-uncased",
         "FacebookAI/roberta-base",
@@ -137,18 +154,77 @@ REAL_TEXTS = [
     ids=str,
 )
 def test_ids_and_embeddings_are_those_of_sentence_transformers(name, tmp_path):
-    peer = pytest.importorskip("sentence_transformers")
+    pytest.importorskip("sentence_transformers")
     if isinstance(name, dict):
-        real = hub.folder_of("sentence-transformers/all-MiniLM-L6-v2", *hub.DESCRIPTIONS, hub._WEIGHTS)
+        real = hub.folder_of("sentence-transformers/all-MiniLM-L6-v2", *hub.DESCRIPTIONS, "model.safetensors")
         shutil.copytree(real, tmp_path / "model", ignore=shutil.ignore_patterns("1_Pooling"))
         pooling = {"word_embedding_dimension": 384, "pooling_mode_mean_tokens": False} | name
-        name = str(as_sentence_model(tmp_path / "model", pooling))
-    ids, ours = embed(name, REAL_TEXTS)
-    reference = peer.SentenceTransformer(name, device="cpu")
-    assert (
-        ids
-        == reference.tokenizer(REAL_TEXTS, truncation=True, max_length=reference.max_seq_length)["input_ids"]
-    )
-    if type(reference[-1]).__name__ == "Normalize":
-        ours = ours / np.linalg.norm(ours, axis=1, keepdims=True)
-    np.testing.assert_allclose(ours, reference.encode(REAL_TEXTS), atol=1e-4, rtol=0)
+        name = as_sentence_model(tmp_path / "model", pooling)
+    assert_as_sentence_transformers(name, REAL_TEXTS)
+
+
+LEFT = {"truncation_side": "left"}
+ROTARY = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 7.0},
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.parametrize("pooling", [{}, {"include_prompt": False}], ids=str)
+@pytest.mark.parametrize(
+    "family, config, tokenizer, mode",
+    [
+        ("bert", {"hidden_act": "silu", "layer_norm_eps": 0.1}, LEFT, "mean"),
+        ("bert", {"hidden_act": "gelu_new"}, {"do_lower_case": False}, "cls"),
+        ("mpnet", {"max_position_embeddings": 202}, {"padding_side": "right"}, "max"),
+        ("modernbert", {"global_rope_theta": 30.0, "local_rope_theta": 5.0, "norm_eps": 0.1}, {}, "mean"),
+        ("modernbert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True} | ROTARY, LEFT, "mean"),
+        ("modernbert", {"global_attn_every_n_layers": 1, "hidden_activation": "relu"}, {}, "cls"),
+        ("modernbert", {"sliding_window": 5}, {"padding_side": "left"}, "max"),
+    ],
+)
+def test_settings_have_the_effect_that_they_have_in_sentence_transformers(
+    tmp_path, family, config, tokenizer, mode, pooling
+):
+    model = with_prompt(write_model(tmp_path / "model", family, **config), "noise1 noise2 ")
+    as_sentence_model(model, {"pooling_mode": mode} | pooling)
+    limit = {"max_seq_length": 16 if family == "bert" else 200}
+    write_files(model, tokenizer_config=tokenizer, sentence_bert_config=limit)
+    long = " ".join(f"key{index}" for index in np.random.default_rng(0).integers(10, size=300))
+    assert_as_sentence_transformers(model, ["KEY1 key2 [SEP]", "key3", long])
+
+
+MINILM, ROBERTA = "sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/roberta-base"
+NEW_TOKENS = {"additional_special_tokens": ["(diabetic)"], "added_tokens_decoder": {}}
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "name, settings, without",
+    [
+        (MINILM, {"do_lower_case": False, "strip_accents": True, "tokenize_chinese_chars": False}, None),
+        (MINILM, NEW_TOKENS | {"cls_token": "[MASK]", "add_bos_token": False}, None),
+        (MINILM, LEFT, "tokenizer.json"),
+        ("sentence-transformers/all-mpnet-base-v2", {}, "tokenizer.json"),
+        (ROBERTA, {"add_prefix_space": True}, None),
+        (ROBERTA, {}, "tokenizer.json"),
+        ("FacebookAI/xlm-roberta-base", {"add_prefix_space": False}, None),
+        ("answerdotai/ModernBERT-base", {"add_prefix_space": True, "extra_special_tokens": ["on and"]}, None),
+    ],
+)
+def test_a_real_tokenizer_with_other_settings_gives_the_ids_of_transformers(
+    tmp_path, name, settings, without
+):
+    peer = pytest.importorskip("transformers")
+    skipped = shutil.ignore_patterns("*.safetensors", without or "")
+    model = shutil.copytree(hub.folder_of(name, *hub.DESCRIPTIONS), tmp_path / "model", ignore=skipped)
+    write_files(model, tokenizer_config=settings, config={"vocab_size": 10**6})  # With room for new tokens.
+    ours = describe(str(model)).limited(40).encode(Corpus.of([Row([], text) for text in REAL_TEXTS], "texts"))
+    theirs = peer.AutoTokenizer.from_pretrained(model)(REAL_TEXTS, truncation=True, max_length=40)
+    assert [part.tolist() for part in np.split(ours.values, ours.starts[1:-1])] == theirs["input_ids"]

@@ -20,7 +20,7 @@ from tests.cases import ALL
 from tests.data.test_terms import AWKWARD
 from tests.pictures import CLASSES, pixels, write_folder
 from tests.small_run import LABELS, config
-from tests.tiny_model import write_model
+from tests.tiny_model import as_sentence_model, with_prompt, write_files, write_model
 
 TEXTS = ["key1 noise2", "key3 noise1 key4 key4 noise7 what", "key9"]
 RUNTIMES = [
@@ -95,7 +95,15 @@ def test_every_head_predicts_the_same(each_head, tmp_path, to):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("to", RUNTIMES)
-@pytest.mark.parametrize("encoder", ["dense", "resnet", "bert"])
+@pytest.mark.parametrize(
+    "encoder",
+    [
+        "dense",
+        "resnet",
+        "bert",
+        *(pytest.param(one, marks=pytest.mark.sweep) for one in ("mpnet", "modernbert", "vit")),
+    ],
+)
 def test_every_encoder_predicts_the_same(tmp_path, encoder, to):
     options, out = {"out": tmp_path / "run", "mesh": "1x1", "steps": 3, "dim": 4}, tmp_path / "out"
     if encoder == "dense":
@@ -107,16 +115,22 @@ def test_every_encoder_predicts_the_same(tmp_path, encoder, to):
     elif encoder == "resnet":
         classifier = hypdist.train(hypdist.Config(train=write_folder(tmp_path / "images"), **options))
         inputs = {"pixels": (examples := np.stack([pixels(label, 9) for label in CLASSES]))}
+    elif encoder == "vit":
+        model = write_model(tmp_path / "model", encoder, qkv_bias=False)
+        classifier = hypdist.train(
+            hypdist.Config(train=write_folder(tmp_path / "images"), encoder=model, **options)
+        )
+        inputs = {"pixels": (examples := np.stack([pixels(label, 9)[:16, :16] for label in CLASSES]))}
     else:
         classifier, examples = (
             hypdist.train(
                 hypdist.Config(
-                    train=config(tmp_path).train, encoder=write_model(tmp_path / "model"), **options
+                    train=config(tmp_path).train, encoder=write_model(tmp_path / "model", encoder), **options
                 )
             ),
-            TEXTS[::2],
+            TEXTS,
         )
-        ids = np.int32([[2, 5, 16, 3], [2, 13, 3, 0]])
+        ids = np.int32([[2, 5, 16, 3, 0, 0, 0, 0], [2, 7, 15, 8, 8, 21, 1, 3], [2, 13, 3, 0, 0, 0, 0, 0]])
         inputs = {"ids": ids, "mask": np.int32(ids > 0)}
     classifier.export(out, to=to)
     if encoder == "dense":
@@ -129,13 +143,17 @@ def test_every_encoder_predicts_the_same(tmp_path, encoder, to):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("to", RUNTIMES[1:])
-@pytest.mark.parametrize("encoder", ["bag", "bert"])
+@pytest.mark.parametrize("encoder", ["bag", "bert", "prompted"])
 def test_the_example_serves_external_data_without_jax(tmp_path, monkeypatch, encoder, to):
     """CI names a Python that has none; elsewhere its import is made to fail."""
     (texts := tmp_path / "texts.tsv").write_text(
         "label\ttext\n" + "".join(f"{label}\tkey{i}\n" for i, label in enumerate(LABELS))
     )
     options = {"encoder": write_model(tmp_path / "model")} if encoder == "bert" else {"dim": 256}
+    if encoder == "prompted":
+        model = with_prompt(write_model(tmp_path / "model"), "noise1 ")
+        as_sentence_model(model, {"pooling_mode": "cls", "include_prompt": False})
+        options = {"encoder": write_files(model, tokenizer_config={"truncation_side": "left"})}
     settings = {"class_texts": texts, "exclude_own_class": True, "steps": 3, "mesh": "1x1"}
     classifier = hypdist.train(
         hypdist.Config(train=config(tmp_path).train, out=tmp_path / "run", **settings, **options)

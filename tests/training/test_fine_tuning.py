@@ -15,6 +15,8 @@ import hypdist
 from hypdist.cli import main
 from hypdist.config.jobs import job_of
 from hypdist.encoders.custom.code import OwnCode
+from hypdist.encoders.pretrained import models
+from hypdist.encoders.pretrained import spec as pretrained
 from hypdist.inference.ranker import Ranker
 from hypdist.model.kinds import HEADS
 from hypdist.runs.folder import RunFolder
@@ -24,7 +26,7 @@ from hypdist.training import outputs
 from hypdist.training.state import rates, training_blueprint
 from tests.cases import assert_close, swept
 from tests.processes import PIPES, ended
-from tests.small_run import LABELS, config, logged, snapshot, write_rows
+from tests.small_run import LABELS, config, logged, pretend_saved, snapshot, write_rows
 from tests.tiny_model import write_model
 from tools import launch
 
@@ -99,6 +101,57 @@ def test_a_new_run_takes_the_encoder_over_and_points_its_new_classes(tuned, tmp_
 def test_the_losses_are_the_same_on_any_mesh(tuned, tmp_path, mesh):
     settings = dataclasses.replace(tuned[0], out=tmp_path / "run", mesh=mesh, cache=tmp_path)
     np.testing.assert_allclose(losses(settings), logged(tuned[0].out, "loss"), rtol=2e-4, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", swept(["mpnet", "modernbert"], kept=["modernbert"]))
+def test_every_weight_of_a_family_is_tuned_and_alike_on_two_meshes(tmp_path, family):
+    source = str(write_model(tmp_path / "model", family))
+    classifier = hypdist.train(settings := tuning(tmp_path, checkpoint_every=8))
+    assert classifier.evaluate(KEYS, LABELS)["p@1"] >= 0.9
+    first = dict(models._weights(source, models.describe(source)))
+    for path, array in arrays(classifier.model.encoder.body).items():
+        assert 1e-4 < np.abs(array - first[".".join(map(str, path))]).max() < 0.02, path
+    sharded = dataclasses.replace(settings, out=tmp_path / "sharded", mesh="2x2", remat=True)
+    np.testing.assert_allclose(losses(sharded), logged(settings.out, "loss"), rtol=2e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("width, rate", [(16, 4e-4), (256, 4e-4), (384, 4e-4), (768, 1e-4)])
+def test_the_encoders_rate_falls_with_its_width_and_is_capped(tmp_path, width, rate):
+    write_model(tmp_path / "model", hidden_size=width)
+    assert job_of(tuning(tmp_path, encoder_rate=None)).record.spec.settings()["encoder_rate"] == rate
+
+
+def test_a_run_that_began_under_another_rule_for_that_rate_keeps_its_rate(tmp_path, monkeypatch):
+    settings = tuning(tmp_path, encoder_rate=None)
+    with monkeypatch.context() as patch:
+        patch.setattr(pretrained, "_TUNED_WIDTH", 16)
+        earlier = pretend_saved(settings).spec
+    assert earlier != job_of(dataclasses.replace(settings, out=tmp_path / "new")).record.spec
+    assert job_of(settings).record.spec == earlier
+
+
+def test_a_run_that_stores_only_the_first_releases_fields_predicts_the_same(tuned, tmp_path):
+    path = shutil.copytree(tuned[0].out, tmp_path / "run") / "features.json"
+    stored = json.loads(path.read_text())
+    shape = (
+        "width",
+        "inner",
+        "layers",
+        "heads",
+        "activation",
+        "epsilon",
+        "vocabulary",
+        "positions",
+        "pooling",
+    )
+    network = {name: stored["network"][name] for name in shape}
+    first = {name: stored[name] for name in ("definition", "limit", "lower")} | {"network": network}
+    path.write_text(json.dumps(first))
+    texts = [*KEYS, "key1 " * 14 + "key2 " * 14]
+    np.testing.assert_array_equal(
+        hypdist.load(path.parent, mesh=hypdist.make_mesh(1, 1)).embed(texts), tuned[1].embed(texts)
+    )
 
 
 KILLED = """

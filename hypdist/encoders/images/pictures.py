@@ -48,6 +48,12 @@ class Pictures(Featurizer):
     resample: int = _BILINEAR
     network: dict[str, Json] | None = None
     """The fields of a pretrained model's `VisionShape`."""
+    snapshot: str | None = None
+    """name@commit, of a pretrained model from the Hub."""
+
+    @property
+    def pinned_source(self) -> str | None:
+        return self.snapshot
 
     @property
     def takes(self) -> RowKind:

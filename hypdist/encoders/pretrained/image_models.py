@@ -8,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from hypdist.choices import Json
 from hypdist.encoders.images.pictures import Pictures
-from hypdist.encoders.pretrained.hub import Tensors, Weights, read_json
+from hypdist.encoders.pretrained import preprocessors
+from hypdist.encoders.pretrained.architectures import Keys, stack_of
+from hypdist.encoders.pretrained.files import ConfigFile
+from hypdist.encoders.pretrained.tensors import Tensors, Weights
 from hypdist.encoders.pretrained.vision import VisionShape
+from hypdist.errors import UsageError
 
 FAMILIES = ("vit", "dinov2")
 
@@ -33,42 +36,44 @@ _DINO_LAYER = _ATTENTION | {
 }
 
 
-def describe(folder: Path, config: Json) -> Pictures:
-    steps, width, dino = (
-        read_json(folder / "preprocessor_config.json"),
-        config["hidden_size"],
-        config["model_type"] == "dinov2",
-    )
-    mean, deviation = (steps.get(f"image_{name}", [0.5] * 3) for name in ("mean", "std"))
-    shape = VisionShape(
-        width,
-        int(width * config["mlp_ratio"]) if dino else config["intermediate_size"],
-        config["num_hidden_layers"],
-        config["num_attention_heads"],
-        config["hidden_act"],
-        config.get("layer_norm_eps", 1e-12),
-        config["patch_size"],
-        dino,
-        *((mean, deviation) if steps.get("do_normalize", True) else ([0] * 3, [1] * 3)),
-    )
+def describe(folder: Path, config: ConfigFile) -> Pictures:
+    dino = config["model_type"] == "dinov2"
+    if dino:
+        inner = int(config.count("hidden_size") * config["mlp_ratio"])
+        config = ConfigFile(config.path, config | {"intermediate_size": inner})
+    config.require_value("num_channels", 3, "hypdist gives a model three colours")
+    if "image_size" in config:
+        _side(config, "image_size")  # The position embeddings must lie on a square.
+    epsilon = config.get("layer_norm_eps", 1e-6 if dino else 1e-12)
+    stack = stack_of(config, Keys(), epsilon, [] if config.get("qkv_bias", True) else ["query_key_value"])
+    steps, patch = preprocessors.read(folder, config["model_type"]), _side(config, "patch_size")
+    if patch > steps.size:
+        config.refuse("patch_size", f"its preprocessor makes images of only {steps.size} pixels a side")
+    shape = VisionShape(**vars(stack), patch=patch, scaled=dino, mean=steps.mean, deviation=steps.deviation)
+    kept = steps.size / steps.scaled
+    return Pictures(steps.size, kept, steps.squash, steps.resample, dataclasses.asdict(shape))
 
-    def side(size: Json) -> int:
-        return size.get("shortest_edge") or size["height"] if isinstance(size, dict) else int(size)
 
-    scaled, crops = steps.get("size", 224), bool(steps.get("do_center_crop"))
-    size = side(steps["crop_size"] if crops else scaled)
-    squash = "height" in scaled if isinstance(scaled, dict) else not crops
-    return Pictures(size, size / side(scaled), squash, steps.get("resample", 2), dataclasses.asdict(shape))
+def _side(config: ConfigFile, key: str) -> int:
+    match config[key]:
+        case int(side) if side > 0:
+            return side
+        case [int(height), int(width)] if height == width > 0:
+            return height
+    config.refuse(key, "hypdist needs a square")
 
 
 def weights(tensors: Tensors, shape: VisionShape, size: int) -> Weights:
     first, grid = np.split(tensors["embeddings.position_embeddings"][0], [1])
-    matrix = _bicubic(old := math.isqrt(len(grid)), size // shape.patch)
+    if (old := math.isqrt(len(grid))) ** 2 != len(grid):
+        raise UsageError(f"{tensors.path} has positions for {len(grid)} patches, which make no square")
+    matrix = _bicubic(old, size // shape.patch)
     grid = np.einsum("ia,jb,abw->ijw", matrix, matrix, grid.reshape(old, old, -1), optimize=True)
     yield "positions", np.vstack([first + tensors["embeddings.cls_token"][0], *grid])
     yield from tensors.module("patches", ["embeddings.patch_embeddings.projection"])
     yield from tensors.module("norm", ["layernorm"])
-    yield from tensors.layers(shape.layers, _DINO_LAYER if shape.scaled else _VIT_LAYER)
+    for index in range(shape.layers):
+        yield from tensors.layer(index, _DINO_LAYER if shape.scaled else _VIT_LAYER, shape.unbiased)
     for index in range(shape.layers if shape.scaled else 0):
         for number, name in enumerate(("first", "second"), 1):
             yield f"layers.{index}.{name}_scale", tensors[f"layer.{index}.layer_scale{number}.lambda1"]

@@ -2,55 +2,61 @@
 
 from __future__ import annotations
 
+import dataclasses
 import zlib
+from pathlib import Path
 
 import numpy as np
 from flax import nnx
 
 from hypdist.encoders.images.pictures import Pictures
-from hypdist.encoders.pretrained import hub, image_models, text_models
+from hypdist.encoders.pretrained import hub, image_models, sentence_files, tensors, text_models
+from hypdist.encoders.pretrained.architectures import require_plain
+from hypdist.encoders.pretrained.files import ConfigFile
 from hypdist.encoders.pretrained.tokens import Tokenizer
-from hypdist.encoders.pretrained.transformer import ACTIVATIONS, TextShape
+from hypdist.encoders.pretrained.transformer import TextShape
 from hypdist.encoders.pretrained.vision import VisionShape
-from hypdist.errors import UsageError, require_choice
+from hypdist.errors import UsageError
 from hypdist.sharding import peers
 from hypdist.sharding.gathering import from_host
 
 
 def describe(source: str) -> Tokenizer | Pictures:
     """It needs none of the weights."""
-    folder, families = hub.folder_of(source, *hub.DESCRIPTIONS), text_models.FAMILIES + image_models.FAMILIES
+    folder = hub.folder_of(source, *hub.DESCRIPTIONS)
     try:
-        config = hub.read_json(folder / "config.json")
-        if (family := config.get("model_type")) not in families:
-            raise UsageError(
-                f"{source} has the architecture {family!r}, and hypdist knows {', '.join(families)}"
-            )
-        unknown = ("auto_map", "is_decoder", "quantization_config", "use_swiglu_ffn")
-        changed = [name for name in unknown if config.get(name)]
-        if changed or config.get("position_embedding_type", "absolute") != "absolute":
-            cause = next(iter(changed), "position_embedding_type")
-            raise UsageError(
-                f"{source} is not a plain {family} encoder, by its {cause}; a model's own code never runs"
-            )
-        texts = family in text_models.FAMILIES
-        model = (
-            text_models.describe(source, folder, config) if texts else image_models.describe(folder, config)
-        )
-    except (KeyError, TypeError, AttributeError) as error:
+        model = _described(source, folder)
+    except UsageError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise UsageError(
             f"the description of the model {source} is damaged or incomplete ({error!r})"
         ) from None
-    require_choice(f"the activation of {source}", (model.network or {})["activation"], ACTIVATIONS)
-    return model
+    return dataclasses.replace(model, snapshot=hub.snapshot_of(source, folder))
 
 
-def _weights(source: str, model: Tokenizer | Pictures) -> hub.Weights:
-    with hub.tensors(source) as tensors:
+def _described(source: str, folder: Path) -> Tokenizer | Pictures:
+    if (folder / "adapter_config.json").exists():
+        raise UsageError(f"{source} has an adapter_config.json; merge the adapter into its model's weights")
+    sentence_files.require_transformer_first(folder)
+    config, families = ConfigFile.read(folder / "config.json"), text_models.FAMILIES + image_models.FAMILIES
+    if (family := config.get("model_type")) not in families:
+        raise UsageError(f"{source} has the architecture {family!r}, and hypdist knows {', '.join(families)}")
+    require_plain(config)
+    if family in text_models.FAMILIES:
+        return text_models.describe(folder, config)
+    if (folder / "modules.json").exists():
+        raise UsageError(f"{source} has a modules.json, and hypdist takes an image model's class token")
+    return image_models.describe(folder, config)
+
+
+def _weights(source: str, model: Tokenizer | Pictures) -> tensors.Weights:
+    """From the commit that was described, even if the Hub has a newer one by now."""
+    with tensors.opened(model.snapshot or source) as found:
         if isinstance(model, Pictures):
-            yield from image_models.weights(tensors, VisionShape(**model.network or {}), model.size)
+            yield from image_models.weights(found, VisionShape(**model.network or {}), model.size)
         else:
-            yield from text_models.weights(tensors, TextShape(**model.network))
+            yield from text_models.weights(found, TextShape(**model.network))
 
 
 def load_weights(body: nnx.Module, source: str, model: Tokenizer | Pictures) -> None:

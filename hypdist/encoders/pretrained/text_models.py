@@ -6,16 +6,14 @@ import dataclasses
 import json
 from pathlib import Path
 
-import numpy as np
-
-from hypdist.choices import Json
-from hypdist.encoders.pretrained.hub import Tensors, Weights, read_json
+from hypdist.encoders.pretrained import mpnet, sentence_files, tokenizer_files
+from hypdist.encoders.pretrained.architectures import Keys, stack_of
+from hypdist.encoders.pretrained.files import ConfigFile
+from hypdist.encoders.pretrained.tensors import Tensors, Weights
 from hypdist.encoders.pretrained.tokens import Tokenizer
 from hypdist.encoders.pretrained.transformer import Pooling, TextShape
-from hypdist.errors import UsageError
 
-FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta")
-_POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+FAMILIES = ("bert", "distilbert", "roberta", "xlm-roberta", "mpnet", "modernbert")
 
 _BERT_LAYER = {
     "query_key_value": ("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -33,54 +31,137 @@ _DISTILBERT_LAYER = {
     "down": ("ffn.lin2",),
     "second_norm": ("output_layer_norm",),
 }
+_MPNET_LAYER = _BERT_LAYER | {
+    "query_key_value": ("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+    "mix": ("attention.attn.o",),
+    "first_norm": ("attention.LayerNorm",),
+}
+_MODERNBERT_LAYER = {
+    "query_key_value": ("attn.Wqkv",),
+    "mix": ("attn.Wo",),
+    "up": ("mlp.Wi",),
+    "down": ("mlp.Wo",),
+}
+
+_MODERNBERT_BIASES = {
+    "attention_bias": ("query_key_value", "mix"),
+    "mlp_bias": ("up", "down"),
+    "norm_bias": ("norm",),
+}
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 
 
-def describe(source: str, folder: Path, config: Json) -> Tokenizer:
+def describe(folder: Path, config: ConfigFile) -> Tokenizer:
+    distilled = config["model_type"] == "distilbert"
+    sentences = sentence_files.read(folder, config.count("dim" if distilled else "hidden_size"))
+    if config["model_type"] == "modernbert":
+        shape = _modernbert_shape(config, sentences.pooling, sentences.limit)
+    else:
+        shape = _bert_shape(config, sentences.pooling)
+    tokens = tokenizer_files.read(folder, config, sentences.lower)
+    tokenizer = Tokenizer(
+        definition=json.dumps(tokens.definition, ensure_ascii=False),
+        limit=min(sentences.limit or tokens.limit or shape.positions, shape.positions),
+        lower=False,
+        network=dataclasses.asdict(shape),
+        prompt=sentences.prompt,
+        truncation_side=tokens.truncation_side,
+    )
+    if sentences.prompt and not sentences.pools_prompt:
+        network = tokenizer.network | {"unpooled": tokenizer.prompt_length()}
+        return dataclasses.replace(tokenizer, network=network)
+    return tokenizer
+
+
+def _bert_shape(config: ConfigFile, pooling: Pooling) -> TextShape:
     family = config["model_type"]
-    names = (
-        ("dim", "hidden_dim", "n_layers", "n_heads", "activation")
-        if family == "distilbert"
-        else ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "hidden_act")
+    if family == "distilbert":
+        stack = stack_of(config, Keys("dim", "hidden_dim", "n_layers", "n_heads", "activation"), 1e-12, [])
+    else:
+        stack = stack_of(config, Keys(), config.get("layer_norm_eps", 1e-12), [])
+    first_position = config.get("pad_token_id", 1) + 1 if "roberta" in family else 0
+    if family == "mpnet":
+        first_position = 2
+        config.require_value("relative_attention_num_buckets", mpnet.BUCKETS, f"MPNet has {mpnet.BUCKETS}")
+    return TextShape(
+        **vars(stack),
+        vocabulary=config.count("vocab_size"),
+        positions=config.count("max_position_embeddings") - first_position,
+        pooling=pooling,
+        first_position=first_position,
+        relative=family == "mpnet",
     )
-    width, inner, layers, heads, activation = (config[name] for name in names)
-    skipped = config.get("pad_token_id", 1) + 1 if "roberta" in family else 0  # Its positions start there.
-    positions, epsilon = config["max_position_embeddings"] - skipped, config.get("layer_norm_eps", 1e-12)
-    pooling = _pooling(source, folder)
-    shape = TextShape(
-        width, inner, layers, heads, activation, epsilon, config["vocab_size"], positions, pooling
-    )
-    sentences, tokens = (
-        read_json(folder / f"{name}_config.json", {}) for name in ("sentence_bert", "tokenizer")
-    )
-    limit = int(
-        min(sentences.get("max_seq_length") or tokens.get("model_max_length") or positions, positions)
-    )
-    definition = json.dumps(read_json(folder / "tokenizer.json"), ensure_ascii=False)
-    return Tokenizer(definition, limit, bool(sentences.get("do_lower_case")), dataclasses.asdict(shape))
 
 
-def _pooling(source: str, folder: Path) -> Pooling:
-    """As sentence-transformers has it, whose own default is the mean."""
-    modes: list[Json] = ["mean"]
-    for module in read_json(folder / "modules.json", []):
-        if (kind := module["type"].rpartition(".")[2]) == "Pooling":
-            config = read_json(folder / Path(module["path"]).name / "config.json")
-            flags = [name.removeprefix("pooling_mode_") for name, on in config.items() if on is True]
-            modes = np.ravel(config.get("pooling_mode", [])).tolist() or [
-                _POOLINGS.get(flag, flag) for flag in flags if flag != "include_prompt"
-            ]
-        elif kind not in ("Transformer", "Normalize"):
-            raise UsageError(f"{source} ends in a {kind} module, which hypdist does not have")
-    if len(modes) != 1 or modes[0] not in _POOLINGS.values():
-        raise UsageError(f"{source} pools by {' and '.join(modes)}, and hypdist by one of mean, cls and max")
-    return modes[0]
+def _modernbert_shape(config: ConfigFile, pooling: Pooling, limit: int | None) -> TextShape:
+    """It has no table of positions, so the model's own `limit` may exceed their stated number."""
+    unbiased = [name for key, names in _MODERNBERT_BIASES.items() if not config.get(key) for name in names]
+    stack = stack_of(config, Keys(activation="hidden_activation"), config.get("norm_eps", 1e-5), unbiased)
+    kinds = config.get("layer_types")
+    if kinds is None:
+        period = config.count("global_attn_every_n_layers", 3)
+        kinds = [_LOCAL if index % period else _GLOBAL for index in range(stack.layers)]
+    if len(kinds) != stack.layers or not set(kinds) <= {_GLOBAL, _LOCAL}:
+        config.refuse("layer_types", f"each of the {stack.layers} layers needs {_GLOBAL} or {_LOCAL}")
+    window = config.count("local_attention", 128) // 2
+    if config.get("sliding_window") is not None:
+        window = config.count("sliding_window")
+    return TextShape(
+        **vars(stack),
+        vocabulary=config.count("vocab_size"),
+        positions=max(config.count("max_position_embeddings"), limit or 0),
+        pooling=pooling,
+        rotary_bases=[_rotary_base(config, kind) for kind in kinds],
+        windows=[window if kind == _LOCAL else None for kind in kinds],
+    )
+
+
+def _rotary_base(config: ConfigFile, kind: str) -> float:
+    """Newer files have it in rope_parameters, for each kind of layer, and older ones in keys of their own."""
+    reason = "hypdist has only plain rotary positions"
+    config.require_unset({"rope_scaling": reason})
+    config.require_value("partial_rotary_factor", 1, reason)
+    by_kind = config.get("rope_parameters") or {}
+    parameters = dict(by_kind.get(kind) or {})
+    older, usual = ("global_rope_theta", 160_000) if kind == _GLOBAL else ("local_rope_theta", 10_000)
+    base = parameters.pop("rope_theta", config.get(older, usual))
+    if parameters not in ({}, {"rope_type": "default"}) or not set(by_kind) <= {_GLOBAL, _LOCAL}:
+        config.refuse("rope_parameters", reason)
+    if not isinstance(base, int | float) or base <= 0:
+        config.refuse(older if older in config else "rope_parameters", "the base must be a positive number")
+    return float(base)
 
 
 def weights(tensors: Tensors, shape: TextShape) -> Weights:
-    distilled = "layer.0.ffn.lin1.weight" in tensors.names
-    # Every token is of the first type, so that type's embedding is a part of each position's.
-    kind = 0 if distilled else tensors["embeddings.token_type_embeddings.weight"][0]
+    return _modernbert_weights(tensors, shape) if shape.rotary_bases else _bert_weights(tensors, shape)
+
+
+def _bert_weights(tensors: Tensors, shape: TextShape) -> Weights:
+    positions = tensors["embeddings.position_embeddings.weight"]
+    if shape.relative:
+        modules = _MPNET_LAYER
+        yield "relative_bias.table", tensors["relative_attention_bias.weight"]
+    elif "layer.0.ffn.lin1.weight" in tensors.places:
+        modules = _DISTILBERT_LAYER
+    else:
+        modules = _BERT_LAYER
+        # Every token is of the first type, so that type's embedding is a part of each position's.
+        positions = positions + tensors["embeddings.token_type_embeddings.weight"][0]
     yield "words.embedding", tensors["embeddings.word_embeddings.weight"]
-    yield "positions.embedding", tensors["embeddings.position_embeddings.weight"][-shape.positions :] + kind
+    first = -shape.positions if shape.first_position is None else shape.first_position
+    yield "positions.embedding", positions[first:]
     yield from tensors.module("norm", ["embeddings.LayerNorm"])
-    yield from tensors.layers(shape.layers, _DISTILBERT_LAYER if distilled else _BERT_LAYER)
+    for index in range(shape.layers):
+        yield from tensors.layer(index, modules, shape.unbiased)
+
+
+def _modernbert_weights(tensors: Tensors, shape: TextShape) -> Weights:
+    norms = {"norm": "embeddings.norm", "last_norm": "final_norm"}
+    yield "words.embedding", tensors["embeddings.tok_embeddings.weight"]
+    for index in range(shape.layers):
+        yield from tensors.layer(index, _MODERNBERT_LAYER, shape.unbiased)
+        norms[f"layers.{index}.second_norm"] = f"layer.{index}.mlp_norm"
+        if index > 0:
+            norms[f"layers.{index}.first_norm"] = f"layer.{index}.attn_norm"
+    for ours, theirs in norms.items():
+        yield from tensors.module(ours, [theirs], biased="norm" not in shape.unbiased)

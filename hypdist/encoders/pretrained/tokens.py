@@ -8,7 +8,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -41,8 +41,19 @@ class Tokenizer(Featurizer):
     limit: int
     """Where a text is cut off, in tokens."""
     lower: bool
+    """Whether Python lower-cases a text first. A new run has that step in its `definition` instead."""
     network: dict[str, Json]
     """The fields of the transformer's `TextShape`."""
+    prompt: str = ""
+    """What is put before each text."""
+    truncation_side: Literal["left", "right"] = "right"
+    """The end at which a long text loses tokens."""
+    snapshot: str | None = None
+    """name@commit, of a model from the Hub."""
+
+    @property
+    def pinned_source(self) -> str | None:
+        return self.snapshot
 
     @property
     def takes(self) -> RowKind:
@@ -53,7 +64,8 @@ class Tokenizer(Featurizer):
         return self.network["width"]
 
     def summary(self) -> str:
-        return f"{self.network['pooling']} pooling of up to {self.limit} tokens"
+        words = f"{self.network['pooling']} pooling of up to {self.limit} tokens"
+        return f"{words} after the prompt {self.prompt!r}" if self.prompt else words
 
     def outlined(self, batch: BatchOutline) -> Tokens:
         """Lengths are taken to vary by half of their mean, and the longest to be four times that."""
@@ -65,15 +77,25 @@ class Tokenizer(Featurizer):
         return dict.fromkeys(("ids", "mask"), PortableInput("int32", ("batch", "width")))
 
     def limited(self, limit: int | None) -> Tokenizer:
-        if limit is not None and not 2 < limit <= self.network["positions"]:
-            raise UsageError(f"max_tokens must be from 3 to {self.network['positions']} here, not {limit}")
+        least = self.prompt_length() + 2 if self.prompt else 3  # With room for one token of a text.
+        if limit is not None and not least <= limit <= self.network["positions"]:
+            raise UsageError(
+                f"max_tokens must be from {least} to {self.network['positions']} here, not {limit}"
+            )
         return dataclasses.replace(self, limit=limit or self.limit)
+
+    def prompt_length(self) -> int:
+        """In tokens, with the one that opens a text and without the one that closes it."""
+        ids = next(iter(self._encode([self.prompt]))).ids
+        special = {token["id"] for token in json.loads(self.definition)["added_tokens"] if token["special"]}
+        return len(ids) - 1 if ids and ids[-1] in special else len(ids)
 
     @functools.cached_property
     def _encode(self) -> Callable[[list[str]], Iterable[Json]]:
         tokenizers = require_extra("tokenizers", "pretrained")
+        side = self.truncation_side.title()
+        cut = {"max_length": self.limit, "direction": side, "strategy": "LongestFirst", "stride": 0}
         try:
-            cut = {"max_length": self.limit, "direction": "Right", "strategy": "LongestFirst", "stride": 0}
             definition = json.loads(self.definition) | {"truncation": cut, "padding": None}
             made = tokenizers.Tokenizer.from_str(json.dumps(definition))
             return (made.compile() if hasattr(made, "compile") else made).encode_batch  # From version 1.
@@ -86,7 +108,7 @@ class Tokenizer(Featurizer):
                 f"{chunk.source} holds {chunk.kind} features, and a pretrained encoder takes texts"
             )
         texts = [text.lower() for text in chunk.texts()] if self.lower else chunk.texts()
-        found = Ragged.of([one.ids for one in self._encode(texts)], np.int32)
+        found = Ragged.of([one.ids for one in self._encode([self.prompt + text for text in texts])], np.int32)
         if found.values.max(initial=0) >= self.network["vocabulary"]:
             raise UsageError("the model's tokenizer has more tokens than its weights have rows")
         return found
@@ -105,7 +127,8 @@ class Tokenizer(Featurizer):
             for _, arrays, _ in pieces:
                 append(values=arrays["values"], starts=starts(arrays["starts"]))
 
-        key = ["tokens", corpus.key, digest([self.definition, self.limit, self.lower])]
+        settings = [self.definition, self.limit, self.lower, self.prompt, self.truncation_side]
+        key = ["tokens", corpus.key, digest(settings)]
         return TokenRows(Ragged(**cache.get(key, corpus.digest, build, pieces())[0]))
 
 

@@ -1,13 +1,10 @@
-"""The network of BERT, DistilBERT, RoBERTa and XLM-R, for texts that are packed several to a row.
-
-It has no dropout, so a text's output does not depend on the mesh, or on the texts beside it.
-"""
+"""The network of the text models, for texts that are packed several to a row."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
@@ -16,84 +13,32 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from hypdist.encoders.pretrained.layers import Attention, Layer, Stack, in_parts, layer_norm, through
+from hypdist.encoders.pretrained.modernbert import ModernLayer
+from hypdist.encoders.pretrained.mpnet import RelativeBias
 from hypdist.encoders.pretrained.tokens import Tokens
 from hypdist.sharding.weights import gathered, shard_rows
 
 Pooling = Literal["mean", "cls", "max"]
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-    "relu": jax.nn.relu,
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Stack:
-    width: int
-    inner: int
-    layers: int
-    heads: int
-    activation: str
-    epsilon: float
-
 
 @dataclasses.dataclass(frozen=True)
 class TextShape(Stack):
+    """The defaults are BERT's, and what a run that stores no value was trained with."""
+
     vocabulary: int
     positions: int
     pooling: Pooling
-
-
-class Layer(nnx.Module):
-    def __init__(self, shape: Stack, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(nnx.Linear, kernel_init=nnx.initializers.zeros, rngs=rngs)
-        self.heads, self.activation = shape.heads, shape.activation
-        self.query_key_value = linear(shape.width, 3 * shape.width)
-        self.mix = linear(shape.width, shape.width)
-        self.up, self.down = linear(shape.width, shape.inner), linear(shape.inner, shape.width)
-        self.first_norm, self.second_norm = layer_norm(shape, rngs), layer_norm(shape, rngs)
-
-    def attend(self, x: Array, length: int, mask: Array | None) -> Array:
-        """x is (rows · length, width), and mask (rows, 1, length, length)."""
-        parts = jnp.split(self.query_key_value(x), 3, axis=1)
-        query, key, value = (part.reshape(-1, length, self.heads, x.shape[1] // self.heads) for part in parts)
-        return self.mix(jax.nn.dot_product_attention(query, key, value, mask=mask).reshape(x.shape))
-
-    def feed_forward(self, x: Array) -> Array:
-        return self.down(ACTIVATIONS[self.activation](self.up(x)))
-
-    def __call__(self, x: Array, length: int, mask: Array | None) -> Array:
-        x = self.first_norm(x + self.attend(x, length, mask))
-        return self.second_norm(x + self.feed_forward(x))
-
-
-def layer_norm(shape: Stack, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    return nnx.LayerNorm(shape.width, epsilon=shape.epsilon, use_fast_variance=False, rngs=rngs)
-
-
-def through(layers: Iterable[Layer], x: Array, mask: Array | None, dtype: DTypeLike, remat: bool) -> Array:
-    """From (rows, length, width) to (rows · length, width). A layer's weights are gathered only to run it."""
-    length = x.shape[1]
-
-    def apply(layer: Layer, x: Array, mask: Array | None) -> Array:
-        return shard_rows(gathered(jax.tree.map(lambda weight: weight.astype(dtype), layer))(x, length, mask))
-
-    x = x.reshape(-1, x.shape[2]).astype(dtype)
-    for layer in layers:
-        x = (jax.checkpoint(apply) if remat else apply)(layer, x, mask)
-    return x
-
-
-def in_parts(function: Callable[..., Array], rows: tuple[Array, ...], parts: int) -> Array:
-    """`function(*rows)`, and then some padding, with the activations of one part at a time."""
-    if parts == 1:
-        return function(*rows)
-    filled = (jnp.pad(one, [(0, -len(one) % parts)] + [(0, 0)] * (one.ndim - 1)) for one in rows)
-    split = tuple(one.reshape(parts, -1, *one.shape[1:]) for one in filled)
-    x = jax.lax.map(lambda part: jax.checkpoint(function)(*part), split)
-    return x.reshape(-1, x.shape[-1])
+    unpooled: int = 0
+    """How many of a text's first tokens, those of its prompt, the pooling leaves out."""
+    first_position: int | None = None
+    """The row of the model's own table where the positions start. With None they are its last rows."""
+    relative: bool = False
+    """Whether attention has MPNet's bias."""
+    rotary_bases: Sequence[float] = ()
+    """For each layer of a ModernBERT."""
+    windows: Sequence[int | None] = ()
+    """For each layer of a ModernBERT, how far a token sees to either side."""
 
 
 class Transformer(nnx.Module):
@@ -101,10 +46,14 @@ class Transformer(nnx.Module):
 
     def __init__(self, shape: TextShape, rngs: nnx.Rngs) -> None:
         embed = functools.partial(nnx.Embed, embedding_init=nnx.initializers.zeros, rngs=rngs)
-        self.pooling = shape.pooling
-        self.words, self.positions = embed(shape.vocabulary, shape.width), embed(shape.positions, shape.width)
+        modern = bool(shape.rotary_bases)
+        self.pooling, self.unpooled = shape.pooling, shape.unpooled
+        self.words = embed(shape.vocabulary, shape.width)
+        self.positions = None if modern else embed(shape.positions, shape.width)
         self.norm = layer_norm(shape, rngs)
-        self.layers = nnx.List(Layer(shape, rngs) for _ in range(shape.layers))
+        self.relative_bias = RelativeBias(shape.heads) if shape.relative else None
+        self.layers = nnx.List(_layer(shape, index, rngs) for index in range(shape.layers))
+        self.last_norm = layer_norm(shape, rngs) if modern else None
 
     def __call__(
         self, tokens: Tokens, *, dtype: DTypeLike = jnp.float32, remat: bool = False, parts: int = 1
@@ -113,31 +62,55 @@ class Transformer(nnx.Module):
 
         def states(*rows: Array) -> Array:
             ids, positions, owners = map(shard_rows, rows)
-            x = gathered(self.norm)(shard_rows(self.words(ids)) + gathered(self.positions)(positions))
-            return through(self.layers, x, owners[:, None, :, None] == owners[:, None, None, :], dtype, remat)
+            mask = owners[:, None, :, None] == owners[:, None, None, :]
+            # A text's tokens are adjacent, so their columns give their distances in any row.
+            bias = self._bias(jnp.arange(ids.shape[1])[None])
+            return self._states(ids, positions, Attention(mask, bias, positions), dtype, remat)
 
         x = in_parts(states, tuple(map(jnp.asarray, tokens[:3])), parts)[: tokens.ids.size]
         return shard_rows(self._pooled(x.astype(jnp.float32), tokens))
 
     def padded(self, ids: Array, mask: Array) -> Array:
-        """The same for one text a row, whose tokens come first. Any sizes will do, symbolic ones too."""
-        x = self.norm(self.words(ids) + self.positions(jnp.cumsum(mask.astype(jnp.int32), axis=1) - mask))
-        x, real = (
-            through(self.layers, x, mask[:, None, None, :], x.dtype, False).reshape(x.shape),
-            mask[..., None],
-        )
+        """The same for one text a row. Any sizes will do, symbolic ones too."""
+        # Padding takes the position of the token before it. jax2onnx cannot convert the newest jnp.cumsum.
+        positions = jnp.maximum(jax.lax.cumsum(mask.astype(jnp.int32), axis=1) - 1, 0)
+        attention = Attention(mask[:, None, None, :], self._bias(positions), positions)
+        x = self._states(ids, positions, attention, jnp.float32, remat=False)
+        x = x.reshape(*ids.shape, x.shape[-1])
+        pooled = (mask & self._is_pooled(positions))[..., None]
         if self.pooling == "max":
-            return jnp.max(jnp.where(real, x, -1e30), axis=1)
-        if self.pooling == "cls":
-            return x[:, 0]
-        return jnp.sum(jnp.where(real, x, 0), axis=1) / jnp.maximum(jnp.sum(real.astype(x.dtype), axis=1), 1)
+            return jnp.max(jnp.where(pooled, x, -1e30), axis=1)
+        counts = jnp.sum(pooled.astype(x.dtype), axis=1)
+        return jnp.sum(jnp.where(pooled, x, 0), axis=1) / jnp.maximum(counts, 1)
+
+    def _bias(self, positions: Array) -> Array | None:
+        return None if self.relative_bias is None else gathered(self.relative_bias)(positions)
+
+    def _states(
+        self, ids: Array, positions: Array, attention: Attention, dtype: DTypeLike, remat: bool
+    ) -> Array:
+        """The last layer's output, as (rows · length, width)."""
+        x = shard_rows(self.words(ids))
+        if self.positions is not None:
+            x += gathered(self.positions)(positions)
+        x = through(self.layers, gathered(self.norm)(x), attention, dtype, remat)
+        return x if self.last_norm is None else gathered(self.last_norm)(x)
+
+    def _is_pooled(self, positions: Array) -> Array:
+        """Pooling by the first token is the mean of that one."""
+        return positions == self.unpooled if self.pooling == "cls" else positions >= self.unpooled
 
     def _pooled(self, x: Array, tokens: Tokens) -> Array:
-        owners, lengths = jnp.ravel(tokens.owners), jnp.asarray(tokens.lengths)[:, None]
+        owners = jnp.where(self._is_pooled(jnp.ravel(tokens.positions)), jnp.ravel(tokens.owners), -1)
+        counts = jnp.asarray(tokens.lengths)[:, None] - self.unpooled
         if self.pooling == "max":
-            return jnp.where(lengths > 0, jax.ops.segment_max(x, owners, len(lengths)), 0)
-        if self.pooling == "cls":
-            return jax.ops.segment_sum(
-                x, jnp.where(jnp.ravel(tokens.positions) == 0, owners, -1), len(lengths)
-            )
-        return jax.ops.segment_sum(x, owners, len(lengths)) / jnp.maximum(lengths, 1)
+            return jnp.where(counts > 0, jax.ops.segment_max(x, owners, len(counts)), 0)
+        sums = jax.ops.segment_sum(x, owners, len(counts))
+        return sums if self.pooling == "cls" else sums / jnp.maximum(counts, 1)
+
+
+def _layer(shape: TextShape, index: int, rngs: nnx.Rngs) -> Layer:
+    if not shape.rotary_bases:
+        return Layer(shape, rngs)
+    base, window = shape.rotary_bases[index], shape.windows[index]
+    return ModernLayer(shape, rngs, first=index == 0, base=base, window=window)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from hypdist.encoders.images.pictures import Pixels
-from hypdist.encoders.pretrained.transformer import Layer, Stack, in_parts, layer_norm, through
+from hypdist.encoders.pretrained.layers import Attention, Layer, Stack, in_parts, layer_norm, through
 from hypdist.sharding.weights import gathered, shard_rows
 
 
@@ -32,9 +32,9 @@ class VisionLayer(Layer):
             nnx.Param(jnp.ones(shape.width)) if shape.scaled else None for _ in range(2)
         )
 
-    def __call__(self, x: Array, length: int, mask: Array | None) -> Array:
+    def __call__(self, x: Array, length: int, attention: Attention) -> Array:
         first, second = (1 if one is None else one[...] for one in (self.first_scale, self.second_scale))
-        x += first * self.attend(self.first_norm(x), length, mask)
+        x += first * self.attend(self.first_norm(x), length, attention)
         return x + second * self.feed_forward(self.second_norm(x))
 
 
@@ -57,14 +57,15 @@ class VisionTransformer(nnx.Module):
         """The output at each image's class token."""
 
         def first_states(values: Array) -> Array:
-            x, grid = (
-                (shard_rows(values) / 255 - jnp.array(self.mean)) / jnp.array(self.deviation),
-                values.shape[1] // self.patch,
-            )
+            grid = values.shape[1] // self.patch
+            side = grid * self.patch  # The last pixels may fill no patch.
+            x = (shard_rows(values)[:, :side, :side] / 255 - jnp.array(self.mean)) / jnp.array(self.deviation)
             x = x.reshape(x.shape[0], grid, self.patch, grid, self.patch, 3).transpose(0, 1, 3, 5, 2, 4)
             x = gathered(self.patches)(x.reshape(x.shape[0], grid * grid, -1))
             x = jnp.pad(x, [(0, 0), (1, 0), (0, 0)]) + gathered(self.positions[...])
-            return through(self.layers, x, None, dtype, remat).reshape(x.shape)[:, 0].astype(jnp.float32)
+            return (
+                through(self.layers, x, Attention(), dtype, remat).reshape(x.shape)[:, 0].astype(jnp.float32)
+            )
 
         x = in_parts(first_states, (jnp.asarray(pixels.values),), parts)[: pixels.values.shape[0]]
         return shard_rows(gathered(self.norm)(x))
