@@ -64,7 +64,11 @@ TEXTS = ["key1 noise2", "", "key3 " * 40, "what key4"]
 
 
 @pytest.mark.parametrize(
-    "family", ["bert", *(pytest.param(family, marks=pytest.mark.slow) for family in TEXT_FAMILIES[1:])]
+    "family",
+    [
+        "bert",
+        *(pytest.param(family, marks=[pytest.mark.slow, pytest.mark.sweep]) for family in TEXT_FAMILIES[1:]),
+    ],
 )
 def test_a_text_gives_the_same_alone_packed_in_parts_and_recomputed(tmp_path, family):
     ids, together = embed(model := write_model(tmp_path / "model", family), TEXTS * 2)
@@ -74,7 +78,10 @@ def test_a_text_gives_the_same_alone_packed_in_parts_and_recomputed(tmp_path, fa
     assert 1e-4 < np.abs(embed(model, TEXTS * 2, dtype="bfloat16")[1] - together).max() < 0.05
 
 
-@pytest.mark.parametrize("family, pooling", [("bert", "cls"), ("mpnet", "max"), ("modernbert", "mean")])
+@pytest.mark.parametrize(
+    "family, pooling",
+    [("mpnet", "max"), ("modernbert", "mean"), pytest.param("bert", "cls", marks=pytest.mark.slow)],
+)
 def test_texts_padded_beyond_the_limit_give_what_packed_ones_do(tmp_path, family, pooling):
     model = with_prompt(write_model(tmp_path / "model", family), "noise1 ")
     as_sentence_model(model, {"pooling_mode": pooling, "include_prompt": False})
