@@ -57,7 +57,7 @@ class Tensors:
 @contextlib.contextmanager
 def opened(source: str) -> Iterator[Tensors]:
     main, paths = _files(source)
-    places = {}
+    places: dict[str, tuple[Any, str]] = {}
     with contextlib.ExitStack() as stack:
         for path in paths:
             try:
