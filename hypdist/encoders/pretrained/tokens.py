@@ -97,9 +97,8 @@ class Tokenizer(Featurizer):
         cut = {"max_length": self.limit, "direction": side, "strategy": "LongestFirst", "stride": 0}
         try:
             definition = json.loads(self.definition) | {"truncation": cut, "padding": None}
-            made = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            return (made.compile() if hasattr(made, "compile") else made).encode_batch  # From version 1.
-        except Exception as error:  # Before version 1 it raises no narrower type.
+            return tokenizers.Tokenizer.from_str(json.dumps(definition)).encode_batch
+        except Exception as error:  # It raises no narrower type.
             raise UsageError(f"cannot read the model's tokenizer: {error}") from None
 
     def encode(self, chunk: Corpus) -> Ragged:
