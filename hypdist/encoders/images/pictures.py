@@ -51,6 +51,12 @@ class Pictures(Featurizer):
     """The fields of a pretrained model's `VisionShape`."""
     bit_depth: int | None = dataclasses.field(default=16, kw_only=True)
     """How many bits the training images used, of those that had more than 8. None if none had."""
+    snapshot: str | None = None
+    """name@commit, of a pretrained model from the Hub."""
+
+    @property
+    def pinned_source(self) -> str | None:
+        return self.snapshot
 
     @property
     def takes(self) -> RowKind:
