@@ -1,4 +1,4 @@
-"""The classes on the Poincaré disk."""
+"""Draws a model's classes as dots on the Poincaré disk."""
 
 from __future__ import annotations
 
@@ -18,58 +18,72 @@ from hypdist.data.rows import Label
 from hypdist.inference.ranker import Ranker
 from hypdist.plots.places import on_disk, places
 
-MOST_CLASSES, MOST_NAMES, LONGEST_NAME = 20_000, 24, 28
+MOST_CLASSES = 20_000  # With more classes than this, a random sample is drawn.
+MOST_NAMES = 24  # At most this many dots have their label written beside them.
+LONGEST_NAME = 28  # A label with more characters is cut short.
 
-_PAIRS, _SHADES = matplotlib.color_sequences["tab20"], matplotlib.color_sequences["tab20b"]
-_UNGREY = [colour for colour in (*_PAIRS[::2], *_PAIRS[1::2]) if len(set(colour)) > 1]
-_COLOURS = [*map(matplotlib.colors.to_hex, (*_UNGREY, *_SHADES[::4])), "black"]
-_REST = "silver"
+# The colours of the hierarchy's branches, in order of use: tab20's dark colours, its light ones, the darkest
+# shade of each hue in tab20b, and black. Greys (r = g = b) are left out, since grey marks all other classes.
+_TAB20 = matplotlib.color_sequences["tab20"]
+_TAB20B = matplotlib.color_sequences["tab20b"]
+_TAB20_WITHOUT_GREYS = [rgb for rgb in (*_TAB20[::2], *_TAB20[1::2]) if len(set(rgb)) > 1]
+_COLOURS = [*map(matplotlib.colors.to_hex, (*_TAB20_WITHOUT_GREYS, *_TAB20B[::4])), "black"]
+_OTHERS_COLOUR = "silver"
 
 
 def draw(ranker: Ranker) -> Figure:
+    """Draws a dot for each class, where `places` puts it, and labels the commonest classes.
+
+    With a hierarchy, a dot's colour shows its branch: its ancestor on the highest level at which the drawn
+    classes divide. The legend calls that the top-level ancestor.
+    """
     record = ranker.record
     total = len(record.classes)
     ids = np.sort(np.random.default_rng(0).choice(total, min(total, MOST_CLASSES), replace=False))
     labels = [record.classes.labels[i] for i in ids.tolist()]
     with jax.set_mesh(ranker.mesh):
-        found = places(ranker.model.head, ids, ranker.model.c())
-    tops = record.hierarchy.tops(labels) if record.hierarchy else []
-    points, lost = on_disk(found, tops)
+        class_places = places(ranker.model.head, ids, ranker.model.c())
+    branches = record.hierarchy.tops(labels) if record.hierarchy else []
+    points, projection_note = on_disk(class_places, branches)
 
-    figure = Figure(figsize=(9 if any(tops) else 7.2, 7.6), layout="constrained")
+    figure = Figure(figsize=(9 if any(branches) else 7.2, 7.6), layout="constrained")
     axes = figure.subplots()
     axes.set(xlim=(-1.04, 1.04), ylim=(-1.04, 1.04), aspect="equal")
     axes.set_axis_off()
     axes.add_patch(Circle((0, 0), 1, fill=False, color="0.2"))
+    # Rings at hyperbolic radius ρ = 1, 2 and 3, which is tanh(ρ / 2) on the disk.
     for radius in np.tanh(np.arange(1, 4) / 2):
         axes.add_patch(Circle((0, 0), radius, fill=False, color="0.88", linewidth=0.7, zorder=0))
 
-    colours = _coloured(figure, tops) if any(tops) else _COLOURS[:1] * len(ids)
+    colours = _colour_and_add_legend(figure, branches) if any(branches) else _COLOURS[:1] * len(ids)
     order = np.random.default_rng(0).permutation(len(ids))  # So that no colour covers the others.
     size = np.clip(30_000 / len(ids), 3, 40)
     x, y = points[order].T
     axes.scatter(x, y, s=size, c=[colours[i] for i in order], linewidths=0, alpha=0.8)
-    commonest = (
-        order if record.classes.counts is None else np.argsort(-record.classes.counts[ids], kind="stable")
-    )
-    _name(axes, points[commonest], [labels[i] for i in commonest])
+    # The commonest classes are labelled first. If their counts are unknown, the order is random.
+    counts = record.classes.counts
+    label_order = order if counts is None else np.argsort(-counts[ids], kind="stable")
+    _write_labels(axes, points[label_order], [labels[i] for i in label_order])
 
     count = (
         f"{total:,} classes" if total == len(ids) else f"{len(ids):,} of {total:,} classes, drawn at random"
     )
     figure.suptitle(f"{count}: {record.spec.model.names['head']} head, dim {record.spec.model.head.dim}")
-    caption = f"{found.meaning} {lost} The rings lie at radius 1, 2 and 3."
+    caption = f"{class_places.meaning} {projection_note} The rings lie at radius 1, 2 and 3."
     figure.supxlabel(textwrap.fill(caption, 105), fontsize=9, color="0.3")
     return figure
 
 
-def _coloured(figure: Figure, tops: Sequence[str | None]) -> list[str]:
-    """Each class's colour, by its top-level ancestor. It adds the legend."""
-    sizes = collections.Counter(top for top in tops if top is not None)
-    colours = dict(zip((top for top, _ in sizes.most_common()), _COLOURS, strict=False))
-    entries = [(f"{_shown(top)} ({sizes[top]:,})", colour) for top, colour in colours.items()]
-    if rest := sum(top not in colours for top in tops):
-        entries.append((f"all others ({rest:,})", _REST))
+def _colour_and_add_legend(figure: Figure, branches: Sequence[str | None]) -> list[str]:
+    """Returns each class's colour, given its branch, and adds the legend to `figure`.
+
+    The largest branches get a colour each, until the colours run out. All other classes are grey.
+    """
+    sizes = collections.Counter(branch for branch in branches if branch is not None)
+    colours = dict(zip((branch for branch, _ in sizes.most_common()), _COLOURS, strict=False))
+    entries = [(f"{_label_text(branch)} ({sizes[branch]:,})", colour) for branch, colour in colours.items()]
+    if others := sum(branch not in colours for branch in branches):
+        entries.append((f"all others ({others:,})", _OTHERS_COLOUR))
     figure.legend(
         [Line2D([], [], marker="o", linestyle="", color=colour) for _, colour in entries],
         [text for text, _ in entries],
@@ -78,16 +92,26 @@ def _coloured(figure: Figure, tops: Sequence[str | None]) -> list[str]:
         frameon=False,
         fontsize=9,
     )
-    return [colours.get(top, _REST) if top else _REST for top in tops]
+    return [colours.get(branch, _OTHERS_COLOUR) if branch else _OTHERS_COLOUR for branch in branches]
 
 
-def _name(axes: Axes, points: np.ndarray, labels: Sequence[Label]) -> None:
-    """Writes the first labels that find room, each on the side of its dot that faces the centre."""
-    taken: list[tuple[float, float, float]] = []
+def _write_labels(axes: Axes, points: np.ndarray, labels: Sequence[Label]) -> None:
+    """Writes up to `MOST_NAMES` labels, each on the side of its dot that faces the centre.
+
+    It tries the first 500 in order, and skips any that would overlap a label already written.
+    """
+    # The text's size is an estimate, in the disk's coordinates.
+    margin, character_width, line_height = 0.04, 0.021, 0.06
+    taken: list[tuple[float, float, float]] = []  # The (left, right, y) of each label written.
     for (x, y), label in zip(points[:500], labels, strict=False):
-        text = _shown(label)
-        left, right = sorted((x, x + (-1 if x > 0 else 1) * (0.04 + 0.021 * len(text))))
-        if len(taken) < MOST_NAMES and all(abs(y - at) > 0.06 or right < a or b < left for a, b, at in taken):
+        text = _label_text(label)
+        width = margin + character_width * len(text)
+        left, right = (x - width, x) if x > 0 else (x, x + width)
+        has_room = all(
+            abs(y - other_y) > line_height or right < other_left or other_right < left
+            for other_left, other_right, other_y in taken
+        )
+        if len(taken) < MOST_NAMES and has_room:
             taken.append((left, right, y))
             axes.plot(x, y, "o", markersize=3.5, markerfacecolor="none", color="black", markeredgewidth=0.7)
             axes.annotate(
@@ -102,7 +126,8 @@ def _name(axes: Axes, points: np.ndarray, labels: Sequence[Label]) -> None:
             )
 
 
-def _shown(label: Label) -> str:
-    """On one line, and short. A control character would make an SVG file unreadable."""
+def _label_text(label: Label) -> str:
+    """The label as it is drawn: on one line, and at most `LONGEST_NAME` characters long."""
+    # Control characters, which sort before the space, would make an SVG file unreadable.
     text = "".join(" " if character < " " else character for character in str(label))
     return text if len(text) <= LONGEST_NAME else text[: LONGEST_NAME - 1] + "…"

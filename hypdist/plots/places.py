@@ -1,4 +1,4 @@
-"""Where a head's classes lie, and how those places are brought into a plane."""
+"""Gives each of a head's classes a position in hyperbolic space, and projects it onto the Poincaré disk."""
 
 from __future__ import annotations
 
@@ -14,34 +14,45 @@ from hypdist.heads.base import Head, planes_in
 from hypdist.kernels.links import Acosh, Asinh, Logarithm
 from hypdist.manifolds.vectors import MIN_NORM
 
-MEDIAN_RADIUS = 2.0
+MEDIAN_RADIUS = 2.0  # Where `places` puts the median class of a Busemann or hyperplane head.
 
 
 class Places(NamedTuple):
-    radii: np.ndarray  # (classes,): √c · the distance from the origin
+    """The classes' positions, in polar coordinates."""
+
+    radii: np.ndarray  # (classes,): √c · the distance from the origin. Infinity is the disk's rim.
     directions: np.ndarray  # (classes, dim), of length 1
-    meaning: str
+    meaning: str  # A sentence for the caption, which says what a dot stands for.
 
 
 def places(head: Head, ids: np.ndarray, c: ArrayLike) -> Places:
-    """A distance head's classes are points. A Euclidean head's are only directions, and go on the rim.
+    """Chooses the point at which to draw each of the classes `ids`, at curvature −c.
 
-    Any other class is a family of level sets. Its place is the point nearest the origin at which its logit,
-    without a clamp, reaches one level, common to all: the one that puts the median class at `MEDIAN_RADIUS`.
+    A distance head's classes are points already. A Euclidean head's are only directions, and go on the rim.
+
+    A Busemann or hyperplane head's class has no point of its own: its logit keeps growing in one direction.
+    It is drawn at the point nearest the origin where its logit, without any clamp, reaches a threshold. All
+    classes share that threshold, `level`, which is chosen to put the median class at `MEDIAN_RADIUS`.
     """
     weights = head.take(jnp.asarray(ids)).get_weights()
     rows = {name: jnp.moveaxis(weights[name], dim, 0) for name, dim in head.class_dims.items()}
     planes = jax.device_get(planes_in(head, rows, jnp.asarray(c, jnp.float32)))
+    # A class's logit at the point X is scale · link(X · W) + offset, where W = (time, space); see `Head`.
     time, space, scale, offset = (np.asarray(part, np.float64) for part in planes)
     length = np.maximum(np.linalg.norm(space, axis=1), MIN_NORM)
+    # The direction in which the logit grows fastest from the origin. Distance and Busemann heads have a
+    # negative scale, so theirs is opposite to `space`.
     directions = (np.sign(scale) / length)[:, None] * space
 
-    if isinstance(head.link, Acosh):
+    if isinstance(head.link, Acosh):  # A distance head, for which length = sinh(radius).
         return Places(np.arcsinh(length), directions, "A dot is a class's own point.")
-    if isinstance(head.link, Logarithm):  # Along its direction, the logit is offset + |scale| ρ.
+    if isinstance(head.link, Logarithm):  # A Busemann head.
+        # At radius ρ in the class's direction, the logit is offset − scale · ρ.
         level = np.median(offset - scale * MEDIAN_RADIUS)
         radii = (offset - level) / scale
-    elif isinstance(head.link, Asinh):  # There it is offset + scale · asinh(size · sinh(ρ − shift)).
+    elif isinstance(head.link, Asinh):  # A hyperplane head.
+        # At radius ρ in the class's direction, the logit is offset + scale · asinh(size · sinh(ρ − shift)).
+        # `size` is W's Minkowski norm, and `shift` is the hyperplane's signed distance from the origin.
         size = np.sqrt(np.maximum(length**2 - time**2, MIN_NORM**2))
         shift = np.arcsinh(-time / size)
         level = np.median(offset + scale * np.arcsinh(size * np.sinh(MEDIAN_RADIUS - shift)))
@@ -54,24 +65,32 @@ def places(head: Head, ids: np.ndarray, c: ArrayLike) -> Places:
 
 
 def on_disk(found: Places, groups: Sequence[str | None] = ()) -> tuple[np.ndarray, str]:
-    """Points (classes, 2) of the unit Poincaré disk, and what was lost on the way.
+    """Returns the classes' points (classes, 2) on the unit Poincaré disk, and a caption on their accuracy.
 
-    `groups` has each class's group. Three or more of them set the plane of the projection.
+    Radii are kept. Above dim 2, directions are projected onto a plane. `groups` names each class's group,
+    which the picture shows as a colour; None counts as one more group. With three or more groups, the plane
+    is the one in which their mean directions vary most. Otherwise it is the directions' principal plane.
     """
     directions, dim = found.directions, found.directions.shape[1]
     if dim <= 2:
-        flat, lost = np.pad(directions, [(0, 0), (0, 2 - dim)]), f"At dim {dim} the picture is exact."
+        flat = np.pad(directions, [(0, 0), (0, 2 - dim)])
+        note = f"At dim {dim} the picture is exact."
     else:
         _, group, sizes = np.unique([name or "" for name in groups], return_inverse=True, return_counts=True)
         fitted, plane = directions, "the directions' principal plane"
-        if len(sizes) >= 3:
-            np.add.at(sums := np.zeros((len(sizes), dim)), group, directions)
-            fitted = (sums / sizes[:, None])[group] - directions.mean(axis=0)
+        if len(sizes) >= 3:  # Two means would define only a line.
+            sums = np.zeros((len(sizes), dim))
+            np.add.at(sums, group, directions)
+            group_means = sums / sizes[:, None]
+            # One row for each class, so that a group's weight in the fit is its size.
+            fitted = group_means[group] - directions.mean(axis=0)
             plane = "the plane that sets the colours furthest apart"
-        flat = directions @ np.linalg.eigh(fitted.T @ fitted)[1][:, :-3:-1]
-        lost = (
+        _, eigenvectors = np.linalg.eigh(fitted.T @ fitted)  # Columns, by ascending eigenvalue.
+        top_two = eigenvectors[:, ::-1][:, :2]
+        flat = directions @ top_two
+        note = (
             f"Distance from the centre is exact. Angles are projected from dim {dim} onto {plane}, "
             f"which keeps {np.sum(flat**2) / len(flat):.0%} of their spread."
         )
     angles = np.arctan2(flat[:, 1], flat[:, 0])
-    return np.tanh(found.radii / 2)[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1), lost
+    return np.tanh(found.radii / 2)[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1), note

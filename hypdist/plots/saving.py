@@ -1,4 +1,4 @@
-"""Writing a run's pictures, so that users' text stays text."""
+"""Renders a run's pictures and writes them to files."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from hypdist.runs.places import make_folder, place, replace
 from hypdist.sharding.peers import on_leader
 from hypdist.terminal import console
 
+# Labels are drawn as they are: matplotlib would otherwise read text between dollar signs as a formula. An SVG
+# file stores them as text, not outlines, so its viewer can show characters that matplotlib's font lacks.
 _PLAIN_TEXT: Any = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -30,7 +32,7 @@ _PLAIN_TEXT: Any = {
 
 
 def rendered(draw: Callable[[], Figure], kind: str) -> bytes:
-    """The file's content. matplotlib would otherwise read what stands between dollar signs as a formula."""
+    """Calls `draw` under the `_PLAIN_TEXT` settings. Returns a file of format `kind`: png, svg or pdf."""
     with matplotlib.rc_context(_PLAIN_TEXT), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         draw().savefig(content := io.BytesIO(), format=kind, dpi=130)
@@ -42,11 +44,17 @@ def rendered(draw: Callable[[], Figure], kind: str) -> bytes:
 def save_pictures(
     run_dir: Path, ranker: Callable[[], Ranker], out: Path | None = None, kind: str = "png"
 ) -> Iterator[epath.Path]:
-    """Draws what there is to draw of a run, by default into its own folder, and gives each file's path."""
+    """Writes a run's learning curves and its picture of the classes, and yields each file's path.
+
+    The files go into `out`, by default the run's plots folder, in the format `kind`. An export has no log, so
+    it gets no curves. A run with a log but no checkpoint yet gets only curves. `ranker` loads the model, and
+    is called only if the classes are drawn.
+    """
     folder = RunFolder(run_dir)
-    folder.read()  # Names what is wrong with a folder that is no run.
+    folder.read()  # Raises a helpful error if this is not a run folder.
     pictures: dict[str, Callable[[], Figure]] = {}
-    if lines := folder.comparable():
+    lines = folder.comparable()  # The logged metrics, without scores from an earlier validation set.
+    if lines:
         pictures["curves"] = functools.partial(curves.draw, lines)
     if lines and not folder.latest_step():
         console().print(f"{folder.path} has no checkpoint yet, so its classes are not drawn")
@@ -54,7 +62,10 @@ def save_pictures(
         pictures["classes"] = functools.partial(disk.draw, ranker())
     target = folder.path / "plots" if out is None else place(out)
     for name, draw in pictures.items():
-        on_leader(functools.partial(_write, path := target / f"{name}.{kind}", rendered(draw, kind)))
+        path = target / f"{name}.{kind}"
+        # Every process draws, since fetching a sharded head's classes needs them all. Only one writes.
+        content = rendered(draw, kind)
+        on_leader(functools.partial(_write, path, content))
         yield path
 
 
