@@ -1,4 +1,7 @@
-"""The checks of `hypdist doctor`. Every process runs all of them, and one that fails on any fails on all."""
+"""The checks of `hypdist doctor`.
+
+Every process runs every check. If a check fails on any process, all of them report it as failed.
+"""
 
 from __future__ import annotations
 
@@ -43,10 +46,18 @@ class Check(NamedTuple):
 def examine(
     make_mesh: Callable[[], Mesh], simulated: bool, spec: RunSpec, out: Path, cache: Path | None
 ) -> Iterator[Check]:
-    """`spec` is a small run, whose head and checkpoint stand for the user's."""
+    """Runs the checks in turn and yields each result. If there is no usable mesh, it stops at that.
+
+    Args:
+        make_mesh: Makes the mesh to check. It is called here, so that its errors are reported as a check.
+        simulated: Whether the user asked for simulated CPU devices, so that running on a CPU is no fault.
+        spec: A small run. Its head sets the precision on an accelerator, and its state is the checkpoint.
+        out: The folder under which that checkpoint is written.
+        cache: Where autotuning stores its choice, if not in the user's cache folder.
+    """
     try:
         mesh = with_auto_axes(make_mesh())
-        BatchShare.on(mesh)
+        BatchShare.on(mesh)  # Raises if the mesh leaves out a process.
     except (UsageError, RuntimeError) as error:
         yield Check("devices", False, str(error), "check the placement options, and JAX's installation")
         return
@@ -57,7 +68,8 @@ def examine(
         with Autotuner(cache, afresh=True).active() as autotuner:
             return f"{probes.speed(mesh, precision)}; the loss {autotuner.choice}"
 
-    wrong = "report it, with this output; until then "
+    report_it = "report it, with this output; until then "
+    # Each is (name, check, remedy). A check returns a line that says what it found, or raises if it fails.
     checks: list[tuple[str, Callable[[], str], str]] = [
         (
             "devices",
@@ -66,11 +78,11 @@ def examine(
         ),
         ("versions", _versions, "install the same versions for every process"),
         ("collective", lambda: _collective(mesh), "check the network; on GPUs, NCCL_DEBUG=INFO says more"),
-        ("xla", lambda: probes.agreement(mesh, "xla", "highest"), wrong + "try another version of JAX"),
+        ("xla", lambda: probes.agreement(mesh, "xla", "highest"), report_it + "try another version of JAX"),
     ]
     if platform != "cpu":
         kernel = functools.partial(probes.agreement, mesh, "pallas", precision)
-        checks.append(("kernel", kernel, wrong + "pass --implementation xla"))
+        checks.append(("kernel", kernel, report_it + "pass --implementation xla"))
     checks += [
         (
             "checkpoint",
@@ -83,10 +95,12 @@ def examine(
         try:
             with jax.set_mesh(mesh):
                 ok, detail = True, check()
-        except Exception as error:  # Whatever a driver raises is the finding.
-            ok, detail = False, str(error).strip().partition("\n")[0][:300] or type(error).__name__
-        if not all(each := all_gather(ok)) and ok:
-            ok, detail = False, f"it failed on the processes {np.flatnonzero(np.logical_not(each)).tolist()}"
+        except Exception as error:  # A faulty driver may raise anything, and that is what to report.
+            first_line = str(error).strip().partition("\n")[0]
+            ok, detail = False, first_line[:300] or type(error).__name__
+        failed_processes = [process for process, passed in enumerate(all_gather(ok)) if not passed]
+        if ok and failed_processes:
+            ok, detail = False, f"it failed on the processes {failed_processes}"
         yield Check(name, ok, detail, None if ok else remedy)
 
 
@@ -108,21 +122,25 @@ def _versions() -> str:
 
 
 def _collective(mesh: Mesh) -> str:
-    """Each device sends 1 MiB of numbers of its own."""
+    """Checks a sum over the mesh, to which the device at position i adds `numbers + i` (1 MiB)."""
     numbers = np.arange(2**18, dtype=np.int32) % 1000
-    own = np.stack([numbers + part for part in BatchShare.on(mesh).parts])
+    local_rows = np.stack([numbers + position for position in BatchShare.on(mesh).parts])
+    expected = mesh.size * numbers + sum(range(mesh.size))
     summed = jax.shard_map(lambda x: lax.psum(x, mesh.axis_names), in_specs=P(mesh.axis_names), out_specs=P())
-    for shard in jax.jit(summed)(to_devices(mesh, own)).addressable_shards:
-        if (np.asarray(shard.data) != mesh.size * numbers + sum(range(mesh.size))).any():
+    for shard in jax.jit(summed)(to_devices(mesh, local_rows)).addressable_shards:
+        if (np.asarray(shard.data) != expected).any():
             raise UsageError(f"a sum over the mesh is wrong on {shard.device}")
     return "a sum over the mesh is right on every device"
 
 
 def _round_trip(mesh: Mesh, spec: RunSpec, out: Path) -> str:
+    """Writes a checkpoint under `out` and reads it back. Then it removes it, and any folders made for it."""
     root = RunFolder(out).path
-    made = [path for path in (root, *root.parents) if RunFolder(out).local and not path.exists()]
+    new_folders = [path for path in (root, *root.parents) if RunFolder(out).local and not path.exists()]
     folder = RunFolder(str(root / on_leader(lambda: f"doctor-{uuid.uuid4().hex[:8]}")))
-    blueprint = training_blueprint(abstract_run(spec, 1000 * mesh.size + 1, 1), mesh)
+    # With one class extra, the shards of the head need padding.
+    record = abstract_run(spec, classes=1000 * mesh.size + 1, features=1)
+    blueprint = training_blueprint(record, mesh)
 
     def create() -> None:
         with folder.writing():
@@ -137,7 +155,7 @@ def _round_trip(mesh: Mesh, spec: RunSpec, out: Path) -> str:
     finally:
         if is_leader():
             folder.path.rmtree(missing_ok=True)
-            for path in made:
+            for path in new_folders:
                 with contextlib.suppress(OSError):
                     path.rmdir()
     return f"written to {root}, and read back the same"

@@ -1,4 +1,4 @@
-"""What a training step would hold and send, found by compiling it on arrays that do not exist."""
+"""A training step's memory and communication, found by compiling it from shapes alone, with no data."""
 
 from __future__ import annotations
 
@@ -29,18 +29,23 @@ from hypdist.training.state import training_blueprint
 from hypdist.training.step import compiled_step
 
 TOKENS_A_TEXT = 32
+"""The default for `tokens`: the mean number of tokens in a text, for a pretrained encoder."""
+
+_ENCODER_WEIGHTS = re.compile(r"encoder\.(body|proj|stem|stages)")
+"""Matches the arrays of a pretrained encoder's `body`, a ResNet's `stem` and `stages`, and a `projection`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Bytes on each device."""
+    """What a training step costs on one mesh, in bytes on each device."""
 
     mesh: str
+    """The mesh's shape as `--mesh` takes it, such as "2x4"."""
     parameters: int
     optimizer_state: int
     temporaries: int
     communicated: int
-    """In a step's collectives."""
+    """The summed size of the results of the step's collectives. It is not part of `total`."""
 
     @property
     def total(self) -> int:
@@ -48,57 +53,63 @@ class Cost:
 
 
 def abstract_run(spec: RunSpec, classes: int, features: int) -> Record:
+    """The record of a run that has no data, only a number of classes and a number of input features."""
     return Record(spec, Classes(range(classes)), spec.model.encoder.planned_featurizer(features))
 
 
 def compile_step(
     record: Record, mesh: Mesh, implementation: Implementation = "auto", tokens: int = TOKENS_A_TEXT
 ) -> tuple[jax.stages.Compiled, Blueprint]:
+    """Compiles the run's training step for `mesh`, and returns it with the blueprint of its state."""
     mesh = with_auto_axes(mesh)
     rows = round_up(record.spec.data.step_rows, mesh.size)
 
-    def split(shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> jax.Array:
+    def placeholder(shape: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> jax.Array:
+        """An abstract array whose first axis is split over all devices."""
         sharding = NamedSharding(mesh, P(mesh.axis_names))
         return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
     assert record.featurizer is not None
-    features: EncoderInput = record.featurizer.outlined(BatchOutline(rows, tokens, mesh.size, split))
-    if record.spec.model.encoder.freeze_encoder:
+    features: EncoderInput = record.featurizer.outlined(BatchOutline(rows, tokens, mesh.size, placeholder))
+    if record.spec.model.encoder.freeze_encoder:  # The step then takes the encoder's output, not its input.
         width = record.featurizer.output_width or record.spec.model.head.dim
-        features = Encoded(split((rows, width), jnp.float32))
-    batch = Batch(features, split((rows, 1)))
+        features = Encoded(placeholder((rows, width), jnp.float32))
+    batch = Batch(features, labels=placeholder((rows, 1)))
+    signals = placeholder((mesh.size,))  # See `compiled_step`.
     device = mesh.devices.flat[0]
+    # Here CPUs usually stand in for accelerators, so autotuning on them would waste time.
     autotuner = Autotuner(
         choice=Choice("xla", None, "a CPU only stands in") if device.platform == "cpu" else None
     )
-    # Mosaic takes the architecture of a GPU kernel from the default device.
+    # Mosaic, which compiles the Pallas GPU kernels, targets the architecture of the default device.
     with jax.set_mesh(mesh), jax.default_device(device), autotuner.active():
         blueprint = training_blueprint(record, mesh)
         step = compiled_step(blueprint, record.spec, implementation)
-        return step.lower(blueprint.shapes, batch, split((mesh.size,))).compile(), blueprint
+        return step.lower(blueprint.shapes, batch, signals).compile(), blueprint
 
 
 def cost(
     record: Record, mesh: Mesh, implementation: Implementation = "auto", tokens: int = TOKENS_A_TEXT
 ) -> Cost:
+    """Compiles the run's training step for `mesh`, and counts the bytes that each device holds and sends."""
     compiled, blueprint = compile_step(record, mesh, implementation, tokens)
     with jax.set_mesh(blueprint.mesh):
         arrays = blueprint.array_shapes()
 
-    def held(owner: str) -> int:
-        counted = (
-            name
-            for name in arrays
-            if name in blueprint.row_axes or re.search(r"encoder\.(body|proj|stem|stages)", name)
-        )
-        mine = (arrays[name] for name in counted if name.startswith(owner))
-        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in mine)
+    def bytes_of(owner: str) -> int:
+        """One device's bytes of the "model" or the "optimizer", counting only tables and encoder weights."""
+        size = 0
+        for name, array in arrays.items():
+            is_table = name in blueprint.row_axes  # It has a row for each class or each feature.
+            if name.startswith(owner) and (is_table or _ENCODER_WEIGHTS.search(name)):
+                size += math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        return size
 
     name = "x".join(map(str, mesh.axis_sizes))
     analysis = compiled.memory_analysis()
     assert analysis is not None
     temporaries = analysis.temp_size_in_bytes
-    return Cost(name, held("model"), held("optimizer"), temporaries, collective_bytes(compiled))
+    return Cost(name, bytes_of("model"), bytes_of("optimizer"), temporaries, collective_bytes(compiled))
 
 
 def suggest(costs: list[Cost], memory: float) -> Cost | None:

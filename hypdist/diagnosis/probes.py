@@ -1,4 +1,4 @@
-"""The loss on made-up rows, over the mesh that is set: whether it is right, and how fast."""
+"""Checks the loss's accuracy and speed on random inputs. Call these under `jax.set_mesh(mesh)`."""
 
 from __future__ import annotations
 
@@ -36,15 +36,21 @@ def _inputs(batch: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
     return rng.normal(size=(batch, DIM)).astype(np.float32) / DIM**0.5, rng.integers(classes, size=batch)
 
 
-def _streamed(**options: Unpack[Options]) -> jax.stages.Wrapped:
+def _loss_and_gradients(**options: Unpack[Options]) -> jax.stages.Wrapped:
+    """Maps (head, x, labels) to hypdist's mean loss and its gradients for the head and for x."""
+
     def loss(head: Head, x: Array, labels: Array) -> Array:
         return cross_entropy(head, x, labels, **options).mean()
 
     return jax.jit(jax.value_and_grad(loss, (0, 1)))
 
 
-def _defined(arrays: dict[str, np.ndarray], labels: np.ndarray) -> float:
-    """The mean loss in NumPy's float64, by the Busemann function of the ball: ln(|ẑ − p|² / (1 − |p|²))."""
+def _reference_loss(arrays: dict[str, np.ndarray], labels: np.ndarray) -> float:
+    """The mean loss, computed from its definition in NumPy. `arrays` has the head's weights and "x".
+
+    Each row of x is a tangent vector at the origin, which is mapped to a point p of the Poincaré ball. Each
+    class is an ideal point ẑ, on the ball's boundary. Their Busemann function is ln(|ẑ − p|² / (1 − |p|²)).
+    """
     length = np.linalg.norm(arrays["x"], axis=1, keepdims=True)
     points, squares = np.tanh(length) / length * arrays["x"], np.tanh(length) ** 2
     ideal = arrays["kernel"] / np.linalg.norm(arrays["kernel"], axis=1, keepdims=True)
@@ -54,29 +60,39 @@ def _defined(arrays: dict[str, np.ndarray], labels: np.ndarray) -> float:
 
 
 def agreement(mesh: Mesh, implementation: Implementation, precision: Precision) -> str:
-    """Raises unless the loss and every gradient are the definition's."""
+    """Compares a backend's loss and gradients with a float64 reference, and describes the largest error.
+
+    It raises if that error exceeds `TOLERANCE`. If the kernel cannot run here, it only says why.
+    """
+    # Uneven sizes, so that padding is checked too.
     head = build_head(HEAD, DIM, 300 * mesh.shape[MODEL] + 1, rngs=nnx.Rngs(0))
     x, labels = _inputs(130, head.num_classes)
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", ".*the loss runs on XLA")
-        loss, (d_head, d_x) = _streamed(implementation=implementation, precision=precision)(head, x, labels)
-    if reasons := [str(one.message) for one in caught if "the loss runs on XLA" in str(one.message)]:
-        return f"there is none to check: {reasons[0]}"
+        program = _loss_and_gradients(implementation=implementation, precision=precision)
+        loss, (d_head, d_x) = program(head, x, labels)
+    fallbacks = [str(one.message) for one in caught if "the loss runs on XLA" in str(one.message)]
+    if fallbacks:  # The loss warned that it has no kernel, and used XLA instead.
+        return f"there is none to check: {fallbacks[0]}"
     arrays = {name: value.astype(np.float64) for name, value in (head.get_weights() | {"x": x}).items()}
-    errors, rng = [abs(float(on_host(loss)) / _defined(arrays, labels) - 1)], np.random.default_rng(1)
+    errors = [abs(float(on_host(loss)) / _reference_loss(arrays, labels) - 1)]
+    rng = np.random.default_rng(1)
     for name, gradient in (d_head.get_weights() | {"x": on_host(d_x)}).items():
-        # Along a standard normal direction, the slope's error is about the length of the gradient's.
+        # The reference has no gradients, so compare with its central difference along a random direction.
+        # Along a standard normal one, the slopes differ by about the norm of the gradient's error.
         step = 1e-6 * rng.normal(size=gradient.shape)
-        up, down = (_defined(arrays | {name: arrays[name] + way * step}, labels) for way in (1, -1))
-        errors.append(abs((up - down) / 2 - np.sum(gradient * step)) / 1e-6 / np.linalg.norm(gradient))
+        up = _reference_loss(arrays | {name: arrays[name] + step}, labels)
+        down = _reference_loss(arrays | {name: arrays[name] - step}, labels)
+        slope_error = abs((up - down) / 2 - np.sum(gradient * step)) / 1e-6
+        errors.append(slope_error / np.linalg.norm(gradient))
     finding = f"loss and gradients are within {np.max(errors):.0e} of float64's, at precision {precision}"
-    if not np.max(errors) <= TOLERANCE[precision]:
+    if not np.max(errors) <= TOLERANCE[precision]:  # Unlike `>`, this also catches NaN.
         raise UsageError(finding)
     return finding
 
 
 def speed(mesh: Mesh, precision: Precision) -> str:
-    """As "auto" runs it, beside a dense Euclidean head that is sharded alike."""
+    """Times the loss and gradients on the "auto" backend, against a dense Euclidean head sharded alike."""
     batch, classes = (256, 2**15) if mesh.devices.flat[0].platform == "cpu" else (4096, 2**17)
     batch, classes = batch * mesh.shape[DATA], classes * mesh.shape[MODEL]
     head, (x, labels) = build_head(HEAD, DIM, classes, rngs=nnx.Rngs(0)), _inputs(batch, classes)
@@ -91,9 +107,10 @@ def speed(mesh: Mesh, precision: Precision) -> str:
         jax.block_until_ready(program(head, x, labels))
         return time.perf_counter() - started
 
-    programs = _streamed(precision=precision), jax.jit(jax.value_and_grad(dense, (0, 1)))
-    rounds = [[*map(seconds, programs)] for _ in range(6)][1:]  # The first compiles.
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    programs = _loss_and_gradients(precision=precision), jax.jit(jax.value_and_grad(dense, (0, 1)))
+    rounds = [[seconds(program) for program in programs] for _ in range(6)]
+    our_times, dense_times = zip(*rounds[1:], strict=True)  # The first round includes compiling.
+    ours, theirs = statistics.median(our_times), statistics.median(dense_times)
     return (
         f"loss and gradients take {1e3 * ours:.1f} ms, {ours / theirs:.2f} of a dense head's time, "
         f"at batch {batch:,}, {classes:,} classes and dim {DIM}"
