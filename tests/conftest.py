@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -19,6 +20,18 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the commands that test
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked sweep_beyond(n), the slow cases after the first n are sweeps."""
+    seen = collections.Counter()
+    for item in items:
+        marker = item.get_closest_marker("sweep_beyond")
+        if marker and item.get_closest_marker("slow") and not item.get_closest_marker("sweep"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.args[0]:
+                item.add_marker(pytest.mark.sweep)
 
 
 def pytest_collection_finish():

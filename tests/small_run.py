@@ -36,9 +36,9 @@ def config(folder, **changes):
     )
 
 
-def pretend_saved(settings):
+def pretend_saved(settings, own=None):
     """The record of a run that seems to have saved its first step, and has compiled nothing."""
-    job = job_of(settings)
+    job = job_of(settings, own)
     job.folder.write(job.record, job.repeat)
     (job.folder.checkpoints / "1").mkdir(parents=True, exist_ok=True)
     return job.record

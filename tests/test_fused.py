@@ -84,6 +84,7 @@ def test_every_head_gets_the_weights_of_the_two_stage_step(name):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(2)
 def test_on_meshes(shape, kind, name, rule, options):
     with on_mesh(shape, kind=kind):
         assert_same_steps(name, rule, **options)
@@ -97,6 +98,7 @@ def test_on_meshes(shape, kind, name, rule, options):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(1)
 def test_the_gpu_kernels_take_the_steps_that_xla_does(gpu_interpreter, shape, name, options):
     rule = hypdist.riemannian_sgd(0.1)
     with on_mesh(shape):

@@ -75,6 +75,7 @@ def test_what_an_optimizer_cannot_follow_is_an_error(hyperbolix):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["hypdist", "hyperbolix"])
+@pytest.mark.sweep_beyond(1)
 def test_a_whole_hyperbolix_network_trains_with_our_head_on_a_mesh(hyperbolix, library):
     class Network(nnx.Module):
         def __init__(self, rngs):

@@ -67,6 +67,7 @@ def change_in_one_step(name, tx):
     ids=["sgd", "clipped", "adam"],
 )
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(1)
 def test_a_step_is_the_same_on_every_mesh(tx, shapes):
     assert_same_on_meshes(lambda: change_in_one_step("poincare", tx), shapes)
 
@@ -107,6 +108,7 @@ class LanguageModel(nnx.Module):
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(1)
 def test_a_head_drops_into_a_model_with_its_own_mesh_and_optimizers(kind):
     rng = np.random.default_rng(0)
     data = rng.normal(size=(4, 5, 6)).astype(np.float32), rng.integers(-1, 101, (4, 5))

@@ -53,7 +53,7 @@ def _text(summary: dict[str, Json]) -> str:
         )
     if summary["threshold"] is not None:
         lines.append(
-            f"predict now gives a decision for about {summary['accepted']:.0%} of the rows. With 95% "
+            f"predict now gives a decision for about {summary['accepted']:.0%} of the rows. With 97.5% "
             f"confidence, at least {100 * summary['target_precision']:g}% of the decisions are right, on "
             "rows like these."
         )

@@ -118,7 +118,7 @@ class Answerer:
         return [(labels if self.several_labels else labels[0]) if labels else None for labels in accepted]
 
     def accepted(self, ranked: Ranked, scores: np.ndarray, rule: DecisionRule) -> Candidates:
-        found = self.candidates(ranked.ids, scores, rule.back_off).at(rule.threshold)
+        found = self.candidates(ranked, scores, rule.back_off).at(rule.threshold)
         least = KNOWN_PIECES if rule.accepts_unknown_words else KNOWN_WORDS
         return found.where(ranked.familiarity[found.rows] >= least)
 
@@ -128,20 +128,23 @@ class Answerer:
         assert self.hierarchy is not None
         return self._class_of_node.get(~answer, self.hierarchy.names[~answer])
 
-    def candidates(self, ids: np.ndarray, scores: np.ndarray, back_off: bool) -> Candidates:
+    def candidates(self, ranked: Ranked, scores: np.ndarray, back_off: bool) -> Candidates:
         """The classes; and with `back_off`, where no class is sure enough, the deepest ancestor that is."""
+        ids = ranked.ids
         rows, places = np.nonzero(ids[:, : self.depth_of_rule(False)] >= 0)
         classes = Candidates(rows, ids[rows, places], np.full(len(rows), -1.0), scores[rows, places])
         if not back_off:
             return classes
-        ancestors = self._ancestors(ids[:, :SUMMED], scores[:, :SUMMED])
+        assert isinstance(self.score_map, Calibration)
+        parts = self.score_map.unordered(ranked.log_p[:, :SUMMED].astype(np.float64), ranked.logsumexp)
+        ancestors = self._ancestors(ids[:, :SUMMED], parts)
         return Candidates(*map(np.concatenate, zip(classes, ancestors, strict=True)))
 
     def _ancestors(self, ids: np.ndarray, scores: np.ndarray) -> Candidates:
         assert self.hierarchy is not None
         count = len(self.hierarchy.names)
         rows, places = np.nonzero((ids >= 0) & (self._nodes[ids] >= 0))
-        owners, above, _ = self.hierarchy.climb(self._nodes[ids[rows, places]])
+        owners, above, steps = self.hierarchy.climb(self._nodes[ids[rows, places]])
         pairs, slots = np.unique(rows[owners] * count + above, return_inverse=True)
         parts = scores[rows, places][owners]
         if self.several_labels:  # The chance that any is right, if they are independent.
@@ -150,7 +153,8 @@ class Answerer:
             sums = np.bincount(slots, parts)
         rows, nodes = np.divmod(pairs, count)
         order = np.lexsort((-sums, -self.hierarchy.depths[nodes], rows))
-        order = order[~self._says_nothing[nodes[order]]]
+        is_above_a_class = np.bincount(slots, steps) > 0
+        order = order[is_above_a_class[order] & ~self._says_nothing[nodes[order]]]
         rows, nodes, sums = rows[order], nodes[order], sums[order]
         # Each answers once the threshold passes the best class's score, and those of the row's earlier nodes.
         # Adding twice the row's number makes one running maximum start anew in each row.

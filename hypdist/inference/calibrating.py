@@ -13,9 +13,9 @@ from hypdist.errors import UsageError
 from hypdist.inference.answers import LEAST_RANKED, MOST_LABELS, Ranked
 from hypdist.inference.metrics import hits_of
 from hypdist.inference.ranker import Ranker
-from hypdist.model.scores import Calibration, best_features, other_features, shares_of_the_rest, sigmoid
+from hypdist.model.scores import Calibration, best_features, other_features, sigmoid
 
-_PRIOR = 1.0
+_PRIOR = 4.0
 """The precision of a normal prior on each weight of a standardised feature, around the softmax's own odds."""
 _SHARPNESS_PRIOR = 4.0
 """The same for the logarithm of the sharpness, around 0."""
@@ -42,26 +42,29 @@ def fit(ranker: Ranker, datasets: Sequence[Dataset], prepared: bool = True) -> C
         return Ranked.joined(parts), np.concatenate(hits)
 
     sharpness = 1.0 if several else _sharpness(*rank(1.0))
-    return fitted(*rank(sharpness), sharpness, several, ranker.record.step)
+    unknown = sum(map(_unknown_labels, datasets))
+    return fitted(*rank(sharpness), sharpness, several, unknown, ranker.record.step)
+
+
+def _unknown_labels(dataset: Dataset) -> int:
+    _, entries = dataset.labels.entries(dataset.rows(np.arange(len(dataset))))
+    return int(np.sum(dataset.class_ids[dataset.labels.values[entries]] < 0))
 
 
 def fitted(
-    ranked: Ranked, hits: np.ndarray, sharpness: float, several: bool, step: int | None = None
+    ranked: Ranked, hits: np.ndarray, sharpness: float, several: bool, unknown: int, step: int | None = None
 ) -> Calibration:
-    """`hits` says which of the ranked classes are among their row's labels."""
+    """`hits` says which of the ranked classes are among their row's labels. `unknown` labels are no class."""
     is_usable = (ranked.ids[:, 0] >= 0) & np.isfinite(ranked.logsumexp[:, 0])
     log_p, logsumexp = (one[is_usable].astype(np.float64) for one in (ranked.log_p, ranked.logsumexp))
     hits, is_other = hits[is_usable], ranked.ids[is_usable] >= 0
     is_other[:, 0] = False
-    features = np.hstack(best_features(log_p, logsumexp))
-    best = _logistic(features, hits[:, 0], usual=[1, 1, 0, 0], rising=2)
+    best = _logistic(np.hstack(best_features(log_p, logsumexp)), hits[:, 0], usual=[1, 1, 0, 0], rising=2)
     if several:
         columns = np.broadcast_arrays(*other_features(log_p, logsumexp))
         others = _logistic(np.stack(columns, axis=-1)[is_other], hits[is_other], usual=[1, 0, 0], rising=1)
     else:
-        doubt = 1 - sigmoid(best[0] + features @ best[1:])
-        expected = np.sum(doubt[:, None] * shares_of_the_rest(log_p), where=is_other)
-        others = [min(1.0, float((hits[is_other].sum() + 1) / (expected + 1)))]
+        others = [max(0.0, 1 - unknown / max(1, int(np.sum(~hits[:, 0]))))]
     return Calibration(sharpness, best, others, several, len(hits), step)
 
 

@@ -31,7 +31,7 @@ class Result(NamedTuple):
         if target is not None and self.summary["threshold"] is None:
             raise UsageError(
                 f"these {self.summary['rows']:,} rows cannot support a precision of {target:g}: no "
-                f"threshold reaches it with {1 - thresholds.RISK:.0%} confidence, which takes at least "
+                f"threshold reaches it with {1 - thresholds.RISK:.1%} confidence, which takes at least "
                 f"{thresholds.least_rows(target):,} accepted answers with no error. Give more rows or a "
                 "lower target; nothing was changed"
             )

@@ -46,7 +46,7 @@ class Ranker:
 
     @functools.cached_property
     def answerer(self) -> Answerer:
-        return Answerer(self.record.classes.labels, self.record.score_map, self.record.hierarchy)
+        return Answerer(self.record.classes.labels, self.record.score_map(self.model), self.record.hierarchy)
 
     def predict(self, datasets: Iterable[Dataset], k: int, threshold: float = 0.0) -> Iterator[Prediction]:
         require_same({"top_k": k})
@@ -70,7 +70,7 @@ class Ranker:
 
         A model is `prepared` for many calls: that costs a little at first, and makes each one quicker.
         """
-        sharpness = self.record.score_map.sharpness if sharpness is None else sharpness
+        sharpness = self.answerer.score_map.sharpness if sharpness is None else sharpness
         started = itertools.starmap(self._started, self._calls(dataset, k, sharpness, prepared))
         featurizer = self.record.featurizer or Featurizer()
         # The host makes a batch, and hands out another's results, while the devices work.

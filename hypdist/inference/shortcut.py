@@ -18,7 +18,7 @@ from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Reading
 from hypdist.encoders.bag.terms import Analyzer, are_words, familiarity
 from hypdist.inference.answers import Answerer, Prediction, Ranked
-from hypdist.model.scores import Calibration, Sigmoid, Softmax
+from hypdist.model.scores import Calibration, Sigmoid, Softmax, unlikely
 from hypdist.runs import checksums
 from hypdist.runs.migrations import upgraded
 
@@ -51,7 +51,7 @@ class Shortcut:
         labels = range(labels["count"]) if isinstance(labels, dict) else labels
         with safetensors.safe_open(folder / "shortcut.safetensors", "numpy") as file:
             self._link = _LINKS[file.metadata()["link"]]
-            raw = Sigmoid(len(labels)) if file.metadata()["loss"] == "binary" else Softmax()
+            raw = Sigmoid(unlikely(len(labels))) if file.metadata()["loss"] == "binary" else Softmax()
         self._bias = raw.bias if isinstance(raw, Sigmoid) else 0.0  # The file's offsets include it.
         calibration = hierarchy = None
         if (folder / "calibration.json").exists():

@@ -16,7 +16,7 @@ from hypdist.inference.metrics import are_right
 from hypdist.inference.ranker import Ranker
 from hypdist.model.scores import DecisionRule
 
-RISK = 0.05
+RISK = 0.025
 """The chance, at most, that a rule's precision on new rows is below its target."""
 _STEPS = 200
 """How many thresholds are tried, evenly spaced in coverage."""
@@ -49,7 +49,7 @@ class Outcomes:
         parts, right, familiarity, count, labels = [], [], [], 0, 0
         for dataset in map(Dataset.labelled, datasets):
             for rows, ranked in ranker.rank(dataset, answerer.depth_of_rule(back_off)):
-                found = answerer.candidates(ranked.ids, answerer.scores(ranked), back_off)
+                found = answerer.candidates(ranked, answerer.scores(ranked), back_off)
                 right.append(are_right(dataset, rows, found, answerer.hierarchy))
                 parts.append(found._replace(rows=found.rows + count))
                 familiarity.append(ranked.familiarity)
@@ -67,14 +67,16 @@ class Outcomes:
 
     def counts(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """At each threshold: how many answers are accepted, and how many of those are right."""
+        return self._sums(thresholds, np.ones(len(self.right), int)), self._sums(thresholds, self.right)
 
-        def accepted(some: Candidates) -> np.ndarray:
-            below_low, below_high = (
-                np.searchsorted(np.sort(end), thresholds) for end in (some.low, some.high)
-            )
-            return below_low - below_high
+    def _sums(self, thresholds: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """At each threshold, the sum of the accepted candidates' values."""
 
-        return accepted(self.candidates), accepted(self.candidates.where(self.right))
+        def below(ends: np.ndarray) -> np.ndarray:
+            order = np.argsort(ends)
+            return np.append(0, np.cumsum(values[order]))[np.searchsorted(ends[order], thresholds)]
+
+        return below(self.candidates.low) - below(self.candidates.high)
 
     def point(self, threshold: float) -> Point:
         (accepted,), (right,) = self.counts(np.array([threshold]))
@@ -103,36 +105,32 @@ class Outcomes:
         Texts with no known word are accepted only if they show that on their own.
         """
         unknown = self.where(self.familiarity[self.candidates.rows] == KNOWN_PIECES)
-        floor = unknown._lowest_threshold(target, RISK)
-        threshold = self.eligible(floor is not None)._lowest_threshold(target, RISK)
+        floor = unknown._lowest_threshold(target)
+        threshold = self.eligible(floor is not None)._lowest_threshold(target)
         return (
             None if threshold is None else DecisionRule(threshold, target, self.back_off, floor is not None)
         )
 
-    def _lowest_threshold(self, target: float, risk: float) -> float | None:
-        """By Learn-then-Test (Angelopoulos et al. 2021), with fixed sequences of exact binomial tests.
+    def _lowest_threshold(self, target: float) -> float | None:
+        """By Learn-then-Test (Angelopoulos et al. 2021), with a fixed sequence of exact binomial tests.
 
-        A sequence lowers the threshold until a test fails. The first starts where enough answers are accepted
-        for a test to pass with a few errors. As chance may end it early, a second starts where a quarter of
-        the rows are accepted. Each has half of the risk.
+        The threshold is lowered until a test fails. At the very top too few answers are accepted for a test
+        to pass, so it starts where the scores themselves promise the clearest pass.
         """
         thresholds = self.thresholds()
         accepted, right = self.counts(thresholds)
-        passes = _p_values(accepted, accepted - right, target) <= risk / 2
-        has_power = _p_values(accepted, accepted * (1 - target) // 2.5, target) <= risk / 2
-        found = []
-        for may_start in has_power, has_power & (4 * accepted >= len(self.familiarity)):
-            start = may_start.argmax() if may_start.any() else len(thresholds)
-            passed = int(np.cumprod(passes[start:]).sum())
-            found += [float(thresholds[start + passed - 1])] if passed else []
-        return min(found, default=None)
-
-
-def _p_values(accepted: np.ndarray, errors: np.ndarray, target: float) -> np.ndarray:
-    """The chance of so few errors, if the precision were only the target."""
-    return np.where(accepted > 0, scipy.special.bdtr(errors, accepted, 1 - target), 1)
+        if not (is_enough := accepted >= least_rows(target)).any():
+            return None
+        promised = (self._sums(thresholds, self.candidates.high) - target * accepted) / np.sqrt(
+            np.maximum(accepted, 1)
+        )
+        start = int(np.where(is_enough, promised, -np.inf).argmax())
+        # The chance of so few errors, if the precision were only the target.
+        p_values = scipy.special.bdtr(accepted - right, accepted, 1 - target)
+        passed = int(np.cumprod(p_values[start:] <= RISK).sum())
+        return float(thresholds[start + passed - 1]) if passed else None
 
 
 def least_rows(target: float) -> int:
     """How many must be accepted, all of them right, for any test to pass."""
-    return int(np.ceil(np.log(RISK / 2) / np.log(target)))
+    return int(np.ceil(np.log(RISK) / np.log(target)))

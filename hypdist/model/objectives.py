@@ -18,7 +18,7 @@ from hypdist.losses.margins import Margin
 from hypdist.losses.sampling import Sample
 from hypdist.losses.softmax import softmax_call
 from hypdist.losses.streamed import Call
-from hypdist.model.scores import ScoreMap, Sigmoid, Softmax
+from hypdist.model.scores import ScoreMap, Sigmoid, Softmax, unlikely
 from hypdist.parts import Part, Statistics
 
 
@@ -57,7 +57,7 @@ class LossSpec(Part):
         counts = jnp.sum(labels >= 0, axis=1)
         return owners, labels, counts / jnp.maximum(jax.ops.segment_sum(counts, owners, rows), 1)[owners]
 
-    def raw_scores(self, classes: int) -> ScoreMap:
+    def raw_scores(self, head: Head) -> ScoreMap:
         """A run's scores until it is calibrated."""
         return Softmax()
 
@@ -100,7 +100,7 @@ class SoftmaxSpec(LossSpec):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BinarySpec(LossSpec):
     def logit_bias(self, head: Head) -> float:
-        return Sigmoid(head.num_classes).bias
+        return unlikely(head.num_classes)
 
     def call(self, given: LossInputs) -> Call:
         return binary_call(
@@ -121,5 +121,5 @@ class BinarySpec(LossSpec):
             jnp.concatenate([weights, -weights[rows:]]),
         )
 
-    def raw_scores(self, classes: int) -> ScoreMap:
-        return Sigmoid(classes)
+    def raw_scores(self, head: Head) -> ScoreMap:
+        return Sigmoid(self.logit_bias(head))

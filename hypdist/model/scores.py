@@ -20,7 +20,7 @@ Floats = Any
 """An array of `xp`."""
 
 _LEAST_REST = 1e-3
-"""Added to 1 − p, of which float32 keeps few digits where p is near 1."""
+"""A floor for 1 − p, of which float32 keeps few digits where p is near 1."""
 _LEAST_LOG = -40.0
 """For the log-probability of an excluded class."""
 
@@ -41,17 +41,17 @@ class Softmax:
         return xp.exp(log_p)
 
 
+def unlikely(classes: int) -> float:
+    """The binary loss's bias, with which every class starts unlikely."""
+    return -math.log(classes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Sigmoid:
     """The binary loss's own probabilities."""
 
-    classes: int
+    bias: float
     sharpness = 1.0
-
-    @property
-    def bias(self) -> float:
-        """So that every class starts unlikely."""
-        return -math.log(self.classes)
 
     def scores(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats:
         return sigmoid(log_p + logsumexp + self.bias, xp)
@@ -97,18 +97,23 @@ class Calibration:
         return dataclasses.replace(self, rule=None)
 
     def scores(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats:
+        scores = self.unordered(log_p, logsumexp, xp)
+        return xp.minimum(scores, scores[:, :1])
+
+    def unordered(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats:
+        """Near a tie, another label's may exceed the best one's. Sums of scores are taken of these."""
         best = sigmoid(_weighted(self.best, best_features(log_p, logsumexp, xp)), xp)
         if self.several_labels:
             others = sigmoid(_weighted(self.others, other_features(log_p, logsumexp, xp)), xp)
         else:
-            others = self.others[0] * (1 - best) * shares_of_the_rest(log_p, xp)
-        return xp.concatenate([best, xp.minimum(others, best)[:, 1:]], axis=1)
+            others = self.others[0] * (1 - best) * _shares_of_the_rest(log_p, xp)
+        return xp.concatenate([best, others[:, 1:]], axis=1)
 
 
 def best_features(log_p: Floats, logsumexp: Floats, xp: Any = np) -> list[Floats]:
     """Each (rows, 1). The first two add up to the log-odds of the softmax."""
     best, second = (xp.maximum(log_p[:, at : at + 1], _LEAST_LOG) for at in (0, min(1, log_p.shape[1] - 1)))
-    return [best, -xp.log(_rest(best, xp)), xp.maximum(logsumexp, -1e4), second]
+    return [best, -xp.log(1 + _LEAST_REST - xp.exp(best)), xp.maximum(logsumexp, -1e4), second]
 
 
 def other_features(log_p: Floats, logsumexp: Floats, xp: Any = np) -> list[Floats]:
@@ -117,17 +122,13 @@ def other_features(log_p: Floats, logsumexp: Floats, xp: Any = np) -> list[Float
     return [xp.maximum(log_p, _LEAST_LOG), best, level]
 
 
-def shares_of_the_rest(log_p: Floats, xp: Any = np) -> Floats:
+def _shares_of_the_rest(log_p: Floats, xp: Any = np) -> Floats:
     """Each class's share of the probability that the best one leaves."""
-    return xp.exp(log_p) / _rest(log_p[:, :1], xp)
+    return xp.exp(log_p) / xp.maximum(1 - xp.exp(log_p[:, :1]), _LEAST_REST)
 
 
 def sigmoid(x: Floats, xp: Any = np) -> Floats:
     return 1 / (1 + xp.exp(xp.minimum(-x, 80)))
-
-
-def _rest(log_p: Floats, xp: Any) -> Floats:
-    return 1 + _LEAST_REST - xp.exp(log_p)
 
 
 def _weighted(weights: Sequence[float], features: list[Floats]) -> Floats:

@@ -52,9 +52,8 @@ class Record:
     """At which those weights were saved."""
     calibration: Calibration | None = None
 
-    @property
-    def score_map(self) -> ScoreMap:
-        return self.calibration or self.spec.model.loss.raw_scores(len(self.classes))
+    def score_map(self, model: Model) -> ScoreMap:
+        return self.calibration or self.spec.model.loss.raw_scores(model.head)
 
     def with_other_weights(self) -> Record:
         """For weights or classes that the calibration was not fitted to. They keep all but its rule."""

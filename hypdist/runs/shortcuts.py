@@ -29,6 +29,7 @@ def write(folder: Path, record: Record, model: Model) -> None:
     """It writes nothing for any other model."""
     head, loss, radius = model.head, model.spec.loss, getattr(model.encoder, "radius", None)
     plain = not (record.spec.data.exclude_own_class or getattr(head.link, "clamping_factor", None))
+    plain = plain and record.spec.model.names["loss"] in ("softmax", "binary")
     small = head.num_classes * head.dim <= _MOST_NUMBERS
     if not (plain and small and radius and model.spec.encoder.has_shortcut(record.featurizer)):
         return

@@ -27,9 +27,9 @@ from hypdist.training.job import Job
 
 LEAST_ROWS, LEAST_STEPS = 200, 20
 """A smaller or shorter run sets no rows aside."""
-SHARE, FEWEST, MOST = 0.1, 40, 2000
+SHARE, FEWEST, MOST = 0.15, 40, 2000
 """Of the rows that are set aside."""
-ASIDE_FOR = 0.5
+ASIDE_FOR = 0.6
 """The share of the steps that they miss."""
 REPEATS = 4
 """Afterwards, each of them comes up so often in an epoch."""
@@ -116,12 +116,14 @@ class Calibrator:
         """Fits on the rows that were set aside. Classes that have no other rows are then placed at theirs."""
         aside, classes = self.aside(), self.job.record.classes
         assert aside is not None and aside.kept is not None and classes.counts is not None
-        self._fit(state, aside, self.aside_until)
         owners, entries = aside.labels.entries(aside.kept)
         ids, first, counts = np.unique(
             aside.class_ids[aside.labels.values[entries]], return_index=True, return_counts=True
         )
         is_new = (counts == classes.counts[ids]) & ~classes.has_text[ids]
+        # So far the model lacks those classes, as it will later lack the class of some new rows.
+        known = np.where(np.isin(aside.class_ids, ids[is_new]), -1, aside.class_ids)
+        self._fit(state, dataclasses.replace(aside, class_ids=known), self.aside_until)
         if not is_new.any():
             return state
         parts = nnx.merge(self.blueprint.graph, state)

@@ -64,9 +64,11 @@ def test_an_export_has_classes_and_a_large_one_is_sampled(run, tmp_path, monkeyp
     monkeypatch.setattr(disk, "MOST_CLASSES", 3)
     hypdist.load(run).export(tmp_path / "model")
     (tmp_path / "other.tsv").write_text("child\tparent\nelse\twhere\n")
-    plot(tmp_path / "model", "--format", "svg", "--hierarchy", tmp_path / "other.tsv")
+    with pytest.raises(SystemExit, match="2"):  # It has none of the classes.
+        plot(tmp_path / "model", "--format", "svg", "--hierarchy", tmp_path / "other.tsv")
+    plot(tmp_path / "model", "--format", "svg")
     (picture,) = (tmp_path / "model/plots").iterdir()
-    assert "3 of 5 classes" in " ".join(texts(picture)) and "Top-level ancestor" not in texts(picture)
+    assert "3 of 5 classes" in " ".join(texts(picture))
 
 
 def test_a_folder_that_cannot_be_written_is_named(run, capsys):

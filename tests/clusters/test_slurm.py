@@ -125,6 +125,7 @@ def test_a_launched_job_goes_on_after_its_time_limit_and_stays_cancelled(slurm, 
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_template_trains_on_two_tasks(slurm, folder, alone):
     job = slurm.template(*HYPDIST, *training(folder, "template", "--simulate", "2", "--mesh", "2x2"))
     assert slurm.end(job) == ("COMPLETED", 0, 0), slurm.output(job)

@@ -28,6 +28,7 @@ def spec_of(config, own=None, **changes):
 @pytest.mark.slow
 @pytest.mark.parametrize("dim", [2, 512])
 @pytest.mark.parametrize("head", swept(ALL))
+@pytest.mark.sweep_beyond(2)
 def test_every_head_learns_with_its_defaults(tmp_path, head, dim):
     files = {"train": write_rows(tmp_path / "a.tsv", 500), "valid": write_rows(tmp_path / "b.tsv", seed=1)}
     hypdist.train(hypdist.Config(**files, out=tmp_path / "run", head=head, dim=dim, mesh="1x1"))

@@ -79,3 +79,19 @@ def test_input_of_another_kind_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             featurizer.encode(corpus(content))
+
+
+@pytest.mark.parametrize("form", [np.float32, lambda row: sparse(dict(enumerate(row)))])
+@pytest.mark.parametrize("mark, count", [(1e20, 1), (-9999, 1), (1e3, 1), (9.97e36, 30)])
+def test_an_outlier_does_not_flatten_its_feature(form, mark, count):
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    assert Columns.fit(corpus(*map(form, x)), 9).clipped is None
+    x[:count, 0] = mark
+    rows = corpus(*map(form, x))
+    found = Columns.fit(rows, 9).encode(rows)[0].values.reshape(200, 2)
+    assert found[count:, 0].std() > 0.4 * found[:, 1].std() and np.abs(found).max() < 6
+
+
+def test_the_symbol_of_character_ngrams_weighs_as_any_word():
+    weights = bag(Vocabulary.fit(Cache(), corpus("# a"), 2, 2, 99), "# a")
+    assert weights["#"] == weights["# a"] == weights["a"] == 2 * weights["#<a"]

@@ -1,10 +1,12 @@
 import io
 import json
 import multiprocessing
+import os
 import shutil
 import struct
 import unicodedata
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from hypdist.data.batches import Dataset, batch_of, batches
 from hypdist.data.cache import Cache
 from hypdist.data.rows import Reading
 from hypdist.encoders.images.pictures import PictureRows, Pictures
+from hypdist.inference.output import json_line
 from hypdist.sharding.processes import BatchShare
 from tests.pictures import CLASSES, pixels, write_folder
 
@@ -171,3 +174,29 @@ def test_workers_give_the_same_batches_and_end_with_the_stream(tmp_path):
     assert len(multiprocessing.active_children()) == 2
     stream.close()
     assert not multiprocessing.active_children()
+
+
+def test_lists_of_paths_as_data_sets_ship_them(tmp_path):
+    folder = write_folder(tmp_path / "images", 4)
+    paths = [path.relative_to(tmp_path) for path in sorted(folder.glob("*/*")) if " " not in str(path)]
+    (tmp_path / "list.txt").write_text("".join(f"{path} {n}\n" for n, path in enumerate(paths)))
+    lines = (json.dumps({"file_name": str(path), "label": n}) for n, path in enumerate(paths))
+    (tmp_path / "metadata.jsonl").write_text("\n".join(lines))
+    found = seen(tmp_path / "metadata.jsonl")
+    assert len(found) == 3 and found == seen(tmp_path / "list.txt", image_column="1", label_column="2")
+
+
+def test_a_name_that_is_not_utf8_is_written_as_json(tmp_path):
+    (write_folder(tmp_path, 4) / "top/3.png").rename(tmp_path / "top" / os.fsdecode(b"caf\xe9.png"))
+    lines = [json_line({"id": row.id}).encode() for row in formats.read(tmp_path, Reading(), labelled=False)]
+    assert len(lines) == 4 and all(Path(json.loads(line)["id"]).exists() for line in lines)
+
+
+def test_a_folder_that_would_lose_images_or_train_on_its_splits_is_refused(tmp_path):
+    for split in ("train", "test"):
+        write_folder(tmp_path / split, 4)
+    with pytest.raises(ValueError, match=r"the classes would be the folders right inside .*: test, train"):
+        seen(tmp_path)
+    (tmp_path / "train/top/photo.HEIC").touch()
+    with pytest.raises(ValueError, match=r"photo.HEIC is in an image format that hypdist does not read"):
+        seen(tmp_path / "train")

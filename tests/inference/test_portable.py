@@ -88,6 +88,7 @@ def each_head(request, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("to", RUNTIMES)
+@pytest.mark.sweep_beyond(3)
 def test_every_head_predicts_the_same(each_head, tmp_path, to):
     each_head.export(tmp_path, to=to)
     assert_same(each_head, TEXTS, tmp_path, **bags(tmp_path, TEXTS))

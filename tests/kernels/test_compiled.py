@@ -47,6 +47,7 @@ def assert_sound(card, kernels):
         *(pytest.param("h100", name, 55, marks=SWEEP) for name in ALL if name not in cards.ONE_OF_EACH_LINK),
     ],
 )
+@pytest.mark.sweep_beyond(2)
 def test_instructions_a_logit(card, name, budget):
     kernels = compiled(card, name, 64)
     assert 20 < cards.instructions_a_logit(kernels) <= budget
@@ -63,6 +64,7 @@ def test_instructions_a_logit(card, name, budget):
         *(pytest.param(card, cards.HYPERPLANE, marks=SWEEP) for card in ("h100", "a100")),
     ],
 )
+@pytest.mark.sweep_beyond(3)
 def test_the_loss_takes_two_launches_that_spill_nothing_and_fit(card, name, dim):
     kernels = compiled(card, name, dim)
     assert len(kernels) == 2
@@ -89,6 +91,7 @@ def test_the_loss_takes_two_launches_that_spill_nothing_and_fit(card, name, dim)
         ),
     ],
 )
+@pytest.mark.sweep_beyond(1)
 def test_so_do_the_other_programs_and_cards(card, name, dim, program):
     kernels = cards.kernels(card, name, dim, program)
     assert kernels
@@ -103,6 +106,7 @@ def test_no_wgmma_reads_the_held_rows_from_registers():
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.sweep_beyond(4)
 def test_every_head_lowers_with_each_loss(name):
     def loss(head, x, labels):
         options = {"implementation": "pallas", "precision": "bfloat16"}
@@ -133,6 +137,7 @@ def test_a_whole_step_compiles_for_eight_cards_with_no_collective_like_the_table
 
 
 @pytest.mark.parametrize("card", ["h100", "a100"])
+@pytest.mark.sweep_beyond(1)
 def test_plan_asks_the_cards_compiler(card, capsys):
     main(f"plan --classes 100000 --dim 16 --batch-size 64 --mesh 1x2 --device {card} --json".split())
     answer = json.loads(capsys.readouterr().out)

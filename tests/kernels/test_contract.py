@@ -37,6 +37,7 @@ def shared_case(name, dtype):
 
 
 @pytest.mark.parametrize("name", swept(each("hyperboloid-busemann")))
+@pytest.mark.sweep_beyond(6)
 def test_losses_and_gradients_equal_the_definition(backend, name):
     wide = backend["implementation"] not in GPU  # Those compute in float32.
     with jax.enable_x64(wide):
@@ -48,6 +49,7 @@ def test_losses_and_gradients_equal_the_definition(backend, name):
     "name, clamp", [("poincare", 0.2), pytest.param("hyperboloid-busemann", None, marks=pytest.mark.sweep)]
 )
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(2)
 def test_float32_under_shard_map(backend, name, clamp):
     sizes = ragged(backend)
     with on_mesh((2, 3)):
@@ -59,6 +61,7 @@ def test_float32_under_shard_map(backend, name, clamp):
 
 @pytest.mark.parametrize("name", ["poincare-pp", "poincare-busemann"])
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(4)
 def test_bfloat16_products(backend, name):
     case = Case(name, dim=24, **ragged(backend))
     found, expected = case.streamed(precision="bfloat16", **backend), case.dense()
@@ -68,6 +71,7 @@ def test_bfloat16_products(backend, name):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(2)
 def test_split_products_are_far_closer_to_float32(backend):
     case = Case("poincare-busemann", dim=24, **ragged(backend))
     assert_close(case.streamed(precision="bfloat16x3", **backend), case.dense(), 1e-4)
@@ -75,6 +79,7 @@ def test_split_products_are_far_closer_to_float32(backend):
 
 @pytest.mark.parametrize("batch, classes, dim", [(1, 1, 2), (3, 2, 130)])
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(4)
 def test_odd_shapes_with_the_default_tile(backend, batch, classes, dim):
     case = Case("pv", batch=batch, classes=classes, dim=dim)
     assert_close(case.streamed(implementation=backend["implementation"]), case.dense(), 1e-4)

@@ -34,6 +34,7 @@ def in_blocks(monkeypatch, rows, classes):
         (OTHERS, 200, "bfloat16x3", 0.1),
     ],
 )
+@pytest.mark.sweep_beyond(2)
 def test_wide_operands(implementation, dim, precision, smoothing):
     case = Case("hyperboloid-busemann", dim=dim, batch=9, classes=70)
     found = case.streamed(precision=precision, implementation=implementation, label_smoothing=smoothing)
@@ -50,6 +51,7 @@ def test_wide_operands(implementation, dim, precision, smoothing):
         (OTHERS, 130, (128, 128)),
     ],
 )
+@pytest.mark.sweep_beyond(2)
 def test_several_blocks_shares_and_turns_of_the_ring(monkeypatch, implementation, dim, tile):
     """With so few rows, most tiles have no label and take the way without a mask."""
     in_blocks(monkeypatch, 4, 900)
@@ -59,6 +61,7 @@ def test_several_blocks_shares_and_turns_of_the_ring(monkeypatch, implementation
 
 
 @pytest.mark.parametrize("implementation", [HOPPER, OTHERS])
+@pytest.mark.sweep_beyond(1)
 def test_many_rows_stream_past_a_class(implementation):
     case = Case("distance", batch=600, classes=130)
     case.labels[:] = np.where(np.arange(600) < 100, 129, 3)  # Most tiles have no label.
@@ -69,6 +72,7 @@ def test_many_rows_stream_past_a_class(implementation):
     "loss, implementation, dim",
     [("binary", HOPPER, 5), ("binary", OTHERS, 130), ("sampled", HOPPER, 5), ("margin", OTHERS, 5)],
 )
+@pytest.mark.sweep_beyond(2)
 def test_the_other_losses_equal_xlas(loss, implementation, dim):
     case = Case("poincare-busemann", dim=dim, batch=5, classes=200)
     labels = np.array([[0, 199], [3, -1], [-1, -1], [64, 63], [7, 8]])

@@ -30,6 +30,7 @@ def loss_and_bias_gradient(logits, label, **options):
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("shape", [(1, 1), (8, 1), (1, 8), (2, 4), (2, 3)])
+@pytest.mark.sweep_beyond(2)
 def test_every_mesh_gives_the_dense_result(x64, shape, kind):
     with on_mesh(shape, ("rows", "columns"), kind):
         case = Case("poincare", dtype=jnp.float64, options={"class_axis": "columns"})
@@ -38,6 +39,7 @@ def test_every_mesh_gives_the_dense_result(x64, shape, kind):
 
 @pytest.mark.parametrize("name", swept(ALL))
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(1)
 def test_every_head_sharded_in_float32(name):
     with on_mesh((2, 4)):
         case = Case(name, batch=23)
@@ -53,6 +55,7 @@ def test_every_head_sharded_in_float32(name):
     [(("model", "data"), None), (None, None), ("model", ()), ("model", ("data", "model"))],
 )
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(2)
 def test_other_roles_for_the_axes(class_axis, batch_axes):
     with on_mesh((2, 4)):
         case = Case("hyperboloid-busemann", options={"class_axis": class_axis})
@@ -206,6 +209,7 @@ def test_class_ids_beyond_float32():
 @pytest.mark.parametrize("tangent", [True, False])
 @pytest.mark.parametrize("name", each("hyperboloid", "hyperboloid-busemann"))
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(10)
 def test_extreme_inputs_stay_finite(name, tangent):
     case = Case(name, tangent=tangent)
     kernel = case.weights["prototypes"][:, 1:] if name == "distance" else case.weights["kernel"]
@@ -238,6 +242,7 @@ def test_a_busemann_target_is_exact_when_a_far_point_lines_up_with_it(precision)
 
 @pytest.mark.parametrize("name", [name for name in HYPERBOLIC if name != "fgg"])
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(3)
 def test_the_origin_has_a_gradient(name):
     case = Case(name, distance=1e-7)
     expected = case.dense()["x"]

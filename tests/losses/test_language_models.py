@@ -76,6 +76,7 @@ def test_a_decay_mask_is_optaxs(mask):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.sweep_beyond(4)
 def test_a_head_is_the_same_through_linens_bridge(name):
     def losses(head, h):
         return hypdist.cross_entropy(head, hypdist.lift(head, h), np.array([0, 10]))

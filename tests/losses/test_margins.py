@@ -56,6 +56,7 @@ def dense(name, kind, weights, x, log_weights):
         ),
     ],
 )
+@pytest.mark.sweep_beyond(2)
 def test_a_margin_is_the_dense_one_in_value_and_gradient(name, kind, mesh, sampled, x64):
     weights, log_weights, sample = weights_of(name), np.zeros(11), None
     with on_mesh(mesh):

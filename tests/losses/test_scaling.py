@@ -48,6 +48,7 @@ def test_batch_4096_by_20_million_classes(shape):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(1)
 def test_collectives_do_not_grow_with_the_class_count(name):
     with on_mesh((1, 8)):
         small, large = (

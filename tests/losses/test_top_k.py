@@ -9,6 +9,7 @@ from tests.cases import ALL, Case, assert_close, linear_head_with_logits, on_mes
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(4)
 def test_equals_sorting_the_definition(x64, name):
     with on_mesh((2, 3)):
         case = Case(name, classes=4000, dtype=np.float64)

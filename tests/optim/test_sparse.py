@@ -64,6 +64,7 @@ def trained(name, rule, sparse, seeds=(0, 0, 0)):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(2)
 def test_steps_on_the_same_rows_equal_dense_steps(name, rule, mesh, kind):
     with on_mesh(mesh, kind=kind):
         found = trained(name, rule, sparse=True)

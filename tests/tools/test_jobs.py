@@ -32,6 +32,7 @@ def test_a_job_is_scored_on_other_rows_and_drawn(tmp_path, name):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_races_give_ratios(tmp_path, capsys):
     texts = jobs.write_made_up_texts(tmp_path / "texts.tsv", words=20, rows=200, classes=10)
     _, narrow, wide, ratio = (

@@ -24,6 +24,7 @@ def clock(monkeypatch):
     return clock
 
 
+@pytest.mark.sweep
 def test_each_step_is_timed_at_its_own_class_count_and_the_peak_holds_the_table(capsys, monkeypatch, clock):
     compiled_step = scale.compiled_step
 

@@ -72,7 +72,10 @@ def test_a_filter_file_takes_pairs_out_of_the_ranking(trained, tmp_path, capsys)
     main(command)
     printed = capsys.readouterr()
     assert [json.loads(printed.out)[name] for name in ("p@1", "excluded_pairs")] == [pytest.approx(1 / 3), 3]
-    assert "1 pairs name no class" in printed.err
+    (tmp_path / "f").write_text("1 002\n0 who\n2 what\n")
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "2 of its 3 pairs name no class" in capsys.readouterr().err
     assert trained[1].predict(["key1 noise1"], exclude=[["001"]])[0].labels[0] != "001"
     (tmp_path / "f").write_text("3 001\n")
     with pytest.raises(SystemExit):
@@ -82,6 +85,7 @@ def test_a_filter_file_takes_pairs_out_of_the_ranking(trained, tmp_path, capsys)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["hyperboloid-busemann", "fgg", "distance", "poincare"])
+@pytest.mark.sweep_beyond(2)
 def test_classes_are_added_without_training(tmp_path, head):
     classifier = hypdist.train(config(tmp_path, head=head, dim=32, steps=30, mesh="2x2", logit_scale=4.0))
     before = classifier.model.head.get_weights()
@@ -102,7 +106,7 @@ def test_classes_are_added_without_training(tmp_path, head):
     "texts, message",
     [
         ([("001", "a"), ("002", "b"), ("001", "c")], "gives 001 two texts, 'a' and 'c'"),
-        ([("1", "a"), ("2", "b")], "has none of the training labels: it has '1' where they have '000'"),
+        ([("x", "a"), ("y", "b")], "has none of the training labels: it has 'x' where they have '000'"),
         ([("001", "a"), ("", "b")], "row 2: expected one label and its text"),
         ([("001", " ")], "no class with a text"),
     ],
@@ -140,6 +144,7 @@ def test_a_sample_stands_for_all_classes(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("negatives", [None, 11])
+@pytest.mark.sweep_beyond(1)
 def test_training_equals_that_of_the_definition(tmp_path, monkeypatch, negatives):
     """With few classes each step encodes them all, so the rows are exactly their text's plus their own."""
     options = {"optimizer": "sgd", "learning_rate": 0.5, "schedule": "constant", "feature_dropout": 0.0}
@@ -178,6 +183,7 @@ KINDS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", swept(KINDS, kept=[KINDS[0], KINDS[3]]), ids=str)
+@pytest.mark.sweep_beyond(1)
 def test_the_losses_are_the_same_on_another_mesh_and_across_a_resume(tmp_path, kind):
     if "encoder" in kind:
         kind = kind | {"encoder": str(write_model(tmp_path / "model"))}
@@ -197,6 +203,7 @@ def test_the_losses_are_the_same_on_another_mesh_and_across_a_resume(tmp_path, k
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", swept(HEADS))
+@pytest.mark.sweep_beyond(1)
 def test_each_head_learns_with_texts_and_places_a_class_that_has_only_one(tmp_path, head):
     narrow = {} if head == "distance" else {"table_dtype": "bfloat16"}
     classifier = hypdist.train(named(tmp_path, head=head, dim=64, steps=4, **narrow))

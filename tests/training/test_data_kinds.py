@@ -99,6 +99,7 @@ def test_a_data_set_that_cannot_serve_is_refused(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["fgg", "distance"])
+@pytest.mark.sweep_beyond(1)
 def test_a_new_run_takes_rows_by_label_and_by_feature(tmp_path, capsys, head):
     old = hypdist.train(config(tmp_path, head=head, steps=2))
     data = [("key3 fresh", "003"), ("key9", LABELS[9]), ("key5", "!new")]

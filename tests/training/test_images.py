@@ -72,6 +72,7 @@ def test_batch_statistics_do_not_depend_on_the_mesh(trained):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.sweep_beyond(1)
 def test_a_killed_run_leaves_no_worker_and_resumes_with_other_workers_on_another_mesh(trained, number):
     folder, options = (
         trained[0],

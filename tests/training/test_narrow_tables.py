@@ -20,6 +20,7 @@ def kernel(classifier):
 
 @pytest.mark.parametrize("options", [{"head": "poincare"}, {"negatives": 4}])
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(1)
 def test_a_bfloat16_run_learns_resumes_exports_and_starts_another(tmp_path, options):
     settings = config(tmp_path, table_dtype="bfloat16", mesh="1x2", steps=40, checkpoint_every=20, **options)
     whole = hypdist.train(settings)

@@ -22,6 +22,7 @@ from tests.small_run import config, logged, weights
 @pytest.mark.parametrize(
     "first, letters, length", [(0x4E00, 3000, 2), (0x0E01, 46, 5)], ids=["Chinese", "Thai"]
 )
+@pytest.mark.sweep_beyond(1)
 def test_a_script_without_spaces_is_learned(tmp_path, first, letters, length):
     rng = np.random.default_rng(0)
     words, labels = rng.integers(letters, size=(20, length)), np.arange(1200) % 20
@@ -57,6 +58,7 @@ def test_a_batch_holds_about_as_many_numbers_as_it_has_labels(tmp_path):
 @pytest.mark.parametrize(
     "options", [{"label_smoothing": 0.1}, {"negatives": 16}, {"loss": "binary"}], ids=str
 )
+@pytest.mark.sweep_beyond(1)
 def test_labels_that_overflow_train_as_if_they_fitted(tmp_path, monkeypatch, options):
     rows = write_uneven(tmp_path / "rows", 150)
     settings = config(tmp_path, train=rows, batch_size=100, steps=3, mesh="2x2", optimizer="sgd", **options)
@@ -68,6 +70,7 @@ def test_labels_that_overflow_train_as_if_they_fitted(tmp_path, monkeypatch, opt
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_one_row_with_very_many_labels_costs_little_memory(tmp_path):
     def peak(most):
         labels = [",".join(map(str, range(most))), *map(str, range(511))]

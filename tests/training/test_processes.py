@@ -80,6 +80,7 @@ def test_the_launcher_predicts_each_row_once(folder, alone):
 
 
 @pytest.mark.parametrize("victim, number", [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
+@pytest.mark.sweep_beyond(1)
 def test_when_one_dies_or_freezes_the_other_exits(folder, victim, number):
     options = training(folder, f"dies{victim}", "--simulate", "2", "--peer-timeout", "10", "--steps", "99999")
     processes = launch.start(2, HYPDIST + options, **PIPES)
@@ -93,6 +94,7 @@ def test_when_one_dies_or_freezes_the_other_exits(folder, victim, number):
     assert status < 0 or status > 128
 
 
+@pytest.mark.sweep
 def test_killed_runs_end_as_if_left_alone(capsys):
     assert kills.main(["--kills", "3", "--processes", "1"]) == 0
     assert "3 kills" in capsys.readouterr().out

@@ -44,6 +44,7 @@ def saved_state(settings, mesh, **changes):
 
 @pytest.mark.parametrize("mesh", ["1x3", "1x1"])
 @pytest.mark.slow
+@pytest.mark.sweep_beyond(2)
 def test_resuming_on_another_mesh_gives_the_same_run(whole, interrupted, mesh):
     weights = hypdist.train(dataclasses.replace(interrupted, mesh=mesh)).model.head.get_weights()
     assert_close(weights, whole[1], 1e-4)

@@ -45,7 +45,8 @@ def test_a_run_learns_and_reports(tmp_path):
 
     known, empty = classifier.predict(["key9", ""], top_k=99)
     assert known.labels[0] == LABELS[9] and sorted(empty.labels) == sorted(LABELS)
-    assert sum(known.scores) == pytest.approx(1) and known.scores == sorted(known.scores, reverse=True)
+    assert 0.9 < sum(known.scores) < 1  # One validation row has a label that is no class.
+    assert known.scores == sorted(known.scores, reverse=True)
 
 
 @pytest.mark.slow

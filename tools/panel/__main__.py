@@ -41,7 +41,7 @@ def results(folder: Path, make: Callable[[], tasks.Task], args: argparse.Namespa
         return {"rows": len(train.labels), "classes": classes, "scored": len(test.labels)}
 
     def ours(head: str, dim: int) -> Result:
-        return runs.ours(*split(), head=head, dim=dim)
+        return runs.ours(*split(), head=head, dim=dim, raw_scores=args.raw_scores)
 
     def peer(name: str) -> Result:
         return runs.peer(name, *split())
@@ -61,7 +61,7 @@ def report(found: dict[str, dict[str, Result]]) -> None:
         for task, one in found.items()
     )
     print_table("P@1, %", ["Task", "Rows", "Classes", "Scored", *models], rows)
-    for figure in ("small", "calibration", "capped"):
+    for figure in ("small", "calibration", "noise", "capped"):
         ours = [name for name in models if name not in runs.PEERS]
         rows = ([task, *(percent(one[model][figure]) for model in ours)] for task, one in found.items())
         print_table(f"{figure}, %", ["Task", *ours], rows)
@@ -79,11 +79,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--tune", action="store_true", help="score tuning rows, and leave the reported unseen"
     )
+    parser.add_argument("--raw-scores", action="store_true", help="set no rows aside, and do not calibrate")
     args = parser.parse_args(argv)
     chosen = {name: known[name] for name in args.tasks}
     for name, train, test in args.data:
         chosen[name] = functools.partial(tasks.from_files, Path(train), Path(test))
-    folder = args.out / ("tuning" if args.tune else "reported")
+    folder = args.out / ("tuning" if args.tune else "reported") / ("raw" if args.raw_scores else "")
     report({name: results(folder / name, make, args) for name, make in chosen.items()})
 
 

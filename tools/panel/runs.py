@@ -13,6 +13,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.preprocessing import MultiLabelBinarizer, StandardScaler, normalize
 
 import hypdist
+from hypdist.inference.evaluation import calibration_error
 from hypdist.runs.folder import RunFolder
 from tools import peers
 from tools.panel.tasks import Examples
@@ -21,7 +22,10 @@ PEERS = ("centroid", "omikuji", "napkinxc")
 
 
 def ours(train: Examples, test: Examples, **options: Any) -> dict[str, float]:
-    """P@1, the accuracy on small classes, the best score's calibration error, and the capped share."""
+    """P@1, the accuracy on small classes, the capped share, and the best score's calibration error.
+
+    `noise` is the mean calibration error of scores that are exactly right, on so few rows.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         examples: Any = list(zip(train.contents, train.labels, strict=True))
         config = hypdist.Config(train=examples, out=Path(scratch), checkpoint_every=10**6, **options)
@@ -30,13 +34,13 @@ def ours(train: Examples, test: Examples, **options: Any) -> dict[str, float]:
     best = classifier.predict(test.contents, top_k=1)
     hits = np.array([one.labels[0] in labels for one, labels in zip(best, test.labels, strict=True)])
     scores, found = np.array([one.scores[0] for one in best]), classifier.evaluate(*test)
-    # A softmax spreads its mass over a row's labels, so a hit counts as its share of them.
-    gaps = np.bincount((scores * 10).astype(int).clip(0, 9), scores - hits / [*map(len, test.labels)])
+    draws = np.random.default_rng(0).random((200, len(scores))) < scores
     jax.clear_caches()
     return {
         "p@1": float(hits.mean()),
         "small": found.get("accuracy/1-9", np.nan),
-        "calibration": float(np.abs(gaps).sum() / len(hits)),
+        "calibration": found["calibration_error"],
+        "noise": float(np.mean([calibration_error(scores, right) for right in draws])),
         "capped": last["capped"],
     }
 

@@ -22,7 +22,7 @@ class Limits(NamedTuple):
 
     @classmethod
     def of_outliers(cls, corpus: Corpus, ids_of: Callable[[Corpus], np.ndarray]) -> Limits:
-        """For the features that have outliers: twice as far from their centre as their other values."""
+        """For features with outliers: half as far again from their centre as their other values."""
         ids, values = _sample(corpus, ids_of)
         if not len(ids):
             return cls.restored(None)
@@ -39,7 +39,7 @@ class Limits(NamedTuple):
         # The median holds where a mark is common, and a few values say little about a feature's tail.
         far = np.where(counts < 10, 1000 * median, np.minimum(1000 * median, 30 * high))
         reach = np.zeros(len(varying))
-        np.maximum.at(reach, groups, np.where(distances <= far[groups], 2 * distances, 0))
+        np.maximum.at(reach, groups, np.where(distances <= far[groups], 1.5 * distances, 0))
 
         features, centres = features[varying], centres[varying]
         has_outliers, usual = np.zeros(len(features), bool), cls(features, centres - far, centres + far)

@@ -60,7 +60,7 @@ class Function:
         inputs = record.featurizer.portable_inputs()
         if record.spec.data.exclude_own_class:
             inputs = inputs | {"excluded": PortableInput("int32", ("batch", "exclusions"))}
-        return cls(inputs, weights, min(k, count), record.score_map, graph, state, [*named])
+        return cls(inputs, weights, min(k, count), record.score_map(model), graph, state, [*named])
 
     def __call__(self, weights: Mapping[str, Array], *arrays: Array) -> tuple[Array, Array]:
         leaves, tree = jax.tree.flatten(self.state)
