@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,10 @@ import numpy as np
 
 import hypdist
 from hypdist.cli.recipe import Row, split
+from hypdist.data.batches import Dataset
 from hypdist.inference import calibrating
+from hypdist.inference.answers import SUMMED, Ranked
+from hypdist.inference.ranker import Ranker
 from hypdist.inference.thresholds import Outcomes
 from recipes import icd10
 from tools.timing import print_table
@@ -29,6 +33,7 @@ def halvings(run: Path, file: Path, count: int) -> None:
     """Each half gets its own calibration and rule, as `hypdist calibrate` would give it."""
     ranker = hypdist.load(run)._ranker
     dataset = ranker.inputs.of_source(file, "validation").labelled()
+    ranker = _remembering(ranker, dataset)
     rows, rng = dataset.rows(np.arange(len(dataset))), np.random.default_rng(0)
     points: dict[bool, list[Any]] = {False: [], True: []}
     for _ in range(count):
@@ -57,6 +62,27 @@ def halvings(run: Path, file: Path, count: int) -> None:
             ]
         )
     print_table(f"A target of {TARGET}, on the other half", ["Rule", "Met", "Accepted", "Precision"], table)
+
+
+def _remembering(ranker: Ranker, whole: Dataset) -> Ranker:
+    """For parts of this data set. It ranks the whole of it, once for each sharpness."""
+
+    @functools.cache
+    def ranked(sharpness: float) -> Ranked:
+        everything = dataclasses.replace(whole, kept=None)
+        return Ranked.joined([part for _, part in ranker.rank(everything, SUMMED, sharpness)])
+
+    class Remembering(Ranker):
+        def rank(
+            self, dataset: Dataset, k: int, sharpness: float | None = None, prepared: bool = True
+        ) -> Iterator[tuple[np.ndarray, Ranked]]:
+            rows = dataset.rows(np.arange(len(dataset)))
+            found = Ranked(
+                *(column[rows] for column in ranked(sharpness or self.answerer.score_map.sharpness))
+            )
+            yield rows, found._replace(log_p=found.log_p[:, :k], ids=found.ids[:, :k])
+
+    return Remembering(ranker.model, ranker.record, ranker.inputs, ranker.mesh)
 
 
 def _of_rows(outcomes: Outcomes, chosen: np.ndarray) -> Outcomes:

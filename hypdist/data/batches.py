@@ -74,13 +74,18 @@ class Dataset:
     """The same for the same rows in the same order."""
     excluded: Ragged | None = None
     """The class ids that each row leaves out."""
+    has_own_class: np.ndarray | None = None
+    """For each row, whether one of those is there because it has the row's own text."""
 
     def __len__(self) -> int:
         return len(self.labels if self.kept is None else self.kept)
 
     def labelled(self) -> Dataset:
-        lengths = self.labels.lengths()
-        return self if lengths.all() else dataclasses.replace(self, kept=np.flatnonzero(lengths))
+        """Without the rows that have no label."""
+        has_label = self.labels.lengths(self.kept) > 0
+        return (
+            self if has_label.all() else dataclasses.replace(self, kept=self.rows(np.flatnonzero(has_label)))
+        )
 
     @property
     def unlabelled(self) -> int:

@@ -91,7 +91,8 @@ class Inputs:
         texts: Iterable[str] = (),
     ) -> Dataset:
         excluded = self.classes.called(texts) if self.exclude_own_class else None
-        return Dataset(features, labels, names, self.classes.ids(names), None, fingerprint, excluded)
+        has_own = None if excluded is None else excluded.lengths() > 0
+        return Dataset(features, labels, names, self.classes.ids(names), None, fingerprint, excluded, has_own)
 
     @property
     def _reading(self) -> Reading:

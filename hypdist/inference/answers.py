@@ -12,7 +12,7 @@ import numpy as np
 from hypdist.data.hierarchy import Hierarchy
 from hypdist.data.rows import KNOWN_PIECES, KNOWN_WORDS, Label
 from hypdist.errors import UsageError
-from hypdist.model.scores import Calibration, DecisionRule, ScoreMap
+from hypdist.model.scores import Calibration, DecisionRule, Evidence, ScoreMap
 
 LEAST_RANKED = 5
 """Fewer classes are never ranked, so that all small values of k share one compiled program."""
@@ -25,7 +25,7 @@ Decision = Label | list[Label] | None
 
 
 class Ranked(NamedTuple):
-    """Some rows' best classes, as a `ScoreMap` takes them."""
+    """Some rows' best classes, with their `Evidence`."""
 
     log_p: np.ndarray
     ids: np.ndarray
@@ -33,6 +33,12 @@ class Ranked(NamedTuple):
     logsumexp: np.ndarray
     familiarity: np.ndarray
     """As `Featurizer.familiarity` gives it."""
+    has_own_class: np.ndarray
+
+    @property
+    def evidence(self) -> Evidence:
+        columns = self.log_p, self.logsumexp, self.has_own_class[:, None]
+        return Evidence(*(column.astype(np.float64) for column in columns))
 
     @classmethod
     def joined(cls, parts: Sequence[Ranked]) -> Ranked:
@@ -92,7 +98,7 @@ class Answerer:
     def scores(self, ranked: Ranked) -> np.ndarray:
         is_class = ranked.ids >= 0
         with np.errstate(invalid="ignore"):
-            scores = self.score_map.scores(ranked.log_p.astype(np.float64), ranked.logsumexp)
+            scores = self.score_map.scores(ranked.evidence)
         if not np.isfinite(scores[is_class]).all() or np.isnan(ranked.logsumexp).any():
             raise UsageError(
                 "an example's scores are not finite; look for huge or missing values among its features"
@@ -136,7 +142,7 @@ class Answerer:
         if not back_off:
             return classes
         assert isinstance(self.score_map, Calibration)
-        parts = self.score_map.unordered(ranked.log_p[:, :SUMMED].astype(np.float64), ranked.logsumexp)
+        parts = self.score_map.unordered(ranked.evidence)[:, :SUMMED]
         ancestors = self._ancestors(ids[:, :SUMMED], parts)
         return Candidates(*map(np.concatenate, zip(classes, ancestors, strict=True)))
 

@@ -13,7 +13,7 @@ from hypdist.errors import UsageError
 from hypdist.inference.answers import LEAST_RANKED, MOST_LABELS, Ranked
 from hypdist.inference.metrics import hits_of
 from hypdist.inference.ranker import Ranker
-from hypdist.model.scores import Calibration, best_features, other_features, sigmoid
+from hypdist.model.scores import Calibration, Evidence, best_features, other_features, sigmoid
 
 _PRIOR = 4.0
 """The precision of a normal prior on each weight of a standardised feature, around the softmax's own odds."""
@@ -56,12 +56,12 @@ def fitted(
 ) -> Calibration:
     """`hits` says which of the ranked classes are among their row's labels. `unknown` labels are no class."""
     is_usable = (ranked.ids[:, 0] >= 0) & np.isfinite(ranked.logsumexp[:, 0])
-    log_p, logsumexp = (one[is_usable].astype(np.float64) for one in (ranked.log_p, ranked.logsumexp))
+    evidence = Evidence(*(column[is_usable] for column in ranked.evidence))
     hits, is_other = hits[is_usable], ranked.ids[is_usable] >= 0
     is_other[:, 0] = False
-    best = _logistic(np.hstack(best_features(log_p, logsumexp)), hits[:, 0], usual=[1, 1, 0, 0], rising=2)
+    best = _logistic(np.hstack(best_features(evidence)), hits[:, 0], usual=[1, 1, 0, 0, 0], rising=2)
     if several:
-        columns = np.broadcast_arrays(*other_features(log_p, logsumexp))
+        columns = np.broadcast_arrays(*other_features(evidence))
         others = _logistic(np.stack(columns, axis=-1)[is_other], hits[is_other], usual=[1, 0, 0], rising=1)
     else:
         others = [max(0.0, 1 - unknown / max(1, int(np.sum(~hits[:, 0]))))]
@@ -79,7 +79,8 @@ def _sharpness(ranked: Ranked, hits: np.ndarray) -> float:
         losses = scipy.special.logsumexp(sharpness * log_p, axis=1) - sharpness * own
         return float(losses.sum() + _SHARPNESS_PRIOR * logarithm**2 / 2)
 
-    return float(np.exp(scipy.optimize.minimize_scalar(cost, bounds=(-3, 3)).x)) if len(own) else 1.0
+    best = scipy.optimize.minimize_scalar(cost, bounds=(-3, 3)).x if len(own) else 0
+    return float(f"{np.exp(best):.2g}")  # More digits would only vary with the mesh.
 
 
 def _logistic(features: np.ndarray, hits: np.ndarray, usual: list[float], rising: int) -> list[float]:

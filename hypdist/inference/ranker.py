@@ -76,7 +76,10 @@ class Ranker:
         # The host makes a batch, and hands out another's results, while the devices work.
         for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0), ())])):
             log_p, ids, logsumexp = (np.asarray(one)[: len(rows)] for one in found)
-            yield rows, Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows))
+            has_own = (
+                np.zeros(len(rows), bool) if dataset.has_own_class is None else dataset.has_own_class[rows]
+            )
+            yield rows, Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows), has_own)
 
     def _started(self, rows: np.ndarray, arguments: tuple[Any, ...]) -> Any:
         with jax.set_mesh(self.mesh):

@@ -94,7 +94,9 @@ class Shortcut:
             log_mass = np.log(np.exp(logits - peak).sum(axis=1, keepdims=True))
             log_p = np.take_along_axis(logits, best, axis=1) - peak - log_mass
             known = familiarity(self._is_word, Ragged(ids, weights.starts), rows)
-            yield from self.answerer.predictions(Ranked(log_p, best, peak + log_mass, known), k, threshold)
+            yield from self.answerer.predictions(
+                Ranked(log_p, best, peak + log_mass, known, np.zeros(len(rows), bool)), k, threshold
+            )
 
     def _logits(self, sums: np.ndarray) -> np.ndarray:
         head, lengths = self._head, np.linalg.norm(sums, axis=1, keepdims=True)

@@ -1,8 +1,7 @@
 """From a row's best logits to its scores. The devices, the shortcut and exported programs all use this.
 
-A map takes the row's k best log-probabilities (rows, k), in descending order, under the softmax of its logits
-times `sharpness`; and the log-sum-exp of those logits (rows, 1). `xp` is NumPy or jax.numpy. A label's score
-does not depend on k, and the scores keep the order of the logits.
+`xp` is NumPy or jax.numpy. A label's score does not depend on k, from 2 on, and the scores keep the order of
+the logits.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,11 +24,22 @@ _LEAST_LOG = -40.0
 """For the log-probability of an excluded class."""
 
 
+class Evidence(NamedTuple):
+    """All that some rows' scores depend on."""
+
+    log_p: Floats
+    """(rows, k), descending: the best log-probabilities, in the softmax of the logits times the sharpness."""
+    logsumexp: Floats
+    """(rows, 1), of those scaled logits."""
+    has_own_class: Floats
+    """(rows, 1): 1 if --exclude-own-class left a class out. Such a row is an inner node, and often harder."""
+
+
 class ScoreMap(Protocol):
     @property
     def sharpness(self) -> float: ...
 
-    def scores(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats: ...
+    def scores(self, rows: Evidence, xp: Any = np) -> Floats: ...
 
 
 class Softmax:
@@ -37,8 +47,8 @@ class Softmax:
 
     sharpness = 1.0
 
-    def scores(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats:
-        return xp.exp(log_p)
+    def scores(self, rows: Evidence, xp: Any = np) -> Floats:
+        return xp.exp(rows.log_p)
 
 
 def unlikely(classes: int) -> float:
@@ -53,8 +63,8 @@ class Sigmoid:
     bias: float
     sharpness = 1.0
 
-    def scores(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats:
-        return sigmoid(log_p + logsumexp + self.bias, xp)
+    def scores(self, rows: Evidence, xp: Any = np) -> Floats:
+        return sigmoid(rows.log_p + rows.logsumexp + self.bias, xp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,30 +106,32 @@ class Calibration:
         """For other weights or classes, for which its rule's bound does not hold."""
         return dataclasses.replace(self, rule=None)
 
-    def scores(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats:
-        scores = self.unordered(log_p, logsumexp, xp)
+    def scores(self, rows: Evidence, xp: Any = np) -> Floats:
+        scores = self.unordered(rows, xp)
         return xp.minimum(scores, scores[:, :1])
 
-    def unordered(self, log_p: Floats, logsumexp: Floats, xp: Any = np) -> Floats:
+    def unordered(self, rows: Evidence, xp: Any = np) -> Floats:
         """Near a tie, another label's may exceed the best one's. Sums of scores are taken of these."""
-        best = sigmoid(_weighted(self.best, best_features(log_p, logsumexp, xp)), xp)
+        best = sigmoid(_weighted(self.best, best_features(rows, xp)), xp)
         if self.several_labels:
-            others = sigmoid(_weighted(self.others, other_features(log_p, logsumexp, xp)), xp)
+            others = sigmoid(_weighted(self.others, other_features(rows, xp)), xp)
         else:
-            others = self.others[0] * (1 - best) * _shares_of_the_rest(log_p, xp)
+            others = self.others[0] * (1 - best) * _shares_of_the_rest(rows.log_p, xp)
         return xp.concatenate([best, others[:, 1:]], axis=1)
 
 
-def best_features(log_p: Floats, logsumexp: Floats, xp: Any = np) -> list[Floats]:
+def best_features(rows: Evidence, xp: Any = np) -> list[Floats]:
     """Each (rows, 1). The first two add up to the log-odds of the softmax."""
-    best, second = (xp.maximum(log_p[:, at : at + 1], _LEAST_LOG) for at in (0, min(1, log_p.shape[1] - 1)))
-    return [best, -xp.log(1 + _LEAST_REST - xp.exp(best)), xp.maximum(logsumexp, -1e4), second]
+    log_p = xp.maximum(rows.log_p, _LEAST_LOG)
+    best, second = log_p[:, :1], log_p[:, 1:2] if log_p.shape[1] > 1 else log_p
+    level = xp.maximum(rows.logsumexp, -1e4)
+    return [best, -xp.log(1 + _LEAST_REST - xp.exp(best)), level, second, rows.has_own_class]
 
 
-def other_features(log_p: Floats, logsumexp: Floats, xp: Any = np) -> list[Floats]:
+def other_features(rows: Evidence, xp: Any = np) -> list[Floats]:
     """The first is each label's own, (rows, k). The rest are the row's."""
-    best, _, level, _ = best_features(log_p, logsumexp, xp)
-    return [xp.maximum(log_p, _LEAST_LOG), best, level]
+    best, _, level, *_ = best_features(rows, xp)
+    return [xp.maximum(rows.log_p, _LEAST_LOG), best, level]
 
 
 def _shares_of_the_rest(log_p: Floats, xp: Any = np) -> Floats:

@@ -12,13 +12,19 @@ from hypdist.inference.evaluation import calibration_error
 from hypdist.inference.thresholds import Outcomes
 from hypdist.model.scores import Calibration, DecisionRule
 
-IDENTITY = {"sharpness": 1.0, "best": [0, 1, 1, 0, 0], "others": [1.0], "several_labels": False, "rows": 1}
+IDENTITY = {"sharpness": 1.0, "best": [0, 1, 1, 0, 0, 0], "others": [1.0], "several_labels": False, "rows": 1}
 
 
 def ranked(logits, k=None):
     ids = np.argsort(-logits, axis=1, kind="stable")[:, :k]
     total = scipy.special.logsumexp(logits, axis=1, keepdims=True)
-    return Ranked(np.take_along_axis(logits, ids, 1) - total, ids, total, np.full(len(logits), KNOWN_WORDS))
+    return Ranked(
+        np.take_along_axis(logits, ids, 1) - total,
+        ids,
+        total,
+        np.full(len(logits), KNOWN_WORDS),
+        np.zeros(len(logits)),
+    )
 
 
 def hits(marks, found):
@@ -37,11 +43,13 @@ def test_a_distorted_softmax_is_put_right(distortion):
         ranked(sharpness * distortion * part, k) for part, k in ((logits[:3000], 5), (logits[3000:], 30))
     )
     calibration = calibrating.fitted(seen, hits(marks[:3000], seen), sharpness, several=False, unknown=0)
-    scores = calibration.scores(new.log_p, new.logsumexp)
+    scores = calibration.scores(new.evidence)
     truth = np.take_along_axis(scipy.special.softmax(logits[3000:], axis=1), new.ids, 1)
     assert np.abs(scores - truth)[:, :3].mean() < 0.015
     assert (np.diff(scores, axis=1) <= 0).all() and scores.sum(axis=1).max() <= 1 + 1e-9
-    np.testing.assert_array_equal(calibration.scores(new.log_p[:, :2], new.logsumexp), scores[:, :2])
+    np.testing.assert_array_equal(
+        calibration.scores(new.evidence._replace(log_p=new.log_p[:, :2])), scores[:, :2]
+    )
 
 
 def test_with_several_labels_each_score_is_its_own_labels():
@@ -50,7 +58,7 @@ def test_with_several_labels_each_score_is_its_own_labels():
     marks, found = rng.random(logits.shape) < scipy.special.expit(logits), ranked(logits)
     calibration = calibrating.fitted(found, hits(marks, found), 1.0, several=True, unknown=0)
     truth = scipy.special.expit(np.take_along_axis(logits, found.ids, 1))
-    assert np.abs(calibration.scores(found.log_p, found.logsumexp) - truth)[:, :5].mean() < 0.015
+    assert np.abs(calibration.scores(found.evidence) - truth)[:, :5].mean() < 0.015
 
 
 def test_the_calibration_error_worked_out():
@@ -119,7 +127,7 @@ def test_back_off_gives_the_deepest_ancestor_that_is_sure_enough():
 
 def test_with_several_labels_a_decision_is_a_list():
     rows = [[0.45, 0.04, 0.45, 0.06], [0.2, 0.2, 0.01, 0.01], [0.01] * 4]
-    own_odds = {"several_labels": True, "best": [2, 1, 0, 1, 0], "others": [2, 1, 0, 1]}
+    own_odds = {"several_labels": True, "best": [2, 1, 0, 1, 0, 0], "others": [2, 1, 0, 1]}
     assert decisions(rows, DecisionRule(0.7, 0.9, back_off=True), **own_odds) == [
         ["cat", "dog"],
         ["feline"],

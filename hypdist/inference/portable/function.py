@@ -18,7 +18,7 @@ from hypdist.inference.ranker import Ranker
 from hypdist.kernels.tile import Formula, Planes
 from hypdist.model.blueprint import arrays_of
 from hypdist.model.module import exact_products
-from hypdist.model.scores import ScoreMap
+from hypdist.model.scores import Evidence, ScoreMap
 from hypdist.sharding.gathering import on_host
 from hypdist.sharding.peers import is_leader
 from hypdist.sharding.table import unpadded
@@ -80,5 +80,10 @@ class Function:
             logits, min(max(self.k, 2), len(planes.time))
         )  # A score may need the second.
         log_mass = jnp.log(jnp.sum(jnp.exp(logits - best[:, :1]), axis=1, keepdims=True))
-        scores = self.score_map.scores(best - best[:, :1] - log_mass, best[:, :1] + log_mass, jnp)
+        has_own = jnp.zeros_like(log_mass)
+        if "excluded" in given:
+            has_own = jnp.any(given["excluded"] >= 0, axis=1, keepdims=True).astype(log_mass.dtype)
+        scores = self.score_map.scores(
+            Evidence(best - best[:, :1] - log_mass, best[:, :1] + log_mass, has_own), jnp
+        )
         return scores[:, : self.k], ids[:, : self.k]
