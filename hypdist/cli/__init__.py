@@ -46,6 +46,7 @@ VERBS: dict[str, Callable[..., Verb]] = {
 def main(args: Sequence[str] | None = None) -> None:
     args = sys.argv[1:] if args is None else list(args)
     with one_line_errors():
+        # These two need more than tyro: train reads a --config file, and launch passes options on to train.
         if args[:1] == ["train"]:
             verb: Verb = parse(Train, args[1:], prog="hypdist train")
         elif args[:1] == ["launch"]:
@@ -55,6 +56,6 @@ def main(args: Sequence[str] | None = None) -> None:
             verb = tyro.extras.subcommand_cli_from_dict(
                 VERBS, prog="hypdist", description=description, args=args
             )
-        # doctor reports a failure to join as one of its findings.
+        # doctor joins the other processes by itself, so that it can report a failure as one of its checks.
         with joined(verb) if isinstance(verb, Placement) and not isinstance(verb, Doctor) else nullcontext():
             verb.run()

@@ -23,6 +23,8 @@ Flag = tyro.conf.FlagCreatePairsOff[bool]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trained(Placement):
+    """The options of a verb that loads a trained model."""
+
     run_dir: Run
     """The run folder, or an export."""
     checkpoint: str = "latest"
@@ -30,9 +32,10 @@ class Trained(Placement):
     encoder: str | None = None
     """module:factory, if the run was trained with your own encoder."""
     add_classes: Path | None = None
-    """A table of further classes' label and text. Each is placed by its text, with no training."""
+    """A table of new classes, with columns label and text. Each is embedded from its text, untrained."""
 
     def load(self, *, head_only: bool = False) -> Ranker:
+        """Loads the model. `head_only` skips the encoder, unless it is needed to embed added classes."""
         from hypdist.data.side_files import read_class_texts
         from hypdist.encoders.custom.code import OwnCode
         from hypdist.inference.loading import Checkpoint, open_head, open_run
@@ -53,6 +56,8 @@ class Trained(Placement):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WithHierarchy(Trained):
+    """The options of a verb that can use another label hierarchy than the run's."""
+
     hierarchy: Path | None = None
     """A table of the labels' child and parent. Default: the run's."""
 
@@ -69,18 +74,21 @@ class WithHierarchy(Trained):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Querying(ReadingOptions, Trained):
+    """The options of a verb that runs a trained model on a data file."""
+
     file: File
     """A data file, a glob of them, or - for standard input."""
     cache: Path | None = None
     """Where compiled programs are kept."""
 
     def reading(self, trained: Reading) -> Reading:
-        """With the run's column options where none are given."""
+        """How to read `file`: as the training file was read (`trained`), except for the options given."""
         given = {name: value for name, value in values_of(ReadingOptions, self).items() if value}
-        given["format"] = self.format
+        given["format"] = self.format  # Even if None: this file's format need not be the training file's.
         is_inherited = not (self.text_column or self.image_column)
-        if not is_inherited:
+        if not is_inherited:  # Naming either column replaces the run's choice of both.
             trained = dataclasses.replace(trained, text_column=None, image_column=None)
+        # A `vetted` reading skips checks that the training rows have passed. This file has not passed them.
         return dataclasses.replace(trained, **given, inherited=is_inherited, vetted=False)
 
     def inputs(self, ranker: Ranker) -> Inputs:
@@ -92,6 +100,8 @@ class Querying(ReadingOptions, Trained):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answering(Querying):
+    """The options of a verb that writes one answer for each row of the file."""
+
     keep_blank: Flag = False
     """Give a blank row the model's answer for an empty text. By default its answer is empty."""
     id_column: str | None = None

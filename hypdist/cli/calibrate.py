@@ -13,10 +13,10 @@ from hypdist.errors import UsageError
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Calibrate(Querying, WithHierarchy):
-    """Fit the scores on labelled rows that training has not seen, and choose which answers to accept."""
+    """Calibrate the probabilities on held-out labelled rows, and choose which answers to accept."""
 
     target_precision: float | None = None
-    """The share of the accepted answers that must be right, such as 0.95. predict then gives a decision."""
+    """The share of accepted answers that must be right, such as 0.95. predict then says which it accepts."""
     back_off: Flag = False
     """Where no class is sure enough, answer with the deepest ancestor that is. Default target: 0.95."""
     json: Flag = False
@@ -36,7 +36,7 @@ class Calibrate(Querying, WithHierarchy):
         datasets = list(self.inputs(ranker).of_file(self.file))
         result = calibrated(ranker, datasets, self.target_precision, self.back_off)
         write_result(json.dumps(result.summary) if self.json else _text(result.summary))
-        result.require_target()
+        result.require_target()  # After printing, so that the user sees which precisions are within reach.
         on_leader(lambda: store_calibration(RunFolder(self.run_dir), result.ranker.record))
 
 

@@ -34,10 +34,9 @@ class Doctor(Placement):
         if self.coordinator or self.cluster:
             reserve_standard_output()
         start(self, self.cache)
+        small_run = planned(Architecture(dim=8))  # Its state serves as the test checkpoint.
         checks = []
-        for check in examine(
-            self.make_mesh, bool(self.simulate), planned(Architecture(dim=8)), self.out, self.cache
-        ):
+        for check in examine(self.make_mesh, bool(self.simulate), small_run, self.out, self.cache):
             checks.append(check)
             if not self.json:
                 remedy = "" if check.ok else f"\n{'':21}Remedy: {check.remedy}"

@@ -29,29 +29,30 @@ class Embed(Answering):
         from hypdist.inference.embedding import embedded
         from hypdist.sharding.peers import on_leader
 
-        beside = self.out.with_name(f"{self.out.stem}.ids.json")
+        ids_file = self.out.with_name(f"{self.out.stem}.ids.json")
 
-        def require_room() -> None:
+        def require_new_files() -> None:
             if (
                 self.out.suffix != ".npy"
                 or self.out.exists()
-                or beside.exists()
+                or ids_file.exists()
                 or not self.out.parent.is_dir()
             ):
                 raise UsageError(
-                    f"{self.out} must be a new .npy file in a folder that exists, with no {beside.name}"
+                    f"{self.out} must be a new .npy file in a folder that exists, with no {ids_file.name}"
                 )
 
-        on_leader(require_room)
+        on_leader(require_new_files)
         ranker = self.load()
         parts: list[np.ndarray] = []
         ids: list[Json] = []
         width = ranker.model.head.dim if self.tangent else ranker.model.head.in_dim
         for rows, dataset in self.inputs(ranker).parts_of(self.file, labelled=False):
-            parts.append(points := np.full((len(rows), width), np.nan, np.float32))  # For blank rows.
+            points = np.full((len(rows), width), np.nan, np.float32)  # Blank rows stay NaN.
             if dataset is not None:
                 is_filled = [row.content is not None for row in rows]
                 points[is_filled] = np.concatenate([*embedded(ranker, dataset, self.tangent)])
+            parts.append(points)
             ids += (row.id for row in rows)
         if not parts:
             raise UsageError(f"{self.file} has no rows")
@@ -60,7 +61,7 @@ class Embed(Answering):
             try:
                 np.save(self.out, np.concatenate(parts))
                 if any(one is not None for one in ids):
-                    beside.write_text(json.dumps(ids, default=str))
+                    ids_file.write_text(json.dumps(ids, default=str))
             except OSError as error:
                 self.out.unlink(missing_ok=True)
                 raise UsageError(f"cannot write {self.out}: {error.strerror or error}") from None

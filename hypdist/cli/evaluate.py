@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from hypdist.data.rows import Reading
 from hypdist.errors import UsageError
 
 if TYPE_CHECKING:
+    from hypdist.data.batches import Dataset
     from hypdist.data.exclusions import Pairs
     from hypdist.inference.ranker import Ranker
 
@@ -30,9 +32,9 @@ class Evaluate(Querying, WithHierarchy):
     k: tuple[int, ...] = RANKS
     """The ranks of precision, recall and nDCG."""
     threshold: float | None = None
-    """F1 counts the labels with at least this score. Default: the best label, or 0.5 with several a row."""
+    """The least score at which F1 counts a label. Default: 0.5 for multi-label data, else the top label."""
     filter: Path | None = None
-    """Lines of a row's number from 0 and a label, which that row's ranking leaves out."""
+    """A file of labels to leave out of rows' rankings. Each line has a row number, from 0, and a label."""
     open_set: Flag = False
     """Compare the rows with each other, by the head's distance. Their classes may be new."""
     far: tuple[float, ...] = FALSE_ACCEPTS
@@ -44,42 +46,50 @@ class Evaluate(Querying, WithHierarchy):
     def run(self) -> None:
         from hypdist.data.exclusions import Pairs
 
-        for name in ("filter", "hierarchy", "report", "k", "threshold") if self.open_set else ():
-            if getattr(self, name) != getattr(Evaluate, name):
-                raise UsageError(f"an open set ranks no classes, so --{name} has no effect")
+        if self.open_set:
+            for name in ("filter", "hierarchy", "report", "k", "threshold"):
+                default = getattr(Evaluate, name)
+                if getattr(self, name) != default:
+                    raise UsageError(f"an open set ranks no classes, so --{name} has no effect")
         if self.far != FALSE_ACCEPTS and not self.open_set:
             raise UsageError("--far has no effect without --open-set")
-        pairs, ranker = Pairs.read(self.filter) if self.filter else None, self.load()
+        excluded = Pairs.read(self.filter) if self.filter else None
+        ranker = self.load()
         if self.open_set:
             from hypdist.inference import open_set
 
             metrics = open_set.evaluate(ranker, self.inputs(ranker).of_file(self.file), self.far)
         else:
-            metrics = self._evaluated(ranker, pairs)
+            metrics = self._evaluate_ranking(ranker, excluded)
         width = max(map(len, metrics))
         table = "\n".join(f"{name:{width}} {round(value, 4)}" for name, value in metrics.items())
         write_result(json.dumps(metrics) if self.json else table)
 
-    def _evaluated(self, ranker: Ranker, pairs: Pairs | None) -> dict[str, float]:
+    def _evaluate_ranking(self, ranker: Ranker, excluded: Pairs | None) -> dict[str, float]:
+        """Ranks the classes for each row and returns the metrics. Also writes the report, if asked to."""
         from hypdist.inference.evaluation import Evaluation
         from hypdist.reports.errors import Report, require_room
         from hypdist.sharding.peers import on_leader
 
         if folder := self.report:
             on_leader(lambda: require_room(folder))
-        inputs, evaluation = self.inputs(ranker), Evaluation(ranker, self.k, self.threshold)
-        parts, again = itertools.tee(inputs.parts_of(self.file, labelled=True))
-        datasets = (part.dataset for part in again if part.dataset is not None)
+        inputs = self.inputs(ranker)
+        evaluation = Evaluation(ranker, self.k, self.threshold)
+        # The file is streamed once. The filter takes only its datasets, and the report needs the rows too.
+        parts, same_parts = itertools.tee(inputs.parts_of(self.file, labelled=True))
+        datasets: Iterator[Dataset] = (part.dataset for part in same_parts if part.dataset is not None)
+        if excluded:
+            datasets = excluded.applied(datasets, ranker.record.classes, inputs.reading)
         report = Report(evaluation)
-        for dataset in pairs.applied(datasets, ranker.record.classes, inputs.reading) if pairs else datasets:
-            rows, found = next(parts).rows, evaluation.add(dataset)
+        for dataset in datasets:
+            rows = next(parts).rows
+            found = evaluation.add(dataset)
             if folder:
                 report.add(rows, dataset, found)
-        metrics, rule = evaluation.result(), ranker.answerer.rule
+        metrics = evaluation.result()
+        rule = ranker.answerer.rule
         if folder:
-            title, threshold = (
-                f"{self.run_dir.resolve().name} on {self.file.name}",
-                rule.threshold if rule else None,
-            )
+            title = f"{self.run_dir.resolve().name} on {self.file.name}"
+            threshold = rule.threshold if rule else None
             on_leader(lambda: report.write(folder, title, metrics, threshold))
         return metrics

@@ -38,7 +38,7 @@ class Launch:
     memory: str | None = None
     """On each node, such as 64G. Default: the cluster's."""
     time: str = "4:00:00"
-    """The limit of one start, as sbatch takes it. A run that needs longer is requeued."""
+    """The job's time limit, as sbatch takes it. A run that needs longer is requeued, with a fresh limit."""
     save_seconds: int = 300
     """How long before that limit the run saves and stops."""
     partition: str | None = None
@@ -48,6 +48,7 @@ class Launch:
     submit: Flag = False
     """Pass it to sbatch."""
     training: tyro.conf.Suppress[Sequence[str]] = ()
+    """The arguments for `hypdist train`. This is not a flag: `parse_launch` fills it in."""
 
     def run(self) -> None:
         text = self._text()
@@ -73,7 +74,7 @@ class Launch:
         require_positive(tasks=self.tasks, cpus=self.cpus, save_seconds=self.save_seconds)
         if self.gpus < 0 or self.gpus % tasks:
             raise UsageError(f"{self.gpus} GPUs do not split evenly over {tasks} tasks")
-        for name, (pattern, example) in _SPELLINGS.items():
+        for name, (pattern, example) in _FORMATS.items():
             if (value := getattr(self, name)) is not None and not re.fullmatch(pattern, value):
                 raise UsageError(f"{name} must look like {example}, not {value!r}")
         if _seconds(self.time) <= self.save_seconds + 60:  # SLURM may signal a minute early.
@@ -98,22 +99,23 @@ class Launch:
 
 
 def _body(command: str) -> str:
-    """What follows the directives in the script that takes any command."""
+    """The part of slurm.sbatch after its #SBATCH lines, with `command` in place of the script's arguments."""
     script = importlib.resources.files("hypdist.cli").joinpath("slurm.sbatch").read_text(encoding="utf-8")
     return script.partition("#SBATCH --requeue\n\n")[2].replace('"$@"', command)
 
 
-_SPELLINGS = {
+_FORMATS = {
     "nodes": (r"[1-9]\d*(-[1-9]\d*)?", "2 or 1-4"),
     "memory": (r"\d+[KMGTkmgt]?B?", "64G"),
     "time": (r"(\d+-)?\d+(:\d+){0,2}", "4:00:00"),
     "partition": (r"[\w.,+-]+", "gpu"),
     "account": (r"[\w.@+-]+", "my-group"),
 }
+"""For each option that goes into the script as text: a pattern that it must match, and an example."""
 
 
 def _seconds(limit: str) -> int:
-    """A lone number is minutes, and two are minutes and seconds, unless days come first."""
+    """Converts a SLURM time limit (M, M:S, H:M:S, D-H, D-H:M or D-H:M:S) to seconds."""
     days, _, rest = limit.rpartition("-")
     parts = list(map(int, rest.split(":")))
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
@@ -121,15 +123,17 @@ def _seconds(limit: str) -> int:
 
 
 def parse_launch(args: Sequence[str]) -> Launch:
-    """What it does not know is for `train`, and is checked now rather than after a wait in the queue."""
+    """Parses the arguments after `hypdist launch`.
+
+    Those that `Launch` does not know are for `train`. They are checked now, not after a wait in the queue.
+    """
     if args[:1] not in (["slurm"], ["-h"], ["--help"]):
         raise UsageError("name the scheduler: hypdist launch slurm …")
-    launch, rest = tyro.cli(
-        Launch, args=args[args[0] == "slurm" :], prog="hypdist launch slurm", return_unknown_args=True
-    )
-    rest = rest[
-        rest[:1] == ["train"] and not Path("train").is_file() :
-    ]  # The whole command may be pasted in.
+    if args[0] == "slurm":
+        args = args[1:]
+    launch, rest = tyro.cli(Launch, args=args, prog="hypdist launch slurm", return_unknown_args=True)
+    if rest[:1] == ["train"] and not Path("train").is_file():
+        rest = rest[1:]  # The user pasted in a train command with its verb.
     train = parse(Train, rest, prog="hypdist launch slurm")
     train.check()
     if train.cluster not in (None, "slurm") or train.coordinator:

@@ -26,15 +26,22 @@ Options = TypeVar("Options", bound=FromFile)
 
 
 def parse(kind: type[Options], args: Sequence[str] | None = None, prog: str | None = None) -> Options:
-    """An option that is given, even as None, takes the place of a recipe's preset."""
+    """Parses the command line into the dataclass `kind`.
+
+    Flags override the --config file, and both override a recipe's presets (its own defaults). The result's
+    `presets` keeps only those that the user did not give. An option given as None counts as given.
+    """
     presets = _presets(kind)
+    # A flag for either epochs or steps overrides both in the file, so `files.read` must know of them.
     flags = _flags_among(["config", "epochs", "steps", *presets], args, prog)
     from_file: dict[str, Any] = {}
     options: dict[str, Any] = {"args": args, "prog": prog}
     if flags.get("config"):
         from_file = files.read(Path(flags["config"]), kind, overridden=flags)
         required = (field.name for field in dataclasses.fields(kind) if _is_required(field))
-        options["default"] = kind(**dict.fromkeys(required, tyro.MISSING) | from_file)
+        # The file's values become tyro's defaults. A required option that the file lacks stays required.
+        defaults = dict.fromkeys(required, tyro.MISSING) | from_file
+        options["default"] = kind(**defaults)
     if presets:
         listed = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in presets.items())
         options["description"] = f"{inspect.getdoc(kind)}\n\nThis recipe's own defaults: {listed}"
@@ -53,7 +60,7 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
 
 
 def _flags_among(names: Sequence[str], args: Sequence[str] | None, prog: str | None) -> dict[str, Any]:
-    """Which of these options the command line has, which tyro does not tell."""
+    """Those of these options that are on the command line. tyro cannot tell a given value from a default."""
     scan = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
     for name in set(names):
         scan.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, nargs="?", default=argparse.SUPPRESS)

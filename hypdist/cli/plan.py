@@ -60,17 +60,17 @@ class Plan(Architecture):
         from hypdist.sharding import cards
         from hypdist.sharding.mesh import make_mesh, real_or_simulated_devices
 
-        devices = (
-            self.device and cards.compile_only_devices(self.device, count)
-        ) or real_or_simulated_devices(count)
+        devices = cards.compile_only_devices(self.device, count) if self.device else None
+        if not devices:  # No card was named, or JAX's CUDA plugin is missing.
+            devices = real_or_simulated_devices(count)
         platform = "gpu" if self.device else devices[0].platform
         if is_factory(self.encoder):
             raise UsageError(
                 "plan cannot know the input of your own encoder; leave --encoder out for the head's part"
             )
         encoder = ENCODERS.spec(encoder_settings(self.encoder))
-        if given := encoder.given_featurizer():
-            spec = planned(self, platform, given.takes, given.output_width)
+        if featurizer := encoder.given_featurizer():  # Such as a pretrained encoder's tokenizer.
+            spec = planned(self, platform, featurizer.takes, featurizer.output_width)
         else:
             spec = planned(self, platform, encoder.usual_rows)
         record = planning.abstract_run(spec, self.classes, self.features)
@@ -84,11 +84,12 @@ class Plan(Architecture):
             {"mesh": cost.mesh} | {f"{name}_bytes": getattr(cost, name) for name in _COLUMNS}
             for cost in costs
         ]
-        answer = (meshes[0] if len(meshes) == 1 else {}) | {
+        on_another_card = bool(self.device and devices[0].device_kind != cards.CARDS[self.device].kind)
+        only_mesh = meshes[0] if len(meshes) == 1 else {}  # Its figures are repeated at the top level.
+        answer = only_mesh | {
             "platform": devices[0].platform,
             "device": devices[0].device_kind,
-            "estimate": devices[0].platform == "cpu"
-            or bool(self.device and devices[0].device_kind != cards.CARDS[self.device].kind),
+            "estimate": devices[0].platform == "cpu" or on_another_card,
             "meshes": meshes,
             "suggested": best and best.mesh,
         }

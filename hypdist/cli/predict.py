@@ -18,12 +18,12 @@ from hypdist.errors import UsageError, require_fraction, require_positive
 if TYPE_CHECKING:
     from hypdist.inference.answers import Answerer, Prediction
 
-_SMALL = 2**20
-"""Bytes."""
+_SMALL_FILE_BYTES = 2**20
+"""A file below this size may be answered without JAX; see `Predict._by_shortcut`."""
 
 
 class _Source(NamedTuple):
-    """The devices, or an export's shortcut."""
+    """Predictions and what is needed to write them, from either `_on_devices` or `_by_shortcut`."""
 
     answerer: Answerer
     class_texts: Callable[[], Sequence[str] | None]
@@ -70,7 +70,8 @@ class Predict(Answering):
         elif is_leader:
             output.write(self.output, answered, layout)
         else:
-            collections.deque(answered, maxlen=0)  # It takes part in the ranking.
+            # Only the leader writes, but the ranking is sharded, so every process must run all of it.
+            collections.deque(answered, maxlen=0)
 
     def _id(self, row: Row) -> dict[str, object]:
         return {"id": row.id} if self.id_column or row.id is not None else {}
@@ -84,15 +85,20 @@ class Predict(Answering):
         return _Source(ranker.answerer, lambda: ranker.record.classes.texts, groups)
 
     def _by_shortcut(self) -> _Source | None:
-        """For a pipe or a small file, starting JAX would take longer than all the rest."""
+        """Predicts with NumPy alone, from the `Shortcut` that an export of a small text model includes.
+
+        For a pipe or a small file, starting JAX would take longer than all the rest. Returns None if the
+        file is large, there is no shortcut, or the user gave an option for loading or placing the model.
+        """
         from hypdist.data import files, formats
         from hypdist.inference.shortcut import Shortcut
 
-        plain = not self.cache and values_of(Trained, self) == values_of(
-            Trained, Trained(run_dir=self.run_dir)
+        defaults = values_of(Trained, Trained(run_dir=self.run_dir))
+        has_defaults = not self.cache and values_of(Trained, self) == defaults
+        small = self.file == files.STDIN or (
+            self.file.is_file() and self.file.stat().st_size < _SMALL_FILE_BYTES
         )
-        small = self.file == files.STDIN or (self.file.is_file() and self.file.stat().st_size < _SMALL)
-        if not (plain and small and (shortcut := Shortcut.of(self.run_dir))):
+        if not (has_defaults and small and (shortcut := Shortcut.of(self.run_dir))):
             return None
 
         def groups() -> Iterator[tuple[list[Row], Iterable[Prediction]]]:
@@ -101,7 +107,8 @@ class Predict(Answering):
                 contents = [row.content for row in rows if row.content is not None]
                 if contents and (kind := kind_of(contents[0])) != "text":
                     raise UsageError(f"{self.file} holds {kind} features, and this model takes texts")
-                texts = [text.encode(errors="replace").decode() for text in contents]  # As a corpus has them.
+                # Replaces what UTF-8 cannot encode, as `Corpus` does, so that both paths see the same text.
+                texts = [text.encode(errors="replace").decode() for text in contents]
                 yield rows, shortcut.predict(texts, self.top_k, self.threshold) if texts else []
 
         return _Source(shortcut.answerer, shortcut.class_texts, groups())

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecipeSettings(FromFile):
     tune: bool = False
-    """Evaluate on another tenth, kept out of training, and leave the held-out rows unseen."""
+    """For choosing settings: hold out a second tenth of the rows and evaluate on it, not the test tenth."""
     class_texts: bool = False
     """Use what the classes are called. Add --exclude-own-class where a class's text is also a row."""
 
@@ -60,17 +60,24 @@ def package_folder(module: str, requirement: str) -> Path:
 
 
 def split(rows: list[Row], tune: bool) -> tuple[list[Row], list[Row]]:
-    """Training and evaluation rows. Tenth 0 is the one reported; settings are chosen on tenth 1."""
+    """Splits the rows into training and evaluation rows, by a hash of their ids into ten parts.
+
+    Tenth 0 is the test set. With `tune`, tenth 1 is evaluated instead, and neither is trained on.
+    """
+    evaluated = 1 if tune else 0
     tenths = [(zlib.crc32(row.id.encode()) % 10, row) for row in rows]
-    return [row for tenth, row in tenths if tenth > tune], [row for tenth, row in tenths if tenth == tune]
+    train = [row for tenth, row in tenths if tenth > evaluated]
+    held_out = [row for tenth, row in tenths if tenth == evaluated]
+    return train, held_out
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> Path:
-    """Of the processes that share the folder, the first writes the file, and the rest leave it as it is."""
+    """Writes a TSV file, unless it has this content already, and returns its path. Every process calls it."""
     from hypdist.runs.places import replace
     from hypdist.sharding.peers import on_leader
 
-    csv.writer(text := io.StringIO(), "excel-tab", lineterminator="\n").writerows([header, *rows])
+    text = io.StringIO()
+    csv.writer(text, "excel-tab", lineterminator="\n").writerows([header, *rows])
     content = text.getvalue().encode()
 
     def write() -> None:
@@ -81,23 +88,26 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
+    # The leader goes first. The rest then find the file there, or write their own if they share no disk.
     on_leader(write)
     write()
     return path
 
 
 def data_folder(recipe: Settings, name: str) -> Path:
-    """Beside the run folder, if that is on a disk."""
+    """The folder NAME-data: beside the run folder, or in the cache if the run folder is in a bucket."""
     from hypdist.folders import default_cache
     from hypdist.runs.folder import RunFolder
 
-    return (
-        recipe.out.parent if RunFolder(recipe.out).local else recipe.cache or default_cache()
-    ) / f"{name}-data"
+    parent = recipe.out.parent if RunFolder(recipe.out).local else (recipe.cache or default_cache())
+    return parent / f"{name}-data"
 
 
 def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
-    """Writes the task's files into NAME-data beside the run folder. `epochs` is the default at a wide dim."""
+    """Writes the task's files into its `data_folder`, and returns the config that trains on them.
+
+    `epochs` is the recipe's default. A small dim needs more, so it is multiplied by `epoch_factor`.
+    """
     from hypdist.encoders.schedules import epoch_factor
 
     presets: Values = {}
@@ -106,7 +116,7 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
         presets = recipe.presets | {"epochs": epochs * (epoch_factor(int(dim)) if dim else 1)}
     settings: dict[str, Any] = values_of(Settings, recipe) | {"presets": presets}
     train, held_out = split(task.rows, recipe.tune)
-    data = data_folder(recipe, name + "-tuning" * recipe.tune)
+    data = data_folder(recipe, f"{name}-tuning" if recipe.tune else name)
     return Config(
         train=write_table(data / "train.tsv", Row._fields, train),
         valid=write_table(data / "valid.tsv", Row._fields, held_out),
@@ -138,7 +148,9 @@ def _report(recipe: RecipeSettings, task: Task, classifier: Classifier) -> None:
     folder = RunFolder(recipe.out)
     found = folder.validation(folder.latest_step())
     scores = f"top-1 {found['r@1']:.1%}, top-5 {found['r@5']:.1%}" if found else "no score"
-    protocol = ", with class texts" * recipe.class_texts + ", own class left out" * recipe.exclude_own_class
+    protocol = ", with class texts" if recipe.class_texts else ""
+    if recipe.exclude_own_class:
+        protocol += ", own class left out"
     write_result(f"{scores} on {len(held_out):,} unseen rows{protocol}")
     shown = held_out[:: len(held_out) // 4]
     for row, prediction in zip(shown, classifier.predict([row.text for row in shown], 3), strict=True):

@@ -1,4 +1,8 @@
-"""How a command or a recipe ends when something is wrong."""
+"""How a command or a recipe prints its results and its errors.
+
+`hypdist.sharding.peers` is looked up in `sys.modules`, because importing it would import JAX. If it is not
+there, this process has joined no others.
+"""
 
 from __future__ import annotations
 
@@ -30,12 +34,15 @@ def one_line_errors() -> Iterator[None]:
 
 
 def _discard_output() -> None:
-    """Python would try again to write what is left of it, as it exits."""
+    """Points standard output at /dev/null. Otherwise Python would flush it on exit, and fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def reserve_standard_output() -> None:
-    """Sends to standard error what libraries print from C, as Gloo does on each new connection."""
+    """Keeps standard output for what Python prints, and sends what C code prints to standard error.
+
+    Gloo, JAX's library for CPU collectives, prints on each new connection, which would mix with the results.
+    """
     sys.stdout.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)

@@ -18,10 +18,12 @@ trap : TERM  # From scancel or a preemption. The shell must outlive the save.
 requeue=
 srun --wait=60 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "$@" --cluster slurm &
 tasks=$!
+# A trapped signal ends a wait early, so wait again for as long as srun is alive.
 while wait $tasks; status=$?; kill -0 $tasks 2>/dev/null; do :; done
 ((status > 128)) && { wait $tasks; status=$?; }  # A trap may have cut the last wait short.
 
-# A cancelled job is no longer running. One that failed by itself would only fail again.
+# Requeue, up to 50 times, if a signal ended the tasks (status > 128) because of the time limit, a preemption
+# or a dead node. A cancelled job is not RUNNING, and one that failed by itself would only fail again.
 read -r state preempted < <(squeue --noheader --job="$SLURM_JOB_ID" --Format=State,PreemptTime)
 if ((status > 128 && ${SLURM_RESTART_COUNT:-0} < 50)) && [[ $state == RUNNING ]]; then
     every_node=(--overlap --nodes="$SLURM_NNODES" --ntasks="$SLURM_NNODES" --ntasks-per-node=1)

@@ -1,4 +1,4 @@
-"""What a command sets for its whole process. In Python these choices are the user's own."""
+"""Process-wide setup for a command. The Python API leaves these choices to the calling program."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from hypdist.folders import require_disk
 
 @contextlib.contextmanager
 def joined(placement: Placement) -> Iterator[None]:
-    """With the other processes, which must run the same command, and which fail when this one does."""
+    """A context in which this process has joined the job's other processes, if there are any.
+
+    They must all run the same command, and an error in one makes all of them fail.
+    """
     several = placement.coordinator or placement.cluster
     if not (several or "jax" in sys.modules):  # A command that is on its own may never need JAX.
         placement.join()
@@ -51,13 +54,13 @@ def import_trainer() -> None:
 
 
 def start(placement: Placement, cache: Path | None) -> None:
-    """Call it before any JAX operation."""
+    """Sets up JAX's CPU devices and its compilation cache. Call it before any JAX operation."""
     from hypdist.sharding.mesh import use_cpu_cores
     from hypdist.training.programs import keep_programs
 
     require_disk(cache, "--cache")
     # Several processes may share their cores, and must agree on the devices that each has.
     if not (placement.simulate or placement.coordinator or placement.cluster):
-        with contextlib.suppress(UsageError):  # A program that has used JAX calls the command.
+        with contextlib.suppress(UsageError):  # Too late if the calling program has started JAX already.
             use_cpu_cores()
     keep_programs(cache)
