@@ -25,9 +25,10 @@ _SPELLINGS = {bool: "true or false", int: "a whole number", float: "a number", s
 
 
 def read(path: Path, kind: type, overridden: Collection[str] = ()) -> dict[str, Any]:
-    """Values for the fields of the dataclass `kind`. A relative path starts from the file's folder.
+    """Reads a TOML file into values for the fields of the dataclass `kind`.
 
-    Either of epochs and steps, if `overridden`, takes the place of both.
+    A relative path starts from the file's folder. `overridden` names the options that the caller sets itself.
+    If epochs or steps is among them, both come back as None, since a run may be given only one of the two.
     """
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -41,8 +42,9 @@ def read(path: Path, kind: type, overridden: Collection[str] = ()) -> dict[str, 
         if isinstance(value, dict):
             raise UsageError(f"{path}: [{key}] is a section, and options go at the top, outside any")
         if name not in names:
-            close = [f"; did you mean {one}?" for one in difflib.get_close_matches(name, names, 1)]
-            raise UsageError(f"{path}: there is no option {key!r}{''.join(close) or '; --help lists them'}")
+            close = difflib.get_close_matches(name, names, 1)
+            advice = f"did you mean {close[0]}?" if close else "--help lists them"
+            raise UsageError(f"{path}: there is no option {key!r}; {advice}")
         if name in values:
             raise UsageError(f"{path} gives {name} twice")
         values[name] = _converted(value, [*_alternatives(hints[name])], path, f"{path}: {key}")
@@ -67,6 +69,7 @@ def _alternatives(hint: object) -> Iterator[object]:
 
 
 def _converted(value: object, allowed: list[object], file: Path, where: str) -> object:
+    """Checks a TOML value against its field's `allowed` types or literal values, and converts it to fit."""
     if choices := [one for one in allowed if not isinstance(one, type)]:
         require_choice(where, value, choices)
         return value
@@ -83,7 +86,10 @@ def _converted(value: object, allowed: list[object], file: Path, where: str) -> 
 
 
 def located(path: Path | str) -> str:
-    """So that it names the same files from any folder."""
+    """Makes a path or a glob absolute. A URL stays a URL, and "-" (standard input) stays "-".
+
+    A path that does not exist is taken for a glob, so wildcards in the working folder's name are escaped.
+    """
     if str(path) == "-" or address(path):
         return address(path) or "-"
     here = str(Path.cwd())
@@ -91,7 +97,7 @@ def located(path: Path | str) -> str:
 
 
 def repeating(values: Mapping[str, object]) -> str:
-    """The text of a run's own file."""
+    """The text of a run's repeat.toml: these values, with `out` as the folder that holds the file."""
     table = {name: _NONE if value is None else value for name, value in values.items()}
     advice = "# To repeat this run: hypdist train --config THIS-FILE --out ANOTHER-FOLDER\n"
     return advice + tomli_w.dumps(table | {"out": "."})

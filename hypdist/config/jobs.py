@@ -36,7 +36,7 @@ from hypdist.training.backends import bfloat16_pays
 from hypdist.training.job import Hooks, Job
 
 _COLUMN_OPTIONS = "label_column", "text_column", "image_column", "label_separator"
-_FILES = "valid", "hierarchy", "class_texts", "init_from"
+_OPTIONAL_PATHS = "valid", "hierarchy", "class_texts", "init_from"
 
 
 def job_of(
@@ -45,22 +45,32 @@ def job_of(
     classes: int | Sequence[Label] | None = None,
     hooks: Hooks | None = None,
 ) -> Job:
+    """Reads the training rows, chooses the open settings, and gathers all that training needs.
+
+    Up to two stored runs take part. `saved` is the run in --out, which resumes. `parent` is the run in
+    --init-from, which is read only if nothing resumes.
+    """
     own, hooks, folder = own or OwnCode(), hooks or Hooks(), RunFolder(config.out)
     _agree_on_settings(config, own)
     saved = folder.saved()
-    peers.require_same({"the step that they find in --out": peers.count() > 1 and folder.latest_step()})
+    if peers.count() > 1:
+        peers.require_same({"the step that they find in --out": folder.latest_step()})
     parent = RunFolder(config.init_from).read() if config.init_from and not saved else None
-    # What a run has taken over from its parent is in its own folder, once it resumes.
-    earlier = None if config.forget or not config.init_from else parent or saved
-    reading, run = _reading(config, saved, earlier), files.located(config.out)
+    # `earlier` is the run whose classes, columns and hierarchy this one inherits. On resuming it is `saved`,
+    # which already holds what it took from its parent.
+    earlier = (parent or saved) if config.init_from and not config.forget else None
+    reading = _reading(config, saved, earlier)
+    run_path = files.located(config.out)
     cache = shared_cache(config.cache and Path(config.cache), [config.train, config.valid])
     own, width = _encoder(config, own, saved, parent)
-    rows = prepare.read(cache, config.train, reading, own, classes, run, bool(saved))
-    reading, earlier_classes = _settled(reading, rows), 0
+    rows = prepare.read(cache, config.train, reading, own, classes, run_path, resumes=bool(saved))
+    reading = _with_trained_columns(reading, rows)
+    earlier_classes = 0
     if earlier and not reading.vetted and classes is None:
         rows, earlier_classes = inheritance.with_earlier_classes(rows, earlier, reading, resumes=bool(saved))
     if config.class_texts or rows.classes.texts:
-        rows = prepare.with_texts(cache, rows, config.class_texts and Path(config.class_texts), reading, run)
+        texts_path = config.class_texts and Path(config.class_texts)
+        rows = prepare.with_texts(cache, rows, texts_path, reading, run_path)
     hierarchy = next((record.hierarchy for record in (saved, earlier) if record), None)
     if config.hierarchy:
         hierarchy = read_hierarchy(Path(config.hierarchy), reading, rows.classes)
@@ -70,17 +80,17 @@ def job_of(
 
     statistics = dataclasses.replace(rows.statistics, width=width, classes=len(rows.classes))
     context = Context(
-        statistics,
-        rows.digest,
-        jax.default_backend(),
-        own.kind,
-        saved,
-        parent,
-        hooks.optimizer is not None,
-        rows.texts_digest,
-        functools.partial(bfloat16_pays, cache.folder),
-        rows.features_digest,
-        earlier_classes,
+        data=statistics,
+        digest=rows.digest,
+        platform=jax.default_backend(),
+        own_encoder=own.kind,
+        saved=saved,
+        parent=parent,
+        own_optimizer=hooks.optimizer is not None,
+        texts_digest=rows.texts_digest,
+        bfloat16_pays=functools.partial(bfloat16_pays, cache.folder),
+        features_digest=rows.features_digest,
+        earlier_classes=earlier_classes,
         sets_rows_aside=config.valid is None and rows.classes.counts is not None,
     )
     spec = resolve(config, context)
@@ -89,14 +99,15 @@ def job_of(
     origin = _origin(config, reading, saved)
     if saved:
         _require_same_run(folder, saved, spec, config.init_from)
+    # A run that stopped early stays stopped, unless its settings have changed.
     stopped = saved.stopped if saved and saved.spec == spec else None
     prepare.require_room(len(rows.classes), spec)
     featurizer = prepare.featurizer_for(cache, rows, spec, saved, parent)
 
     settings = given_values(Config, config)
-    # An update's few rows are unlike the rest, so it keeps the scores of the run that it goes on from.
-    keeps_scores = parent and spec.data.is_update and not spec.data.raw_scores
-    calibration = parent.with_other_weights().calibration if parent and keeps_scores else None
+    # An update trains only on new and corrected rows, which are no fair sample to calibrate scores on.
+    keeps_calibration = parent and spec.data.is_update and not spec.data.raw_scores
+    calibration = parent.with_other_weights().calibration if parent and keeps_calibration else None
     pinned_source = featurizer.pinned_source if featurizer else None
     return Job(
         record=Record(
@@ -112,16 +123,18 @@ def job_of(
         logging=Logging.of(settings | {"profiled": config.profiled_steps(), "cache": cache.folder}),
         cache=cache,
         implementation=config.implementation,
-        repeat=None if own.kind or hooks.optimizer else _repeating(config, spec, pinned_source),
+        repeat=None if own.kind or hooks.optimizer else _repeat_toml(config, spec, pinned_source),
     )
 
 
 def _reading(config: Config, saved: Record | None, earlier: Record | None) -> Reading:
-    """Without column options, those of the run that this one goes on from hold, if they suit the file."""
+    """How to read the training rows. With no column options given, `earlier`'s apply if they fit the file."""
     reading = Reading(**values_of(ReadingOptions, config))
     stored = [record.origin.reading for record in (saved, earlier) if record]
     exact_labels = reading.exact_labels or any(one.exact_labels for one in stored)
-    reading = dataclasses.replace(reading, exact_labels=exact_labels, vetted=bool(saved and stored[0].vetted))
+    # Only a run saved in an old format is `vetted`. It resumes without the checks of rows that came later.
+    vetted = bool(saved and saved.origin.reading.vetted)
+    reading = dataclasses.replace(reading, exact_labels=exact_labels, vetted=vetted)
     if earlier is None or not is_path(config.train) or any(getattr(config, name) for name in _COLUMN_OPTIONS):
         return reading
     options = {
@@ -130,18 +143,20 @@ def _reading(config: Config, saved: Record | None, earlier: Record | None) -> Re
     inherited = dataclasses.replace(reading, **options)
     if not (path := formats.paths_of(Path(config.train))[0]).is_file():
         return reading
-    rows = [set(map(column_name, row)) for row in formats.column_names(path, reading)]
+    possible_headers = [set(map(column_name, row)) for row in formats.column_names(path, reading)]
 
     def has_columns(one: Reading) -> bool:
-        wanted = [set(map(column_name, options)) for options in one.wanted(True)]
-        return any(all(row & names for names in wanted) for row in rows)
+        wanted = [set(map(column_name, options)) for options in one.wanted(labelled=True)]
+        return any(all(header & names for names in wanted) for header in possible_headers)
 
-    suits = not has_columns(reading) if numbered(inherited.wanted(True)) else has_columns(inherited)
-    return inherited if suits and rows else reading
+    # Column numbers cannot be looked up in a header, so they apply unless the file has the default names.
+    by_number = numbered(inherited.wanted(labelled=True))
+    fits = not has_columns(reading) if by_number else has_columns(inherited)
+    return inherited if fits and possible_headers else reading
 
 
-def _settled(reading: Reading, rows: prepare.TrainingRows) -> Reading:
-    """With the columns that the training rows came from, which later files must have."""
+def _with_trained_columns(reading: Reading, rows: prepare.TrainingRows) -> Reading:
+    """Notes in `reading` which columns the training rows came from, since later files must have them."""
     if reading.vetted or not isinstance(rows.content, Corpus):
         return reading
     declared = rows.content.declared
@@ -153,7 +168,10 @@ def _settled(reading: Reading, rows: prepare.TrainingRows) -> Reading:
 def _encoder(
     config: Config, own: OwnCode, saved: Record | None, parent: Record | None
 ) -> tuple[OwnCode, int | None]:
-    """The user's code, and the width of a pretrained encoder. Either is found before the rows are read."""
+    """Returns the user's own code, and a pretrained encoder's output width (None for any other encoder).
+
+    It runs before the rows are read, so that a wrong --encoder fails early.
+    """
     if own.kind:
         refuse_unused(config, {"encoder": "your own encoder is passed to train"}, saved)
         return own, None
@@ -170,17 +188,21 @@ def _encoder(
 
 
 def _agree_on_settings(config: Config, own: OwnCode) -> None:
-    """A host may keep its files where it likes, so those are compared later, by their content."""
+    """Raises unless all processes have the same settings and versions.
+
+    Input paths may differ between hosts, so this compares only whether each is given. `job_of` compares the
+    files' content later.
+    """
     settings = values_of(Config, config)
-    files = {name: "none" if settings[name] is None else "one" for name in _FILES}
-    apart = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "workers", "presets")
+    paths = {name: "none" if settings[name] is None else "one" for name in _OPTIONAL_PATHS}
+    skipped = ("train", "cache", "process_id", "coordinator", "peer_timeout", "mesh", "workers", "presets")
     out = address(config.out) or os.path.abspath(config.out)  # noqa: PTH100
-    facts = {name: value for name, value in settings.items() if name not in apart} | files | {"out": out}
+    facts = {name: value for name, value in settings.items() if name not in skipped} | paths | {"out": out}
     peers.require_same(facts | {"own encoder": own.kind, "hypdist": __version__, "jax": jax.__version__})
 
 
 def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
-    """As `resolve` finds for the model's settings."""
+    """The data and run options that have no effect here, each with the reason. `resolve` does the model's."""
     paths = [
         Path(source) for source in (config.train, config.valid) if source is not None and is_path(source)
     ]
@@ -201,22 +223,22 @@ def _unused(config: Config, reading: Reading, spec: RunSpec) -> dict[str, str]:
     return reasons
 
 
-def _names(parent: Path | None) -> set[str]:
+def _parent_paths(parent: Path | None) -> set[str]:
+    """--init-from as typed and as an absolute path. A command that resumes may match either."""
     return {str(parent), files.located(parent)} if parent else set()
 
 
 def _origin(config: Config, reading: Reading, saved: Record | None) -> Origin:
+    """What a later command needs in order to resume this run, added to what `saved` already records."""
     earlier = saved.origin if saved else Origin()
-    chosen, parent = (
-        open_settings(config).union(earlier.chosen),
-        _names(config.init_from).union(earlier.parent),
-    )
+    chosen = open_settings(config).union(earlier.chosen)
+    parent = _parent_paths(config.init_from).union(earlier.parent)
     return Origin(sorted(chosen), earlier.ignored, sorted(parent), reading)
 
 
 def _require_same_run(folder: RunFolder, saved: Record, spec: RunSpec, parent: Path | None) -> None:
     changes = spec.differences(saved.spec, folder.latest_step())
-    if (parent or saved.origin.parent) and _names(parent).isdisjoint(saved.origin.parent):
+    if (parent or saved.origin.parent) and _parent_paths(parent).isdisjoint(saved.origin.parent):
         changes.append(f"init_from {next(iter(saved.origin.parent), None)}, not {parent}")
     if changes:
         raise UsageError(
@@ -225,9 +247,13 @@ def _require_same_run(folder: RunFolder, saved: Record, spec: RunSpec, parent: P
         )
 
 
-def _repeating(config: Config, spec: RunSpec, pinned_source: str | None) -> str | None:
-    """A file that leaves nothing open, and nothing to this machine. None where rows come from code."""
-    paths = {name: getattr(config, name) for name in ("train", *_FILES)}
+def _repeat_toml(config: Config, spec: RunSpec, pinned_source: str | None) -> str | None:
+    """The text of the run's repeat.toml, or None if some rows come from Python rather than from files.
+
+    It has the resolved settings, absolute paths and a Hub model's name@commit (`pinned_source`), so that a
+    repeat chooses nothing anew.
+    """
+    paths = {name: getattr(config, name) for name in ("train", *_OPTIONAL_PATHS)}
     if not all(path is None or is_path(path) for path in paths.values()):
         return None
     others = [*values_of(ReadingOptions, config), "checkpoint_every", "keep_checkpoints", "log_every"]
@@ -235,6 +261,7 @@ def _repeating(config: Config, spec: RunSpec, pinned_source: str | None) -> str 
     options = given_values(Config, config)
     values |= {name: options[name] for name in others}
     values["encoder"] = pinned_source or values.get("source", values["encoder"])
+    # Only options go into the file. None is written only where it differs from the default, as for max_norm.
     return files.repeating(
         {
             name: value

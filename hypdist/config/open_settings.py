@@ -1,4 +1,4 @@
-"""The settings that a user may leave open, as None, and what they are where no rule gives a value."""
+"""Open settings: those that the user leaves as None, for `resolution.resolve` to choose."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ FALLBACKS: Values = {
     "max_tokens": None,
     "image_size": None,
 }
+"""What an open setting becomes if no earlier run, preset or default that suits the data gives it a value."""
 
 NEUTRAL: Values = {
     field.name: field.default
     for field in dataclasses.fields(Config)
     if field.default is not dataclasses.MISSING
 } | FALLBACKS
-"""For each option, the value that may be given even where the option has no effect."""
+"""Each option's fallback, or else its default. Giving it is no error, even where the option has no effect."""
 
 
 def given_values(kind: type, config: object) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def given_values(kind: type, config: object) -> dict[str, Any]:
 
 
 def open_settings(config: Settings) -> set[str]:
-    """Those that the user did not give. "steps" stands for the run's length, however that is said."""
+    """The names of the settings left open. "steps" is among them if neither epochs nor steps is given."""
     names = {name for name in (*FALLBACKS, *config.presets) if getattr(config, name) is None}
     names -= {"epochs", "steps"}
     if config.epochs is None and config.steps is None:

@@ -1,4 +1,4 @@
-"""From the flat settings to a spec. Nothing beyond this file meets a setting that is open."""
+"""Turns the flat settings into a `RunSpec`, choosing a value for each that the user left open (as None)."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _OF_THE_OPTIMIZER = (
     "clip_norm",
 )
 
-_SHAPE_THE_ANSWERS = (
+_INHERITED_AT_DEFAULT = (
     "loss",
     "curvature",
     "learn_curvature",
@@ -40,7 +40,10 @@ _SHAPE_THE_ANSWERS = (
     "max_norm",
     "exclude_own_class",
 )
-"""Settings that are never open. At their defaults, a run takes them from the one that it goes on from."""
+"""Settings that change a model's predictions, but are never open.
+
+With --init-from and no --forget, each that is at its default takes the earlier run's value.
+"""
 _FALLBACK_EPOCHS = 10
 
 
@@ -49,6 +52,7 @@ class Context(NamedTuple):
 
     data: Statistics
     digest: str
+    """A hash of the training rows. `DataSpec` describes the other two digests."""
     platform: str
     own_encoder: str | None = None
     """The kind of the user's encoder."""
@@ -62,9 +66,9 @@ class Context(NamedTuple):
     """Whether this CPU takes a step of rows × classes, at this dim, faster with bfloat16 products."""
     features_digest: str | None = None
     earlier_classes: int = 0
-    """As in `DataSpec`."""
+    """How many classes come from the parent in an update (a run on new and corrected rows only), else 0."""
     sets_rows_aside: bool = False
-    """Whether it has no validation rows to calibrate on, and knows the labels of its training rows."""
+    """Whether training rows may be held out to calibrate on: there is no --valid, and labels are counted."""
 
 
 @dataclasses.dataclass
@@ -80,6 +84,7 @@ class _Draft:
         self.open -= found.keys()
 
     def overrule(self, found: Mapping[str, Value]) -> None:
+        """Takes all these values, whether or not their settings are open."""
         self.values |= found
         self.open -= found.keys()
 
@@ -93,7 +98,7 @@ class _Draft:
 
 
 def resolve(config: Settings, context: Context) -> RunSpec:
-    """An open setting takes the first that there is of these.
+    """Makes the run's spec. Each open setting takes its value from the first of these that has one.
 
     1. What the run that resumes chose.
     2. A recipe's preset.
@@ -109,12 +114,13 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     values |= {name: FALLBACKS[name] for name in still_open & FALLBACKS.keys()}
     draft = _Draft(values | {"digest": context.digest, "texts_digest": context.texts_digest}, still_open)
 
+    # A run that resumes is checked against this digest only if it had one before and has one now.
     if not saved or (saved.spec.data.features_digest and context.features_digest):
         draft.overrule({"features_digest": context.features_digest})
     draft.overrule({"earlier_classes": context.earlier_classes})
     if config.init_from and not config.forget and (source := parent or saved):
         kept = source.spec.settings()
-        at_default = (name for name in _SHAPE_THE_ANSWERS if values[name] == NEUTRAL[name])
+        at_default = (name for name in _INHERITED_AT_DEFAULT if values[name] == NEUTRAL[name])
         draft.overrule({name: kept[name] for name in at_default if name in kept})
     if saved:
         draft.settle({name: earlier[name] for name in saved.origin.chosen if name in earlier})
@@ -131,11 +137,10 @@ def resolve(config: Settings, context: Context) -> RunSpec:
         for part in parent.spec.model.parts.values():
             draft.settle({name: getattr(part, name) for name in part.inherited})
 
-    if (
-        context.earlier_classes and not draft.model.encoder.cheap
-    ):  # An update leaves all its weights as they are.
+    # An update leaves a deep encoder's weights as they are.
+    if context.earlier_classes and not draft.model.encoder.cheap:
         draft.overrule({"freeze_encoder": True})
-    adapts = draft.model.encoder.adapts
+    adapts = draft.model.encoder.adapts  # False for the user's own encoder, whose run takes the fallbacks.
     if adapts:
         draft.settle({"dim": data.width or 128})
     unused = _unused(draft.model, data)
@@ -162,7 +167,8 @@ def _adapt(draft: _Draft, config: Settings, context: Context) -> None:
     suited = model.encoder.training_defaults(
         Situation(context.data, model.head, config.optimizer, logit_scale)
     )
-    # What no option sets belongs to the weights, and so is an earlier run's where there is one.
+    # Some of these values have no option, such as the bag's radius. Trained weights depend on them, so they
+    # come from the earlier run if there is one.
     run = context.saved or context.parent
     source = run.spec.settings() if run else suited
     draft.overrule({name: source.get(name) for name in suited.keys() - NEUTRAL.keys()})
@@ -179,7 +185,10 @@ def _steps(draft: _Draft, config: Settings, rows: int) -> int:
 
 
 def _precision(model: ModelSpec, batch: int, context: Context) -> Precision:
-    """On a CPU, a narrow head's products cost too little to give up their accuracy."""
+    """The default precision: the head's fast one on an accelerator, and on a CPU only if it is timed faster.
+
+    On a CPU, a head of small dim always gets "highest": its products cost too little to give up accuracy.
+    """
     fast, data = model.head.fast_precision, context.data
     if context.platform != "cpu":
         return fast
@@ -210,7 +219,10 @@ def _encoder(config: Settings, context: Context) -> Values:
 
 
 def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
-    """Why each of some settings has no effect: it is another kind's, or its own part says so."""
+    """The model's settings that have no effect, each with the reason.
+
+    Either the setting belongs to another kind of encoder, head or loss, or the chosen kind reports it unused.
+    """
     reasons: dict[str, str] = {}
     taken = {name for part in model.parts.values() for name in part.settings()}
     for kinds in PARTS:
@@ -218,7 +230,7 @@ def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
         for kind, spec in kinds.items():
             for field in dataclasses.fields(spec):
                 owners.setdefault(field.name, []).append(kind)
-        for name in owners.keys() & NEUTRAL.keys() - taken:
+        for name in owners.keys() & (NEUTRAL.keys() - taken):
             here = f"{kinds.option} {model.names[kinds.option]}"
             reasons[name] = f"{here} has no such setting, which is for {', '.join(owners[name])}"
         reasons |= model.parts[kinds.option].unused(data)
@@ -228,8 +240,11 @@ def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
 
 
 def refuse_unused(config: Settings, reasons: Mapping[str, str], saved: Record | None) -> None:
-    """An option without effect is an error, unless it is 0, neutral, or what the resumed run began with."""
-    accepted = saved.origin.ignored | saved.spec.settings() if saved else {}
+    """Raises if the user gave an option that has no effect. `reasons` maps each such option to why.
+
+    It accepts 0, False and None, the option's value in `NEUTRAL`, and the value that `saved` began with.
+    """
+    accepted = (saved.origin.ignored | saved.spec.settings()) if saved else {}
     given = given_values(type(config), config)
     for name, reason in sorted(reasons.items()):
         if given[name] and given[name] not in (NEUTRAL[name], accepted.get(name)):
@@ -239,7 +254,8 @@ def refuse_unused(config: Settings, reasons: Mapping[str, str], saved: Record | 
 def planned(
     architecture: Architecture, platform: str = "cpu", kind: RowKind = "sparse", width: int | None = None
 ) -> RunSpec:
-    """For `hypdist plan`, which has no data."""
+    """A spec for `hypdist plan`, which has no data: it assumes a million rows, and images of side 112."""
     settings = Config(train="", out="", steps=1000, **values_of(Architecture, architecture))  # type: ignore[arg-type]
     settings.check()
-    return resolve(settings, Context(Statistics(kind, 10**6, 112 * (kind == "image"), width), "", platform))
+    data = Statistics(kind, rows=10**6, row_size=112 if kind == "image" else 0, width=width)
+    return resolve(settings, Context(data, digest="", platform=platform))
