@@ -11,7 +11,10 @@ from hypdist.runs.record import Record
 
 
 def card(record: Record, usage: str) -> str:
-    """In Markdown. What users wrote, such as a model's name, stands only in blocks of JSON."""
+    """The text of an export's README.md. `usage` tells how to open the export.
+
+    What users wrote, such as a model's name, appears only in blocks of JSON, so it is never taken for markup.
+    """
 
     def block(content: Json) -> str:
         return "\n".join(
@@ -20,15 +23,19 @@ def card(record: Record, usage: str) -> str:
 
     model, classes = record.spec.model, record.classes
     data = {"digest": record.spec.data.digest, "rows": classes.rows or None, "classes": len(classes)}
+    if record.scores:
+        metrics = "On the run's validation rows, for these weights.\n\n" + block(record.scores)
+    else:
+        metrics = "These weights and classes were not evaluated in training."
+    if record.calibration:
+        scores = "They are calibrated.\n\n" + block(dataclasses.asdict(record.calibration))
+    else:
+        scores = "They are the loss's own, and not calibrated. `hypdist calibrate` fits them."
     sections = {
         "Use": usage + " `sha256sum -c SHA256SUMS` checks the files.",
         "Training data": block(data),
-        "Metrics": "On the run's validation rows, for these weights.\n\n" + block(record.scores)
-        if record.scores
-        else "These weights and classes were not evaluated in training.",
-        "Scores": "They are calibrated.\n\n" + block(dataclasses.asdict(record.calibration))
-        if record.calibration
-        else "They are the loss's own, and not calibrated. `hypdist calibrate` fits them.",
+        "Metrics": metrics,
+        "Scores": scores,
         "Settings": block(record.spec.sections()),
         "Versions": block(versions()),
     }

@@ -1,7 +1,7 @@
 """Asynchronous Orbax checkpoints that open on any mesh.
 
-A checkpoint is a flat dictionary from a variable's dotted path to its array. Row axes are saved with the
-padding that they had, which means nothing, so loading may cut it or extend it.
+A checkpoint is a flat dictionary from a variable's dotted path to its array. A table's rows are padded to fit
+the mesh, and are saved with that padding. It holds no data, so loading cuts or extends it for the new mesh.
 """
 
 from __future__ import annotations
@@ -24,9 +24,14 @@ from hypdist.terminal import warn
 
 policies = ocp.training.preservation_policies
 
-_CHUNK, _LARGE = 2**24, 2**28
+_CHUNK = 2**24
+"""The least size in bytes that we ask Orbax to cut an array into."""
+
+_LARGE = 2**28
+"""Bytes: the target size of a data file, and about the most that a save or a load should buffer."""
 
 _SLOWEST_BYTES_A_SECOND = 10**7
+"""A save's timeout grows with its size, to allow for storage this slow."""
 
 
 class DamagedError(UsageError):
@@ -34,11 +39,14 @@ class DamagedError(UsageError):
 
 
 def _cause(error: BaseException) -> str:
-    """Orbax and TensorStore report a fault with many types, and at length."""
-    full = re.search(
+    """A short reason for the user. Orbax and TensorStore raise many types of error, with long messages."""
+    out_of_space = re.search(
         "No space left on device|Disk quota exceeded|File too large", f"{error} {error.__cause__}"
     )
-    return full[0] if full else str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    if out_of_space:
+        return out_of_space[0]
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line[:200] or type(error).__name__
 
 
 def _path(folder: RunFolder, step: int) -> epath.Path:
@@ -51,13 +59,15 @@ def _shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
 
 
 def chunk_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
-    """The least size from 16 MiB up that divides a shard's rows evenly.
+    """The chunk size to save an array with: the least, from 16 MiB up, that divides a shard's rows evenly.
 
-    Orbax cuts only at divisors. Asked for a size below any of them, as its own limit on a file does for a
-    prime count of rows, it would write each row as a chunk.
+    Orbax only cuts an axis into equal parts. With a prime number of rows, any size below the whole shard's
+    would make it write each row as a chunk. Its own limit on a file's size has that effect too.
     """
-    rows, size = max(array.sharding.shard_shape(array.shape), default=1), _shard_bytes(array)
-    parts = next((n for n in range(min(size // _CHUNK, rows), 0, -1) if rows % n == 0), 1)
+    rows = max(array.sharding.shard_shape(array.shape), default=1)
+    size = _shard_bytes(array)
+    most_parts = min(size // _CHUNK, rows)
+    parts = next((n for n in range(most_parts, 0, -1) if rows % n == 0), 1)
     return max(size // parts, _CHUNK)
 
 
@@ -155,7 +165,10 @@ def remove_after(folder: RunFolder, step: int) -> None:
 
 
 def _retire(folder: RunFolder, step: int) -> epath.Path:
-    """Makes a checkpoint stop counting as whole, in one step. In a bucket, renaming takes many."""
+    """Atomically makes a checkpoint stop counting as whole, and returns the path that is left to delete.
+
+    On a disk it is renamed. A bucket cannot rename atomically, so there it loses Orbax's commit marker.
+    """
     if folder.local:
         return _rename(folder, step, "tmp")
     (_path(folder, step) / "commit_success.txt").unlink()
@@ -175,8 +188,10 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
     context.array.loading.enable_padding_and_truncation = True
     context.pytree.loading.partial_load = True
     context.memory.read_concurrent_bytes = _LARGE + max(map(_shard_bytes, shapes.values()))
-    # Without Orbax's barrier, a process that alone meets a damaged shard can still tell the others.
-    context.multiprocessing.primary_host = here = ocp.multihost.process_index()  # Not JAX's, on a TPU pod.
+    # Each process loads as if it were alone, so that Orbax has no barrier. Otherwise a process that meets a
+    # damaged shard would leave the others waiting there, and could not tell them.
+    here = ocp.multihost.process_index()  # On a TPU pod, this is not `jax.process_index()`.
+    context.multiprocessing.primary_host = here
     context.multiprocessing.active_processes = {here}
     try:
         with context, readable(path) as source:
@@ -190,8 +205,10 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
             raise
     if any(all_gather(cause is not None)):
         raise DamagedError(f"cannot read {path}: {cause or 'another process found it damaged'}")
-    if mismatch:  # A checkpoint that is being removed may seem to lack arrays.
-        raise (UsageError if step in folder.steps() else DamagedError)(f"{path} {mismatch}")
+    if mismatch:
+        if step not in folder.steps():  # It is being removed, which is why it seems to lack arrays.
+            raise DamagedError(f"{path} {mismatch}")
+        raise UsageError(f"{path} {mismatch}")
     expected = saved.custom_metadata or {}
     for name, checksum in blueprint.inspect(arrays)[1].items():
         if expected.get("checksums", {}).get(name, checksum) != checksum:

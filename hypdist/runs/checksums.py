@@ -10,10 +10,10 @@ from hypdist.errors import UsageError
 
 NAME = "SHA256SUMS"
 _CARD = "README.md"
-"""No answer depends on it, and people edit it before they publish a model."""
+"""The model card is not verified: no prediction depends on it, and people edit it before they publish."""
 
 AnyPath = Any
-"""Of pathlib, or of etils for a bucket."""
+"""A `pathlib.Path`, or an `etils.epath.Path`, which may be in a bucket."""
 
 
 def of(path: AnyPath) -> str:
@@ -30,17 +30,14 @@ def write(folder: AnyPath) -> None:
 
 
 def verify(folder: AnyPath, skip: Collection[str] = ()) -> None:
-    """Raises if a file that the folder lists has changed. A run folder lists none."""
+    """Raises if a file listed in SHA256SUMS is missing or changed. A run folder has no list, and passes."""
     if not (folder / NAME).exists():
         return
     present = {path.name for path in folder.iterdir()}
     for line in (folder / NAME).read_bytes().decode(errors="replace").splitlines():
         expected, _, name = line.partition("  ")
-        if (
-            name
-            and name != _CARD
-            and name not in skip
-            and (name not in present or of(folder / name) != expected)
-        ):
+        if not name or name == _CARD or name in skip:
+            continue
+        if name not in present or of(folder / name) != expected:
             state = "is not what was exported" if name in present else "is missing"
             raise UsageError(f"{folder / name} {state}; copy or export the model again")

@@ -58,7 +58,7 @@ def write(out: Path | str, record: Record, model: Model) -> None:
             folder = RunFolder(scratch)
             arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
             safetensors.numpy.save_file(arrays, folder.weights)
-            if count() == 1:
+            if count() == 1:  # It computes on the mesh, which the leader cannot do without the others.
                 shortcuts.write(scratch, record, model)
             folder.write_description(record, checksum=checksums.of(folder.weights))
 
@@ -68,7 +68,7 @@ def write(out: Path | str, record: Record, model: Model) -> None:
 
 
 def write_program(out: Path | str, record: Record, usage: str, write: Callable[[Path], None]) -> None:
-    """With the JSON files that a server needs."""
+    """Exports a program for another runtime: the files that `write` makes, and a run's JSON files."""
 
     def write_files() -> None:
         with _new_folder(place(out), record, usage) as scratch:
@@ -79,7 +79,10 @@ def write_program(out: Path | str, record: Record, usage: str, write: Callable[[
 
 
 def store_calibration(folder: RunFolder, record: Record) -> None:
-    """In a run or an export, with the hierarchy that its rule may need. An export gets a new card too."""
+    """Saves the record's calibration in an existing run or export. An export gets a new card and checksums.
+
+    The hierarchy is saved too, as the calibration's `DecisionRule` may answer with a class's ancestor.
+    """
     try:
         if record.hierarchy:
             folder.write_hierarchy(record.hierarchy)

@@ -29,7 +29,7 @@ from hypdist.runs.spec import RunSpec, joined
 _LIBRARIES = ("jax", "flax", "optax", "orbax-checkpoint", "grain")
 
 ROWS = "valid_rows"
-"""In a line of scores: which rows they are of."""
+"""The key, in a validation line of metrics.jsonl, whose value identifies the rows that were scored."""
 
 
 class RunFolder:
@@ -60,7 +60,10 @@ class RunFolder:
         return f"the checkpoint of step {step} is kept" if step else "no checkpoint was saved"
 
     def steps(self) -> list[int]:
-        """Those with a whole checkpoint. Orbax renames a local one when it is whole, and marks any other."""
+        """The steps that have a whole checkpoint, in order.
+
+        On a disk, Orbax names a checkpoint by its step only once it is whole. In a bucket, it adds a marker.
+        """
         names = filter(str.isdecimal, names_in(self.checkpoints))
         return sorted(
             int(n) for n in names if self.local or (self.checkpoints / n / "commit_success.txt").exists()
@@ -84,10 +87,10 @@ class RunFolder:
                 line = json.loads(text)
             except ValueError:
                 continue
-            figures = (
-                [value for name, value in line.items() if name != ROWS] if isinstance(line, dict) else [None]
+            is_numeric = isinstance(line, dict) and all(
+                isinstance(value, int | float) for name, value in line.items() if name != ROWS
             )
-            if not all(isinstance(value, int | float) for value in figures) or "step" not in line:
+            if not is_numeric or "step" not in line:
                 raise UsageError(
                     f"{self.metrics}, line {number}: expected a step, and numbers; remove this line"
                 )
@@ -95,7 +98,10 @@ class RunFolder:
         return lines
 
     def comparable(self) -> list[dict[str, Json]]:
-        """`logged` by step, with the scores of only the rows that were validated on last."""
+        """The logged lines in order of step, without validations on other rows than the latest one's.
+
+        A run may resume with another `--valid`, and scores on different rows cannot be compared.
+        """
         lines = self.logged()
         rows = next((line.get(ROWS) for line in reversed(lines) if "valid/p@1" in line), None)
         kept = (line for line in lines if "valid/p@1" not in line or line.get(ROWS) == rows)
@@ -108,7 +114,7 @@ class RunFolder:
         return {name.removeprefix("valid/"): value for name, value in last.items() if "/" in name}
 
     def scores(self) -> dict[int, float]:
-        """Each checkpoint's validation p@1, or without validation minus its loss."""
+        """A score for ranking checkpoints, by step: validation p@1, or the negated loss if none has one."""
         steps = set(self.steps())
         lines = [line for line in self.comparable() if line["step"] in steps]
         validated = {int(line["step"]): line["valid/p@1"] for line in lines if "valid/p@1" in line}
@@ -139,7 +145,7 @@ class RunFolder:
             )
         if version > 3 and "weights_sha256" in header and not (self.path / checksums.NAME).exists():
             raise UsageError(f"{self.path} is not a whole export: it lacks its {checksums.NAME}")
-        checksums.verify(self.path, skip=[self.weights.name])  # Those are checked as they are read.
+        checksums.verify(self.path, skip=[self.weights.name])  # `exports.read` checks the weights.
         features, labels = (self._read_json(f"{name}.json") for name in ("features", "labels"))
         if "labels_digest" in header and header["labels_digest"] != digest(labels):
             raise UsageError(f"{self.path / 'labels.json'} is not what training wrote; restore it")
@@ -150,17 +156,15 @@ class RunFolder:
             origin = Origin(**header["origin"] | {"reading": Reading(**header["origin"]["reading"])})
         except (KeyError, TypeError) as error:
             raise UsageError(f"{self.path} has a damaged config.json ({error!r})") from None
-        named = header.get("class_texts")
+        has_texts = header.get("class_texts")
         classes = Classes(
             restored_names(labels),
             counts and np.array(counts["classes"]),
             counts["rows"] if counts else 0,
-            self._read_json("texts.json") if named else None,
+            self._read_json("texts.json") if has_texts else None,
         )
-        featurizer, hierarchy = (
-            features and spec.model.encoder.restore_featurizer(features),
-            edges and Hierarchy.of(edges).direct(),
-        )
+        featurizer = features and spec.model.encoder.restore_featurizer(features)
+        hierarchy = edges and Hierarchy.of(edges).direct()
         return Record(
             spec,
             classes,
@@ -175,7 +179,10 @@ class RunFolder:
         )
 
     def write(self, record: Record, repeat: str | None = None) -> None:
-        """Of a run. Only one that had `repeat` from its first step keeps it."""
+        """Writes a run's JSON files, and `repeat`, the options that repeat the run, as repeat.toml.
+
+        A run that already has checkpoints and no repeat.toml does not get one.
+        """
         with self.writing():
             make_folder(self.path)
             self.write_description(record)
@@ -233,7 +240,7 @@ class RunFolder:
         """The run that can be resumed here, if any. Raises if the folder holds something else."""
         require_usable_by_orbax(self.path)
         if self.latest_step():
-            self.logged()
+            self.logged()  # Raises now if metrics.jsonl is malformed.
             return self.read()
         if self.weights.exists():
             raise UsageError(f"{self.path} holds an exported model; choose another --out")

@@ -1,7 +1,8 @@
 """Keeps a second run out of a folder that is in use, in ways that end with the process that holds it.
 
-A file lock may hold on one host only, or nowhere. So there is also a lease: a file that its holder keeps
-changing, and that a newcomer watches for three beats. No clocks are compared.
+A file lock may work on one host only, or not at all. So there is also a lease: a file that its holder
+rewrites at every heartbeat. A newcomer watches it for three heartbeats, and takes over if it has not changed.
+No clocks are compared.
 """
 
 from __future__ import annotations
@@ -24,20 +25,26 @@ from hypdist.runs.places import make_folder, names_in
 
 BEAT_SECONDS = 5.0
 
+_NO_FILE_LOCK = "nowhere"
+"""What a lease has in place of a machine's name, if its holder has no file lock."""
+
 
 @contextlib.contextmanager
 def locked(folder: RunFolder) -> Iterator[str]:
-    """Gives the lease's token."""
+    """Holds the folder for this run. Yields the lease's random token, for `require_shared`."""
     with contextlib.ExitStack() as stack:
         with folder.writing():
             make_folder(folder.path)
-            here = this_machine() if folder.local and _file_lock(folder, stack) else "nowhere"
+            here = this_machine() if folder.local and _file_lock(folder, stack) else _NO_FILE_LOCK
             lease = stack.enter_context(_Lease(folder, here))
         yield lease.token
 
 
 def require_shared(folder: RunFolder, token: str) -> None:
-    """For the run's other processes. A network's file system may be slow to show them the lease."""
+    """Raises unless this process sees the leader's lease, which proves that they share the folder.
+
+    It waits a while, as a network file system may be slow to show a new file.
+    """
     deadline = time.monotonic() + 2 * BEAT_SECONDS
     while "lease" not in names_in(folder.path) or not (_read(folder) or "").startswith(token):
         if time.monotonic() > deadline:
@@ -52,8 +59,9 @@ def _in_use(folder: RunFolder) -> UsageError:
 
 
 def _file_lock(folder: RunFolder, stack: contextlib.ExitStack) -> bool:
+    """Takes the file lock until `stack` closes. False if the file system has no locks."""
     try:
-        # A killed process may take a moment to go. A soft lock would outlive it.
+        # The timeout lets a killed process exit. A soft lock is a mere file, and would outlive that process.
         stack.enter_context(filelock.FileLock(folder.path / "lock", timeout=2, fallback_to_soft=False))
     except filelock.Timeout:
         raise _in_use(folder) from None
@@ -72,7 +80,10 @@ def _read(folder: RunFolder) -> str | None:
 
 
 class _Lease:
-    """`here` names the machine on which its holder also has the file lock."""
+    """The file `lease`, which holds a token, a heartbeat count and `here`, and the thread that renews it.
+
+    `here` names the machine on which the holder also has the file lock, or is `_NO_FILE_LOCK`.
+    """
 
     def __init__(self, folder: RunFolder, here: str) -> None:
         self._folder, self._path, self._here = folder, folder.path / "lease", here
@@ -83,10 +94,10 @@ class _Lease:
 
     def __enter__(self) -> _Lease:
         seen = _read(self._folder)
-        if seen is not None and self._here != "nowhere" and seen.endswith(f" {self._here}"):
+        if seen is not None and self._here != _NO_FILE_LOCK and seen.endswith(f" {self._here}"):
             self._write()  # Its holder is dead, or it would have the lock.
         elif seen is not None or not self._create():
-            for _ in range(0 if seen is None else 15):
+            for _ in range(0 if seen is None else 15):  # Three heartbeats, with five looks in each.
                 time.sleep(BEAT_SECONDS / 5)
                 if _read(self._folder) not in (seen, None):
                     raise _in_use(self._folder)
@@ -107,7 +118,7 @@ class _Lease:
                 self._path.unlink()
 
     def _create(self) -> bool:
-        """A disk lets only one create a file, even over a network."""
+        """Creates the lease exclusively, which a disk can do even over a network. False for a bucket."""
         if self._folder.local:
             try:
                 Path(self._path).touch(exist_ok=False)
@@ -118,9 +129,8 @@ class _Lease:
 
     def _write(self) -> None:
         text = f"{self.token} {next(self._beats):012} {self._here}"
-        if (
-            self._folder.local and self._is_ours()
-        ):  # In place, so that it is never empty, even on a full disk.
+        if self._folder.local and self._is_ours():
+            # Overwritten in place, so that it is never empty, even on a full disk.
             with Path(self._path).open("r+", encoding="utf-8") as file:
                 file.write(text)
         else:

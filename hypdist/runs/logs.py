@@ -88,7 +88,7 @@ class Logs(contextlib.ExitStack):
                     (self._folder.events / path.name).write_bytes(path.read_bytes())
 
     def since_best(self) -> int:
-        """How many evaluations have not beaten the best."""
+        """How many evaluations have come after the first that reached the best p@1."""
         scores = [line["valid/p@1"] for line in self._local.comparable() if "valid/p@1" in line]
         return len(scores) - 1 - scores.index(max(scores))
 

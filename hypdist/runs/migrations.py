@@ -24,10 +24,10 @@ _FORMAT_1_DEFAULTS = {
 }
 
 _FORMAT_2_OPTIONAL = {"init_scale": 1.0, "opening_words": 0}
-"""Open settings that a run may lack, with the value that it then had."""
+"""Settings that a format 2 run may lack, with the values that it ran with. They count as left open."""
 
 _FORMAT_2_TEXTS = {"head", "optimizer", "precision", "loss", "table_dtype", "profile"}
-"""Any other setting that is a text is a NumPy number, which was written as one."""
+"""The settings that really are strings. Any other string is a NumPy scalar that was saved with `str`."""
 
 _FORMAT_2_READING = ("format", "label_column", "text_column", "label_separator")
 
@@ -35,12 +35,14 @@ _RECIPE_FILE = re.compile(r"(.*[/\\])?(icd10|cities\d+|wordnet)(-tuning)?-data[/
 
 _SET_BY_RECIPES = """dim batch_size ngrams char_ngrams opening_words max_features feature_dropout negatives
     label_smoothing logit_scale init_scale learning_rate steps"""
-"""Recipes passed their defaults on as if the user had given them."""
+"""Recipes passed their defaults on as if the user had given them. A `_RECIPE_FILE` marks such a run."""
 
 
 def upgraded(header: dict[str, Json], features: Json) -> dict[str, Json]:
     """The content of config.json in today's format, given that of features.json."""
-    header = {"own_featurize": features is None} | header  # Before Grain data sets, nothing else had none.
+    # A header without this key predates Grain data sets. Then only a run with the user's own `featurize`
+    # stored no features.
+    header = {"own_featurize": features is None} | header
     for version, migrate in ((1, _from_format_1), (2, _from_format_2), (3, _from_format_3)):
         if header["hypdist_format"] == version:
             header = migrate(header) | {"hypdist_format": version + 1}
@@ -48,7 +50,7 @@ def upgraded(header: dict[str, Json], features: Json) -> dict[str, Json]:
 
 
 def _from_format_1(header: dict[str, Json]) -> dict[str, Json]:
-    """Format 1 did not note which settings were left open, so those at its defaults count as such."""
+    """Format 1 did not note which settings the user left open (unset), so assume those at its defaults."""
     config = header["config"] | {"char_ngrams": 0, "optimizer": "adam", "loss": "softmax"}
     if config["epochs"] is None and config["steps"] is None:
         config["epochs"] = 10
@@ -74,11 +76,16 @@ def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
     for name, value in config.items():
         if name not in (*places, *reading, "implementation"):
             given[name] = value if name in _FORMAT_2_TEXTS else _number(value)
-    featurized = header["own_featurize"]
+    if not header["own_encoder"]:
+        encoder = "bag"
+    elif header["own_featurize"]:
+        encoder = "own-featurized"
+    else:
+        encoder = "own"
     spec = RunSpec.of(
         given
         | {
-            "encoder": "bag" if not header["own_encoder"] else "own-featurized" if featurized else "own",
+            "encoder": encoder,
             "padded": header["padded_bags"],
             "digest": header["data_digest"],
             "steps": header["total_steps"],
@@ -107,6 +114,6 @@ def _from_format_3(header: dict[str, Json]) -> dict[str, Json]:
 def _number(value: Json) -> Json:
     if not isinstance(value, str):
         return value
-    return (
-        value == "True" if value in ("True", "False") else int(value) if value.isdecimal() else float(value)
-    )
+    if value in ("True", "False"):
+        return value == "True"
+    return int(value) if value.isdecimal() else float(value)

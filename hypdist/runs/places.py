@@ -23,17 +23,24 @@ _STAGING = ".partial-"
 
 
 class _DiskPath(type(epath.Path())):  # type: ignore[misc]
-    """epath reads a folder's own name as a part of the pattern, so Orbax finds nothing under `run[1]`."""
+    """A local path whose `glob` takes the folder's own name literally.
+
+    epath reads that name as a part of the pattern, so Orbax would find nothing under `run[1]`.
+    """
 
     def glob(self, pattern: str) -> Iterator[Self]:
         return (self / name for name in glob.glob(pattern, root_dir=self))  # noqa: PTH207
 
 
 class _BucketPath(UncachedListings, type(epath.Path())):  # type: ignore[misc]
-    """Other processes would outdate a remembered listing. Naming such a path connects to nothing."""
+    """A path in a bucket that never caches a folder's listing, as other processes may change the folder.
+
+    Constructing one makes no connection.
+    """
 
 
 def place(path: object) -> epath.Path:
+    """Turns a local path or a bucket's URL into an epath. Raises for one that cannot be used."""
     if not (url := address(path)):
         if address(epath.Path(whole := os.path.abspath(str(path)))):  # noqa: PTH100
             raise UsageError(f"Orbax takes {whole} for a bucket's address; reach it through a symbolic link")
@@ -46,7 +53,7 @@ def place(path: object) -> epath.Path:
 
 
 def require_usable_by_orbax(folder: epath.Path) -> None:
-    """It would fail only at the first checkpoint, or even write that somewhere else."""
+    """Refuses a path on which Orbax would fail only at the first checkpoint, or would write it elsewhere."""
     if not is_local(folder):
         if not str(folder).startswith("gs:"):
             raise UsageError(f"Orbax writes checkpoints to a disk or to gs://, and not to {folder}")
@@ -102,7 +109,10 @@ def is_vacant(folder: epath.Path) -> bool:
 
 @contextlib.contextmanager
 def staged(folder: epath.Path, last: str = "") -> Iterator[Path]:
-    """Gives a local folder whose files then move into `folder`, `last` last. A failure leaves nothing."""
+    """Yields a local scratch folder, and on exit moves its files into `folder`. A failure leaves nothing.
+
+    The file named `last` moves after all the others, so its presence shows that the folder is whole.
+    """
     local = is_local(folder)
     with contextlib.ExitStack() as undo:
         for missing in reversed([folder, *folder.parents]) if local else ():

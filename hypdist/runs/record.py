@@ -24,14 +24,14 @@ from hypdist.runs.spec import RunSpec
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """What a repeated command needs to know of the one that began the run."""
+    """How the run was first asked for, so that the same command can resume it."""
 
     chosen: Sequence[str] = ()
-    """The settings that the user left open, and that keep the values that they got."""
+    """The settings that the user left unset and hypdist chose. On resuming, they keep their saved values."""
     ignored: Values = dataclasses.field(default_factory=dict)
-    """Settings without effect that this run may be given all the same."""
+    """Settings without effect that an earlier release accepted for this run, so resuming accepts them too."""
     parent: Sequence[str] = ()
-    """The paths by which the run that it started from has been named."""
+    """Each spelling of its `--init-from` path: as it was given, and resolved."""
     reading: Reading = dataclasses.field(default_factory=Reading)
 
 
@@ -45,18 +45,21 @@ class Record:
     backend: dict[str, Json] | None = None
     """What "auto" chose: its `implementation` and `tile`, for a `device` kind and a version of `jax`."""
     stopped: int | None = None
-    """The best step, where the run ran out of patience."""
+    """If `patience` stopped the run early, the step of the weights that it ended with."""
     scores: dict[str, float] | None = None
-    """Of the weights that were opened with it, on the run's validation rows."""
+    """The validation metrics of the weights that were loaded with this record."""
     step: int | None = None
-    """At which those weights were saved."""
+    """The step at which those weights were saved."""
     calibration: Calibration | None = None
 
     def score_map(self, model: Model) -> ScoreMap:
         return self.calibration or self.spec.model.loss.raw_scores(model.head)
 
     def with_other_weights(self) -> Record:
-        """For weights or classes that the calibration was not fitted to. They keep all but its rule."""
+        """A copy for weights or classes that the calibration was not fitted to.
+
+        It keeps the calibration but drops its `DecisionRule`, whose target precision would no longer hold.
+        """
         return dataclasses.replace(self, calibration=self.calibration and self.calibration.without_rule())
 
     @property
@@ -70,7 +73,8 @@ class Record:
 
     def inputs(self, featurize: Featurize | None, cache: Cache) -> Inputs:
         encoder, exclude = self.spec.model.encoder, self.spec.data.exclude_own_class
-        reading = dataclasses.replace(self.origin.reading, vetted=False)  # That holds only for its own files.
+        # `vetted` waives checks for the files that the run trained on. New input must pass them.
+        reading = dataclasses.replace(self.origin.reading, vetted=False)
         return Inputs(encoder, self.classes, self.featurizer, featurize, cache, exclude, reading)
 
     def new_model(self, own: nnx.Module | None) -> Model:

@@ -1,6 +1,8 @@
 """An export's shortcut.safetensors: a small model of texts, in a form that NumPy alone can score.
 
-A bag's output has a fixed length, so for its direction u the head is scale · link(u · space + time) + offset.
+The bag encoder's output has a fixed length, its `radius`. So the logits depend only on its direction u, as
+scale · link(u · space + time) + offset, and the file holds these four arrays. Where the output is zero,
+`time_of_empty` replaces `time`. hypdist.inference.shortcut reads the file, and so avoids starting JAX.
 """
 
 from __future__ import annotations
@@ -19,14 +21,17 @@ from hypdist.model.objectives import BinarySpec
 from hypdist.runs.record import Record
 
 _MOST_NUMBERS = 2**23
-"""In the head. With more, the devices soon make up for their start."""
+"""The largest head (classes × dim) that gets a shortcut. Beyond it, JAX's speed soon repays its start-up."""
 
 _FARTHEST = 4
-"""A radius within which no product needs the kernels' floors."""
+"""The farthest that a point may be from the origin, on the unit hyperboloid.
+
+Further out, rounding spoils small products. The kernels clamp those (`Link.floor`), and the shortcut cannot.
+"""
 
 
 def write(folder: Path, record: Record, model: Model) -> None:
-    """It writes nothing for any other model."""
+    """Writes the shortcut into `folder`, or nothing if the model is too large or does not fit the formula."""
     head, loss, radius = model.head, model.spec.loss, getattr(model.encoder, "radius", None)
     plain = not (record.spec.data.exclude_own_class or getattr(head.link, "clamping_factor", None))
     plain = plain and record.spec.model.names["loss"] in ("softmax", "binary")
@@ -36,8 +41,12 @@ def write(folder: Path, record: Record, model: Model) -> None:
 
     @nnx.jit
     def folded(model: Model) -> tuple[dict[str, Array], Array]:
-        x, c = model.head.checked_input(model.lifted(radius * jnp.eye(2, head.dim).at[1].set(0)).x, model.c())
-        (times, space, _), planes = model.head.points(x, c), all_planes(model.head, c)
+        """Folds the lift and the loss's scale into the head. Also gives the points' time coordinate."""
+        # Two outputs stand for all: one of the full length along the first axis, and zero.
+        outputs = radius * jnp.eye(2, head.dim).at[1].set(0)
+        x, c = model.head.checked_input(model.lifted(outputs).x, model.c())
+        times, space, _ = model.head.points(x, c)
+        planes = all_planes(model.head, c)
         return {
             "space": space[0, 0] * planes.space,
             "time": times[0] * planes.time,

@@ -11,6 +11,7 @@ from hypdist.model.spec import ModelSpec
 from hypdist.parts import Part, Values
 
 _OTHER = {"digest": "other rows", "texts_digest": "other --class-texts", "features_digest": "other features"}
+"""How `RunSpec.differences` words a changed digest, whose value would tell the user nothing."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,23 +22,25 @@ class DataSpec(Part):
     seed: int
     accumulate: int = 1
     texts_digest: str | None = None
-    """Of the classes' texts, if their rows come from them."""
+    """A digest of the classes' texts (`--class-texts`), if there are any."""
     exclude_own_class: bool = False
     features_digest: str | None = None
-    """Of some elements of a Grain data set for the user's encoder, whose `digest` has only labels."""
+    """A digest of sampled features, for a Grain data set whose `digest` covers only its labels."""
     raw_scores: bool = False
+    """Whether the scores are left uncalibrated."""
     aside_rows: int = 0
     """How many rows stay out of training until the step `aside_until`, to calibrate on. They then come up
     more often, until the step `repeated_until`. No option sets these three."""
     aside_until: int = 0
     repeated_until: int = 0
     forget: bool = False
+    """Whether `--init-from` gives only weights, so that classes that the rows lack are dropped."""
     earlier_classes: int = 0
-    """In an update, how many classes come first, from the run that it goes on from. No option sets it."""
+    """How many classes an update inherits from its `--init-from` run. They come first. No option sets it."""
 
     @property
     def is_update(self) -> bool:
-        """Whether its rows are only a part of what that run knew."""
+        """Whether it adds to an earlier run, whose classes it keeps even if its own rows lack them."""
         return self.earlier_classes > 0
 
     @property
@@ -86,16 +89,17 @@ class RunSpec:
 
     @property
     def rows_follow_texts(self) -> bool:
-        """Whether steps encode the classes' texts, or that happens only at the end.
+        """Whether training steps re-encode class texts and move the head's rows to match.
 
-        Under the full softmax, a deep encoder's stale encodings would undo what the rows have learned.
+        Otherwise the texts are encoded only at the end. With the full softmax and a deep encoder, most
+        encodings would be stale, and would undo what the rows have learned.
         """
         encoder = self.model.encoder
         affordable = bool(self.model.loss.sampled_classes) or encoder.cheap or encoder.freeze_encoder
         return self.data.texts_digest is not None and affordable and not self.data.is_update
 
     def sections(self) -> dict[str, Values]:
-        """As it is stored."""
+        """The settings grouped by part, as config.json stores them."""
         names = self.model.names
         return {
             "data": self.data.settings(),
@@ -113,6 +117,7 @@ class RunSpec:
     def differences(self, saved: RunSpec, step: int) -> list[str]:
         """Why this run cannot go on from `saved`'s checkpoint of `step`."""
         steps = self.schedule.steps
+        # The schedule may change while steps remain. Once none do, only its number of steps is exempt.
         schedule = self.schedule if step < steps else dataclasses.replace(saved.schedule, steps=steps)
         old, new = dataclasses.replace(saved, schedule=schedule).settings(), self.settings()
         changes = [
@@ -120,7 +125,9 @@ class RunSpec:
             for name, value in new.items()
             if old.get(name, value) != value
         ]
-        return changes + [f"{step} steps already, more than {steps}"] * (step > steps)
+        if step > steps:
+            changes.append(f"{step} steps already, more than {steps}")
+        return changes
 
 
 def joined(sections: Mapping[str, Values]) -> Values:

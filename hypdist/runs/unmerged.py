@@ -22,6 +22,8 @@ _PARTS = "ocdbt.process_*"
 def readable(checkpoint: epath.Path) -> Iterator[epath.Path]:
     """The checkpoint, or a stand-in of links to it that has an index. The run folder may be read-only."""
     trees = {part.parent for part in Path(checkpoint).glob(f"*/{_PARTS}")} if is_local(checkpoint) else ()
+    # A merged tree has an index, manifest.ocdbt, and a data folder, d. With either, it is read as it is,
+    # so that an index that was lost later is reported as damage.
     if all((tree / "manifest.ocdbt").exists() or (tree / "d").exists() for tree in trees):
         yield checkpoint
         return
