@@ -28,12 +28,12 @@ from hypdist.training.step import Report, compiled_step
 
 class TracedStep(NamedTuple):
     advance: Callable[..., tuple[nnx.State, Report]]
-    """As `compiled_step` gives it."""
+    """Maps (state, batch, signals) to (state, `Report`), as `compiled_step` does, on the chosen backend."""
     traced: jax.stages.Traced
     backend: dict[str, Json] | None
-    """For the record."""
+    """What autotuning chose, to be stored as `Record.backend`."""
     reason: str | None
-    """For the log, where there was a choice."""
+    """A line for the terminal that explains the choice, if it is worth telling."""
 
 
 def traced_step(
@@ -43,8 +43,9 @@ def traced_step(
     settle: Callable[[], None],
     rehearsal: Rehearsal | None = None,
 ) -> TracedStep:
-    """A choice holds for one kind of device and one version of JAX. On others the run gets a new one.
+    """Traces the step on an `example` of (batch, signals), during which autotuning chooses the backend.
 
+    A resumed run keeps its earlier choice, unless the kind of device or the version of JAX has changed.
     `settle` waits for the programs that compile in the background, which would distort the timings.
     """
     device = blueprint.mesh.devices.flat[0]
@@ -71,7 +72,10 @@ def traced_step(
 
 
 def bfloat16_pays(cache: Path | None, logits: Shape, dim: int) -> bool:
-    """Whether the first process's CPU takes a step of rows × classes faster with bfloat16 products."""
+    """Whether bfloat16 products speed up the loss on a CPU, for a step with logits of this shape.
+
+    The first process times one device's shard of the classes, and all processes get its answer.
+    """
     device, shards = Device("cpu", "cpu"), jax.device_count()
     work = Shape(logits.rows, -(-logits.classes // shards))
     workload = Workload(

@@ -1,7 +1,7 @@
-"""How a run comes by its calibration: on its validation rows, or on training rows that it sets aside.
+"""Calibrating a run's scores: on its validation rows, or else on training rows that it sets aside.
 
-Those rows stay out of the first part of training. The calibration is fitted on them, and they then come up
-several times an epoch, to make up for the steps that they missed.
+Rows that are set aside stay out of the first part of training. The calibration is then fitted on them, and
+afterwards they come up several times an epoch, to make up for the steps that they missed.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ from hypdist.training.job import Job
 LEAST_ROWS, LEAST_STEPS = 200, 20
 """A smaller or shorter run sets no rows aside."""
 SHARE, FEWEST, MOST = 0.15, 40, 2000
-"""Of the rows that are set aside."""
+"""The share of the training rows that is set aside, and the bounds on their number."""
 ASIDE_FOR = 0.6
 """The share of the steps that they miss."""
 REPEATS = 4
-"""Afterwards, each of them comes up so often in an epoch."""
+"""How many times each of them comes up in an epoch afterwards."""
 _MOST_VALIDATION_ROWS = 20_000
 
 
@@ -45,7 +45,7 @@ def plan(rows: int, steps: int) -> Values:
 
 
 def set_aside(spec: DataSpec, examples: int) -> np.ndarray:
-    """Which of the examples are, in order."""
+    """The sorted indices of the examples that are set aside, out of this many."""
     return _some(examples, spec.aside_rows, spec.seed)
 
 
@@ -97,7 +97,7 @@ class Calibrator:
     job: Job
     blueprint: Blueprint
     data: Source
-    """The training rows, as they are outside training."""
+    """The training rows, without augmentation."""
     valid: Dataset | None
 
     @property
@@ -113,26 +113,30 @@ class Calibrator:
         return dataclasses.replace(self.data, kept=self.data.rows(set_aside(spec, len(self.data))))
 
     def take_rows_back(self, state: nnx.State) -> nnx.State:
-        """Fits on the rows that were set aside. Classes that have no other rows are then placed at theirs."""
+        """Fits the calibration on the rows that were set aside, just before they rejoin training.
+
+        A class with no other rows and no text has learned nothing yet, so it is then pointed at the encoder's
+        output for its first row.
+        """
         aside, classes = self.aside(), self.job.record.classes
         assert aside is not None and aside.kept is not None and classes.counts is not None
         owners, entries = aside.labels.entries(aside.kept)
         ids, first, counts = np.unique(
             aside.class_ids[aside.labels.values[entries]], return_index=True, return_counts=True
         )
-        is_new = (counts == classes.counts[ids]) & ~classes.has_text[ids]
-        # So far the model lacks those classes, as it will later lack the class of some new rows.
-        known = np.where(np.isin(aside.class_ids, ids[is_new]), -1, aside.class_ids)
+        is_unseen = (counts == classes.counts[ids]) & ~classes.has_text[ids]
+        # The fit counts those classes as unknown labels (−1), which the model will also meet in use.
+        known = np.where(np.isin(aside.class_ids, ids[is_unseen]), -1, aside.class_ids)
         self._fit(state, dataclasses.replace(aside, class_ids=known), self.aside_until)
-        if not is_new.any():
+        if not is_unseen.any():
             return state
         parts = nnx.merge(self.blueprint.graph, state)
-        rows = aside.kept[owners[first[is_new]]]
-        place_at(parts["model"], classes, ids[is_new], aside.features, rows, self.blueprint.mesh)
+        rows = aside.kept[owners[first[is_unseen]]]
+        place_at(parts["model"], classes, ids[is_unseen], aside.features, rows, self.blueprint.mesh)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)
 
     def finish(self, state: nnx.State, step: int) -> None:
-        """For the last weights."""
+        """Fits and writes the calibration of the run's last weights, if there are suitable rows."""
         record = self.job.record
         if record.spec.data.raw_scores:
             return
@@ -141,9 +145,10 @@ class Calibrator:
             some = _some(len(valid), _MOST_VALIDATION_ROWS, record.spec.data.seed)
             self._fit(state, dataclasses.replace(valid, kept=valid.rows(some)), step)
         elif record.spec.data.aside_rows or record.spec.data.is_update:
-            return
+            return  # It keeps the calibration from `take_rows_back`, or that of the earlier run.
         elif record.classes.several_a_row and isinstance(self.data, Dataset):
-            # A softmax shares its mass among a row's labels, so even the training rows improve on it.
+            # A softmax divides its probability among a row's labels, so each scores too low. Even a fit on
+            # rows that the model was trained on is better than that.
             some = _some(len(self.data), MOST, record.spec.data.seed)
             self._fit(state, dataclasses.replace(self.data, kept=self.data.rows(some)), step)
 

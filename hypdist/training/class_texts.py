@@ -32,11 +32,14 @@ from hypdist.sharding.table import Embedding
 from hypdist.terminal import progress
 
 TEXTS_WORTH = 5
-"""In training rows of its class."""
+"""The weight of a class's text at the end of training, in examples. The learned row's is its examples + 2."""
 
 
 class TextParts(NamedTuple):
-    """Some classes with texts, and the part of their rows that those gave. −1 is no class."""
+    """Some class ids, and the part of each one's row that its text gave.
+
+    The id −1 stands for padding, or for a class without a text.
+    """
 
     ids: Array
     parts: Array
@@ -47,12 +50,14 @@ class TextParts(NamedTuple):
         return cls(ids, texts(ids))
 
     def moved(self, model: Model, parts: Array) -> tuple[Head, Array]:
-        """A copy of the head with these new parts, and the parts as it holds them.
+        """A copy of the head whose rows have moved by `parts - self.parts`, and the parts to store.
 
-        What a narrow table loses of the move is so made good the next time.
+        A bfloat16 table rounds the move. The parts to store then count only the move that took place, so
+        that the next one makes up the rest.
         """
-        head, spec = jax.tree.map(lambda leaf: leaf, model.head), model.spec.head
-        before = spec.vectors(head, head.classes_first(self.ids), c := lax.stop_gradient(model.c()))
+        head = jax.tree.map(lambda leaf: leaf, model.head)  # A new module with the same arrays.
+        spec, c = model.spec.head, lax.stop_gradient(model.c())
+        before = spec.vectors(head, head.classes_first(self.ids), c)
         rows = spec.rows_of_vectors(head, before + (parts - self.parts), c)
         head.put(self.ids, rows)
         if spec.table_dtype != "float32":
@@ -62,7 +67,7 @@ class TextParts(NamedTuple):
         return head, parts
 
     def keep(self, model: Model, texts: Embedding, head: Head, parts: Array) -> None:
-        """What `moved` gave."""
+        """Writes the head and the parts that `moved` returned into `model` and `texts`."""
         for name in head.class_dims:
             getattr(model.head, name).set_value(getattr(head, name)[...])
         texts.put(self.ids, {"embedding": parts})
@@ -80,13 +85,19 @@ class Refresher:
     """For each class, whether `finish` changes it. An update leaves the earlier run's classes alone."""
 
     def __call__(self, state: nnx.State, pull: ArrayLike | None = None, lean: ArrayLike = 0) -> nnx.State:
-        """At the start, a row goes the share `pull` of the way to its text. At the end it leans to it."""
+        """Encodes the texts again, and moves each class's row by the change in its text's encoding.
+
+        `pull` and `lean` are each a number, or one for each class. `pull` is for initialisation: the row
+        instead goes that share of the way to its text's encoding. `lean` is for the end of training: the row
+        then also turns towards its text, whose direction has that weight against 1 for the row's own.
+        """
         mesh, classes = self.blueprint.mesh, self.source.classes
         ids, share = np.flatnonzero(classes.has_text), BatchShare.on(mesh)
         blocks = np.split(ids, range(self.size, len(ids), self.size))
         source = dataclasses.replace(self.source, texts=self.source.texts.for_batches(blocks))
         size = round_up(len(blocks[0]), share.devices)
-        factors = [np.broadcast_to(one, len(classes)) for one in (np.nan if pull is None else pull, lean)]
+        pull_or_nan = np.nan if pull is None else pull  # An array either way, so one program serves both.
+        factors = [np.broadcast_to(one, len(classes)) for one in (pull_or_nan, lean)]
         with progress(len(blocks)) as report:
             for done, block in enumerate(blocks, 1):
                 mine = [share.of(np.resize(one[block], size).astype(np.float32)) for one in factors]
@@ -116,15 +127,16 @@ class Refresher:
         return jax.jit(refresh, donate_argnums=0, out_shardings=self.blueprint.shardings)
 
     def finish(self, state: nnx.State) -> nnx.State:
-        """A row has fitted its few examples, so its text gets a further say.
+        """Turns each row towards its text after the last step, the more so the fewer examples its class has.
 
-        A class with no example was only ever a negative, so it loses all that it has learned of its own.
+        A class with no example was only ever a negative, so its row is replaced by one from its text alone.
         """
         classes = self.source.classes
         assert classes.counts is not None
-        parts = nnx.merge(
-            self.blueprint.graph, self(state, lean=self.finishes * TEXTS_WORTH / (classes.counts + 2))
-        )
-        if len(ids := classes.untrained[np.broadcast_to(self.finishes, len(classes))[classes.untrained]]):
+        lean = self.finishes * TEXTS_WORTH / (classes.counts + 2)
+        parts = nnx.merge(self.blueprint.graph, self(state, lean=lean))
+        may_change = np.broadcast_to(self.finishes, len(classes))
+        ids = classes.untrained[may_change[classes.untrained]]
+        if len(ids):
             place_at(parts["model"], classes, ids, self.source.texts, ids, self.blueprint.mesh)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)

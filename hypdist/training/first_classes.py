@@ -27,7 +27,10 @@ def members_of(data: Dataset, classes: int, without: np.ndarray) -> scipy.sparse
 def point_at_their_rows(
     model: Model, members: Matrix, is_new: np.ndarray, fitted: Fitted, devices: int
 ) -> None:
-    """A block of classes at a time, so that the host never holds the table."""
+    """Points each new class's row of the head along the mean direction of its training rows' outputs.
+
+    `members` is from `members_of`. It takes a block of classes at a time, so the host never holds the head.
+    """
     spec = model.spec.head
     classes = np.flatnonzero(is_new & (np.diff(members.indptr) > 0))
     size = round_up(min(len(is_new), _CLASSES_AT_A_TIME), devices)

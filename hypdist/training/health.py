@@ -8,7 +8,7 @@ from hypdist.data.batches import Dataset
 from hypdist.runs.record import Record
 
 COLLAPSED = 1e-4
-"""A `Report`'s spread."""
+"""Below this `Report.spread`, the encoder is taken to give every row the same output."""
 
 
 def collapse(record: Record, step: int) -> str:
@@ -22,7 +22,10 @@ def collapse(record: Record, step: int) -> str:
 
 
 def finding(record: Record, lines: list[dict[str, float]], valid: Dataset | None) -> str | None:
-    """On a finished run's log. None if it beats a guess that ignores the input."""
+    """A warning if a finished run's log `lines` show a loss that rose, or no gain over guessing. Else None.
+
+    The guess ignores the input, and knows only how common each class is.
+    """
     counts, losses = record.classes.counts, [line["loss"] for line in lines if "loss" in line]
     scores = [line["valid/p@1"] for line in lines if "valid/p@1" in line]
     if counts is None or np.count_nonzero(counts) < 2 or not losses or record.spec.data.is_update:

@@ -15,16 +15,19 @@ from hypdist.runs.record import Record
 from hypdist.training.prepare import TrainingRows
 
 _FEW = 0.01
-"""The share of the earlier classes that whole new training data may have retired."""
+"""New rows may lack this share of the earlier classes and still count as a full training set."""
 
 
 def with_earlier_classes(
     rows: TrainingRows, earlier: Record, reading: Reading, resumes: bool
 ) -> tuple[TrainingRows, int]:
-    """Gives the rows with the run's classes, and how many of those come from the earlier run in an update.
+    """Gives the rows with the run's classes, and `DataSpec.earlier_classes`, which is 0 except in an update.
 
     An update is a file of new and corrected rows: it lacks more than a few of the earlier classes, or has
-    under half as many rows. For a run that `resumes`, `earlier` is that run itself.
+    under half as many rows. It keeps all the earlier classes, and adds its new ones after them. Any other
+    file is a full training set, and the run has that file's classes.
+
+    For a run that `resumes`, `earlier` is that run itself.
     """
     if resumes:
         return _with_classes(rows, earlier.classes, reading), earlier.spec.data.earlier_classes
@@ -36,6 +39,7 @@ def with_earlier_classes(
     counts[positions[is_known]] = new.counts[is_known]
     lacking = np.count_nonzero((old_counts > 0) & (counts == 0))
     if lacking <= _FEW * np.count_nonzero(old_counts) and 2 * new.rows >= old.rows:
+        # A full training set. It keeps the texts of the classes that it has, and those that never had a row.
         kept = np.flatnonzero(old.has_text & ((counts > 0) | (old_counts == 0))).tolist()
         texts = {old.labels[index]: (old.texts or ())[index] for index in kept}
         return _with_classes(rows, new.with_texts(texts) if texts else new, reading), 0
@@ -54,7 +58,7 @@ def with_earlier_classes(
 
 
 def _spelled_as(new: Classes, old: Classes, reading: Reading) -> Classes:
-    """With the labels that the earlier run has, in its spelling and of its type."""
+    """`new`, with each label that `old` has too in `old`'s spelling and type. Merged labels add counts."""
     if isinstance(new.labels, range):
         return new
     assert new.counts is not None

@@ -1,8 +1,8 @@
 """A new run's first state, and the sources of batches that depend on it.
 
 Weights are drawn at random, or taken over from an earlier run. Then the encoder is fitted to the rows, and
-each new class is pointed at its own: a random head would undo a pretrained encoder, and with a few rows a
-class it never forgets its noise.
+each new class is pointed at the outputs for its own rows. The gradients from a random head would damage a
+pretrained encoder, and a class with few rows would never lose its random start.
 """
 
 from __future__ import annotations
@@ -41,7 +41,10 @@ class Initialised(NamedTuple):
 
 
 def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[[], None]) -> Initialised:
-    """`wait` returns once the program that draws a state is compiled."""
+    """Prepares the first state and the sources of batches, for a new run or one that resumes.
+
+    `wait` returns once the program that draws random weights has compiled in the background.
+    """
     encoder, classes = job.record.spec.model.encoder, job.record.classes
     state = _FirstState(job, blueprint)
     if job.parent or encoder.freeze_encoder or encoder.fits_to == "outputs" or sources.texts is not None:
@@ -59,7 +62,8 @@ def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[
     if encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements):
         sources = _encoded_once(job, blueprint, sources, state)
     calibrator = Calibrator(job, blueprint, sources.data, sources.valid)
-    if sources.data is data and isinstance(data, Dataset) and job.record.featurizer:
+    is_encoded = sources.data is not data  # The encoder's stored outputs cannot be augmented.
+    if not is_encoded and isinstance(data, Dataset) and job.record.featurizer:
         features = job.record.featurizer.for_training(
             data.features, encoder.augment, job.record.spec.data.seed
         )
@@ -136,11 +140,12 @@ def _encoded_once(job: Job, blueprint: Blueprint, sources: Sources, state: _Firs
 
 
 def _any_checkpoint(job: Job, blueprint: Blueprint) -> nnx.State:
-    *later, first = reversed(on_leader(job.folder.steps))
+    """The newest that is not damaged. Any will do, as a frozen encoder has the same weights in all."""
+    *later, oldest = reversed(on_leader(job.folder.steps))
     for step in later:
         with contextlib.suppress(checkpoints.DamagedError):
             return checkpoints.restore(job.folder, step, blueprint)
-    return checkpoints.restore(job.folder, first, blueprint)
+    return checkpoints.restore(job.folder, oldest, blueprint)
 
 
 def _refresher(job: Job, blueprint: Blueprint, sources: Sources) -> Refresher:

@@ -51,7 +51,7 @@ class Job:
     hooks: Hooks
     folder: RunFolder
     saved: Record | None
-    """The run in that folder, which resumes."""
+    """The record that the folder already has, if this job resumes a run."""
     parent: Path | None
     """The run that a new one starts from."""
     logging: Logging
@@ -59,11 +59,11 @@ class Job:
     """Shared with the processes that prepare along with this one."""
     implementation: Implementation
     repeat: str | None
-    """The text of the file that repeats the run."""
+    """The text of repeat.toml, the settings that train this run again. None if it needs the user's code."""
 
     @property
     def inputs(self) -> Inputs:
-        """For one process on its own."""
+        """Turns rows into features in this process alone. `_preparing` shares that work with the others."""
         inputs = self.record.inputs(self.own.featurize, Cache(self.logging.cache))
         return dataclasses.replace(inputs, reading=self.record.origin.reading)
 
@@ -75,7 +75,7 @@ class Job:
         return Sources(self.training_data(), self.validation_data(), self.class_texts())
 
     def training_data(self) -> Source:
-        """This makes the features, which takes time."""
+        """The labelled training rows. Their features are made here, which takes time."""
         content = self.rows.content
         return (
             self._preparing.of_corpus(content, "training").labelled()

@@ -57,7 +57,10 @@ class Loop(contextlib.ExitStack):
         self._is_warned = job.record.spec.data.is_update  # Its few rows may well be alike.
 
     def run(self, batches: Iterator[Batch], earlier: dict[int, Scores]) -> bool:
-        """Takes a step for each batch, after logging the `earlier` scores. False if it stops early."""
+        """Takes a step for each batch. Returns False if it stops early, as validation no longer improves.
+
+        It first logs `earlier`: the scores of existing checkpoints by step, from `Validation.missing`.
+        """
         self._open(earlier)
         for batch in self._arriving(batches):
             with self._profiled():
@@ -96,7 +99,10 @@ class Loop(contextlib.ExitStack):
         self._window.restart()
 
     def _arriving(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """An image that turns out to be damaged costs no training, where one process can save alone."""
+        """Yields the batches. If one cannot be read, as with a damaged image, it saves before it raises.
+
+        With several processes it cannot save: that takes all of them, and only this one may have the error.
+        """
         folder = self._job.folder
         try:
             yield from self._window.timed(batches)
@@ -126,7 +132,8 @@ class Loop(contextlib.ExitStack):
         self.state, report = self._advance(self.state, *to_devices(self._blueprint.mesh, (batch, caught)))
         self.step += 1
         self._window.reports.append(report)
-        # Waiting for the step before keeps the devices one step ahead; more would only queue.
+        # Reading a report waits for its step. Reading the previous one leaves the devices busy with this
+        # step, and keeps the host from queueing more.
         signal = 0 if self._previous is None else int(self._previous.signal)
         self._previous = report
         return max(self._caught, default=0) if jax.process_count() == 1 else signal
@@ -144,7 +151,8 @@ class Loop(contextlib.ExitStack):
             warn(health.collapse(self._job.record, self.step))
 
     def _checkpoint(self) -> None:
-        # A sampled step encodes the text of every class that it scores, so this changes no later step.
+        # With sampled classes, many rows lag behind their texts, so they catch up before they are saved.
+        # That changes no later step, which encodes the text of every class that it scores anyway.
         is_regular = self.step % self._job.logging.checkpoint_every == 0
         if self._refresher and is_regular and self._job.record.spec.model.loss.sampled_classes:
             self.state = self._refresher(self.state)

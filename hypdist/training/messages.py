@@ -27,7 +27,9 @@ def summary(job: Job, data: Source, blueprint: Blueprint) -> str:
     """The run in one line."""
     spec, classes, featurizer = job.record.spec, job.record.classes, job.record.featurizer
     parts = [f"{len(data):,} examples"]
-    if unlabelled := len(job.rows.content) - len(data) or getattr(data, "unlabelled", 0):
+    # A corpus still has its rows without labels. A Grain data set has already lost them, but counts them.
+    unlabelled = (len(job.rows.content) - len(data)) or getattr(data, "unlabelled", 0)
+    if unlabelled:
         parts[-1] += f" ({unlabelled:,} rows without labels left out)"
     parts.append(f"{len(classes):,} classes")
     if classes.texts:

@@ -26,7 +26,8 @@ from hypdist.training.job import Job
 def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) -> Dataset:
     """The same rows, with the output of the encoder's body as their features.
 
-    A pretrained encoder's stay in the cache for the next command. The user's code could change unseen.
+    Only a pretrained text encoder's outputs stay in the cache for the next command, and only with one
+    process. The user's code, or an image's file, could change without the cache noticing.
     """
     model, mesh, count = blueprint.model(state), blueprint.mesh, len(dataset.labels)
     model.eval()
@@ -42,11 +43,11 @@ def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) 
                 append(output=np.asarray(_encode(graph, weights, to_devices(mesh, features)))[: len(rows)])
                 report(start + len(rows), f"encoding: {start + len(rows):,} of {count:,} rows")
 
-    stamp, featurizer = None, job.record.featurizer
-    # An image's file can change while the corpus that names it stays the same.
+    stamp = None  # What the outputs depend on besides the rows. With None, the cache does not keep them.
+    featurizer = job.record.featurizer
     if featurizer and featurizer.output_width and featurizer.takes == "text" and peers.count() == 1:
-        sums = blueprint.inspect(arrays_of(nnx.state(model.body)))[1]
-        stamp = [sums, digest(featurizer.stored()), model.spec.encoder.activations]
+        _, checksums = blueprint.inspect(arrays_of(nnx.state(model.body)))
+        stamp = [checksums, digest(featurizer.stored()), model.spec.encoder.activations]
     arrays, _ = Cache(job.cache.folder).get(["outputs", dataset.fingerprint], stamp, build)
     return dataclasses.replace(dataset, features=Outputs(arrays["output"], np.argsort(order)))
 

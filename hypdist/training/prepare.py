@@ -35,13 +35,14 @@ class TrainingRows(NamedTuple):
     content: Corpus | Source
     """Rows whose features are still to be made, or a Grain data set that goes to the encoder as it is."""
     classes: Classes
-    """Those of the run. They may be more than these rows have, and then count earlier rows too."""
+    """The run's classes. An update's include the earlier run's, and count that run's rows too."""
     digest: str
+    """This and `features_digest` go into `DataSpec`, so that a run resumes only on the same rows."""
     features_digest: str | None = None
 
     @property
     def texts(self) -> Corpus | None:
-        """Of the classes."""
+        """The classes' texts, as a corpus with a row for each class."""
         return self.content.beside if isinstance(self.content, Corpus) else None
 
     @property
@@ -73,7 +74,11 @@ def read(
     run: str,
     resumes: bool,
 ) -> TrainingRows:
-    """`given` is the classes, if the caller named them. A Grain data set is read through once a `run`."""
+    """Reads the training rows, and finds their classes unless the caller has `given` them.
+
+    `run` is the location of the run's folder. What is read from a Grain data set is cached under it: a new
+    run reads the data set again, and one that `resumes` reuses what the cache has.
+    """
     key = ["elements of", run, peers.index(), own.kind]
     if not (resumes or is_path(source)):
         cache.forget(["rows", key])
@@ -111,6 +116,10 @@ def name_of(source: Path | GrainDataset) -> str:
 def _raw_elements(
     cache: Cache, source: GrainDataset, given: int | Sequence[Label] | None, reading: Reading, key: object
 ) -> TrainingRows:
+    """The rows of a Grain data set whose elements go to the user's encoder as they are.
+
+    With `given` classes the data set is not read through, so its digest has only its length and the classes.
+    """
     dataset = elements.checked(source)
     if given is not None:
         classes = Classes(range(given) if isinstance(given, int) else elements.as_labels(list(given)))
@@ -131,6 +140,7 @@ def _raw_elements(
 def featurizer_for(
     cache: Cache, rows: TrainingRows, spec: RunSpec, saved: Record | None, parent: Record | None
 ) -> Featurizer | None:
+    """The run's featurizer: the saved one, the parent's (adjusted or extended), or one fitted to the rows."""
     if saved:
         return saved.featurizer
     model, encoder = spec.model, spec.model.encoder

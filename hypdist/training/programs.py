@@ -32,9 +32,9 @@ def keep_programs(cache: Path | None) -> None:
 
 
 class Ahead(contextlib.ExitStack):
-    """Compiles in the background. JAX hands the program to the call that later needs it.
+    """Compiles in background threads, so that a later call of the jitted function finds its program cached.
 
-    Several processes do without: on GPUs they tune kernels together, and so must compile in one order.
+    With several processes it does nothing: on GPUs they tune kernels together, so must compile in one order.
     """
 
     def compile(self, traced: jax.stages.Traced) -> None:

@@ -1,8 +1,8 @@
 """How an update learns its new rows without forgetting the earlier ones, which it does not have.
 
 Two things keep what the earlier run knew. Each step also scores made-up rows of the earlier classes, so that
-a new class does not take their place. And a weight takes only a share of each step: a new class or feature
-all of it, an earlier class the root of the share of its rows that are new, and every other weight none.
+a new class does not take their place. And a weight moves by only a share of the optimizer's step: 1 for a new
+class or feature, √(its new rows / all its rows) for an earlier class, and 0 for every other weight.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class MadeUpRows(NamedTuple):
     directions: Array
 
     def as_long_as(self, outputs: Array, real: Array) -> Array:
-        """As an encoder would give them, given its outputs for a batch."""
+        """The directions, scaled to the mean length of the encoder's `outputs` for a batch's `real` rows."""
         return self.directions * jax.lax.stop_gradient(jnp.mean(norm(outputs)[:, 0], where=real))
 
 
@@ -65,11 +65,11 @@ class Rehearsal:
         )
 
     def rows(self, model: Model, key: Array, batch: int) -> MadeUpRows:
-        """Of classes that are drawn as often as they had rows, each near its class's own vector."""
+        """Draws classes in proportion to their earlier rows, and for each a direction near its own vector."""
         count, head = _ROWS_FOR_EACH * batch, model.head
         for_labels, for_noise = jax.random.split(key)
         ends = np.cumsum(self.earlier_counts)
-        ends = (ends * min(1, 2**30 / ends[-1])).astype(np.int32)
+        ends = (ends * min(1, 2**30 / ends[-1])).astype(np.int32)  # Scaled down if need be, to fit int32.
         labels = jnp.searchsorted(ends, jax.random.randint(for_labels, (count,), 0, ends[-1]), side="right")
         padded = pad_rows(labels, head.layout().class_shards, -1)
         vectors = model.spec.head.vectors(head, head.classes_first(padded), model.c())[:count]

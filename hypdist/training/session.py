@@ -132,7 +132,10 @@ def _ranker(job: Job, blueprint: Blueprint, state: nnx.State) -> Ranker:
 
 
 def _with_scores(job: Job, ranker: Ranker) -> Ranker:
-    """With what the folder says of the last weights."""
+    """The ranker, with the last step's validation scores and the calibration from the run's folder.
+
+    A calibration that was fitted at another step loses its decision rule.
+    """
     step = job.record.last_step
     scores = on_leader(lambda: job.folder.validation(step))
     stored = on_leader(lambda: (found := job.folder.calibration()) and dataclasses.asdict(found))

@@ -17,10 +17,13 @@ from hypdist.runs.record import Record
 from hypdist.runs.spec import RunSpec, Schedule
 
 _PROJECTION_FACTOR = 0.1
-"""On the rate. Each of its numbers moves every class's logit."""
+"""Multiplies the learning rate of the projection after the encoder's body, whose weights move every logit."""
 
 _SCALARS_FACTOR = 0.05
-"""On the rate of a class's scale and bias, which would otherwise undo the bound that a fixed radius sets."""
+"""Multiplies the learning rate of each class's scale and bias, if the encoder's output has a fixed radius.
+
+That radius bounds the logits, and at the full learning rate these two would undo the bound.
+"""
 
 
 def training_blueprint(

@@ -37,22 +37,28 @@ class Report(NamedTuple):
     examples: Array
     loss: Array
     radius: Array
+    """The distance of the head's input from the origin."""
     capped: Array
+    """How many rows hit the cap on that distance."""
     gradient_norm: Array
     c: Array
     spread: Array
-    """The share of the encoder's output that differs between rows."""
+    """The variance of the encoder's output across rows, over its mean square. 0 if all rows get the same."""
     signal: Array
     """The number of a signal that any process has caught, or 0."""
 
 
 class _ScoredRows(NamedTuple):
-    """What the loss scores: the batch's rows, and then the further parts of those with very many labels."""
+    """The rows that the loss scores.
+
+    A row with more labels than fit the batch's array of labels is cut into parts, each scored as a row. The
+    first part keeps the row's place, and the others come after the batch's own rows.
+    """
 
     real: Array
     """Which of the batch's own rows are not padding."""
     owners: Array | None
-    """The batch's row that each is a part of, if any row has several."""
+    """For each part, the batch's row that it belongs to. None if no row is cut."""
     labels: Array
     excluded: Array | None
     shares: Array
@@ -140,7 +146,10 @@ def compiled_step(
         head = update_head(model, optimizer, sample)
 
         def mean_loss(model: Model, computed: Array | None) -> tuple[Array, _Forward]:
-            """An encoder that is updated in place has `computed` its output, and needs its gradient."""
+            """`computed` is what an encoder that is updated in place has worked out beforehand, or None.
+
+            It is an argument so that the step gets its gradient, which `encoder.apply` needs.
+            """
             outputs = encoder.output(
                 lambda features: model.activations(features, run.data.accumulate), computed
             )
@@ -150,7 +159,8 @@ def compiled_step(
             x = rows.of_parts(lifted.x)
             if rehearsal:
                 x = jnp.concatenate([x, model.lifted(made_up.as_long_as(of_rows, rows.real)).x])
-            given = model.head if moved is None else moved[0], x, rows.labels, model.c()
+            scoring_head = model.head if moved is None else moved[0]
+            given = (scoring_head, x, rows.labels, model.c())
             call = run.model.loss.call(LossInputs(given, sample, implementation, rows.excluded))
             loss, scored = head.score(call, rows.weights)
             return loss, _Forward(scored, lifted, _spread(of_rows, rows.real), moved)

@@ -32,8 +32,10 @@ def transfer(parent: Ranker, path: Path, new: Record, blueprint: Blueprint) -> t
 
 def _require_alike(old: Record, new: Record, path: Path) -> None:
     before, after = old.spec.settings(), new.spec.settings()
-    shared = "head", "dim", "curvature", "learn_curvature"
-    for name in shared if new.spec.model.encoder.arguments else (*shared, "encoder", "source", "image_size"):
+    must_match = ["head", "dim", "curvature", "learn_curvature"]
+    if not new.spec.model.encoder.arguments:  # The encoder is built in, not the user's own code.
+        must_match += ["encoder", "source", "image_size"]
+    for name in must_match:
         if (was := before.get(name)) != (now := after.get(name)):
             raise UsageError(f"{path} has {name} {was}, not {now}; its weights need the same")
     kinds = [

@@ -36,7 +36,10 @@ class HeadUpdate:
         """A table that `apply` updates, and whose gradient the step leaves alone."""
 
     def score(self, call: Call, weights: Array) -> tuple[Array, Scored]:
-        """The first result has the gradient of Σ weights · losses."""
+        """Gives a scalar to differentiate, and each row's loss.
+
+        The scalar has the gradient of Σ weights · losses. In `FusedUpdate` its value means nothing.
+        """
         losses = streamed_losses(*call)
         return jnp.sum(jnp.where(weights != 0, weights * losses, 0)), Scored(losses)
 

@@ -30,6 +30,7 @@ class Validation:
 
     @property
     def rows(self) -> str:
+        """A short fingerprint of the validation rows, which the log keeps beside their scores."""
         return self.dataset.fingerprint[-12:]
 
     def __call__(self, model: Model) -> Scores:
@@ -40,10 +41,10 @@ class Validation:
         return Blueprint(self.job.record.new_model, self.mesh, self.job.own.encoder)
 
     def missing(self) -> dict[int, Scores]:
-        """Those of the checkpoints that have none on these rows, as when `--valid` has changed."""
+        """Scores, by step, the checkpoints that have no scores on these rows, as after a new `--valid`."""
         folder, found = self.job.folder, {}
 
-        def lacks(step: int) -> bool:  # One that a signal caused is never scored.
+        def lacks(step: int) -> bool:  # A checkpoint that a signal caused is never scored.
             due = step % self.job.logging.checkpoint_every == 0 or folder.validation(step)
             return bool(due) and not folder.validation(step, self.rows)
 
@@ -54,7 +55,10 @@ class Validation:
 
 
 def revisit(job: Job, finished: Ranker, validation: Validation | None, claim: Callable[[], object]) -> None:
-    """A finished run may be read-only, so it is written only for new scores or a new hierarchy."""
+    """Validates a finished run whose command was repeated, and records any new scores or new hierarchy.
+
+    Its folder may be read-only, so it is locked (by `claim`) and written only if there is something new.
+    """
     scores, total = validation(finished.model) if validation else {}, job.record.last_step
 
     def is_news() -> bool:
