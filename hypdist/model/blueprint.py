@@ -22,7 +22,7 @@ from hypdist.sharding.layout import Axes, Layout, axis_names, pad_rows, round_up
 from hypdist.sharding.table import Embedding, ShardedTable, tables_in
 
 Arrays = dict[str, Array]
-"""By dotted path, under `model`, `optimizer` and `texts`. Random keys are their raw bits."""
+"""A state as a flat dict, by dotted paths such as "model.head.kernel". Random keys are their raw bits."""
 
 SplitModule = tuple[nnx.GraphDef, nnx.State]
 
@@ -38,10 +38,18 @@ class RowAxis(NamedTuple):
 
 
 class Blueprint:
-    """Make it, and use it, under its mesh.
+    """Describes a model's state on a mesh without allocating it, and can then create or check that state.
 
-    `new_model` builds the model around a copy of `own`, the user's encoder. With a `rule` it is for training.
-    With `texts` it has a table of that name, for the part of each class's row that its text gave.
+    The state has up to three parts: "model", "optimizer" and "texts". Create and use a blueprint inside
+    `jax.set_mesh(mesh)`.
+
+    Args:
+        new_model: Builds the model. It is passed a copy of `own`, or None.
+        mesh: The mesh that the arrays are sharded over.
+        own: The user's own encoder, if any.
+        rule: The optimizer. Without one, the state is only the model, in evaluation mode.
+        texts: Whether training also keeps the table "texts": for each class, the part of its row in the head
+            that came from encoding the class's text.
     """
 
     def __init__(
@@ -55,19 +63,18 @@ class Blueprint:
         self.mesh, self._new_model, self._rule, self._texts = mesh, new_model, rule, texts
         self._own = None if own is None else _placed(own, mesh)
         self.graph, shapes = jax.eval_shape(lambda own: nnx.split(self._build(own)), self._own)
-        notes = _annotations(shapes)
-        self.row_axes: dict[str, RowAxis] = {
-            name: note["rows"] for name, note in zip(names_of(shapes), notes, strict=True) if "rows" in note
-        }
-        self.shapes: nnx.State = jax.tree.unflatten(
-            jax.tree.structure(shapes),
-            (
-                jax.ShapeDtypeStruct(
-                    leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, P(*note.get("out_sharding") or ()))
-                )
-                for leaf, note in zip(jax.tree.leaves(shapes), notes, strict=True)
-            ),
-        )
+        self.row_axes: dict[str, RowAxis] = {}
+        leaves = []
+        for name, leaf, metadata in zip(
+            names_of(shapes), jax.tree.leaves(shapes), _annotations(shapes), strict=True
+        ):
+            if "rows" in metadata:  # Set by `_fit_to_mesh`.
+                self.row_axes[name] = metadata["rows"]
+            axes = metadata.get("out_sharding") or ()
+            leaves.append(
+                jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, P(*axes)))
+            )
+        self.shapes: nnx.State = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
         self.shardings = jax.tree.map(lambda leaf: leaf.sharding, self.shapes)
 
     def _build(self, own: SplitModule | None) -> nnx.Dict:
@@ -80,7 +87,9 @@ class Blueprint:
         if self._rule is None:
             model.eval()
             return nnx.Dict(model=model)
-        for _, layer in nnx.iter_modules(model):  # `model.train()` would also thaw what the user froze.
+        # Only layers whose mode is unset (None) go into training mode. `model.train()` would also switch
+        # those that the user put in evaluation mode.
+        for _, layer in nnx.iter_modules(model):
             for mode in _MODES:
                 if getattr(layer, mode, False) is None:
                     setattr(layer, mode, False)
@@ -94,33 +103,39 @@ class Blueprint:
 
     @functools.cached_property
     def _makers(self) -> list[jax.stages.Wrapped]:
-        """A program for the model's arrays, and one for each other part's, after the draws' temporaries."""
+        """A jitted initialiser for each part of the state, the model's first.
+
+        They are separate so that the temporaries of drawing the model's random weights are freed before the
+        optimizer's arrays are allocated.
+        """
         shardings = dict(zip(names_of(self.shapes), jax.tree.leaves(self.shardings), strict=True))
 
-        def make(owner: str, own: SplitModule | None) -> dict[str, Array]:
+        def make(part: str, own: SplitModule | None) -> dict[str, Array]:
             state = nnx.state(self._build(own))
             pairs = zip(names_of(state), jax.tree.leaves(state), strict=True)
-            return {name: leaf for name, leaf in pairs if name.startswith(owner)}
+            return {name: leaf for name, leaf in pairs if name.startswith(part)}
 
         return [
             jax.jit(
-                functools.partial(make, owner),
-                out_shardings={name: shardings[name] for name in shardings if name.startswith(owner)},
+                functools.partial(make, part),
+                out_shardings={name: shardings[name] for name in shardings if name.startswith(part)},
             )
-            for owner in self.shapes
+            for part in self.shapes
         ]
 
     def trace_initial(self) -> list[jax.stages.Traced]:
+        """Traces the programs that `initial` runs, without running them."""
         return [maker.trace(self._own) for maker in self._makers]
 
     def initial(self) -> nnx.State:
-        """New arrays, each made where it belongs."""
+        """Creates the initial state, with each array already sharded."""
         leaves: dict[str, Array] = {}
         for maker in self._makers:
             leaves |= jax.block_until_ready(maker(self._own))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), map(leaves.get, names_of(self.shapes)))
 
     def array_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape, dtype and sharding of each array that `arrays_of` gives for this state."""
         shapes = jax.eval_shape(arrays_of, self.shapes)
         return {
             name: jax.ShapeDtypeStruct(shapes[name].shape, shapes[name].dtype, sharding=sharding)
@@ -140,10 +155,11 @@ class Blueprint:
         return nnx.merge(self.graph, state, copy=True)["model"]
 
     def mismatch(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        """What stands in the way of loading arrays of these shapes. Only their padding may differ."""
+        """Says why saved arrays of these shapes cannot be loaded, or returns None if they can."""
         for name, array in self.array_shapes().items():
             found, expected = shapes.get(name), list(array.shape)
             if found and name in self.row_axes and len(found) == len(expected):
+                # Another mesh pads differently, so accept any length that holds all the real rows.
                 dim, count = self.row_axes[name]
                 expected[dim] = max(found[dim], count)
             if found != tuple(expected):
@@ -154,8 +170,8 @@ class Blueprint:
         return None
 
     @functools.cached_property
-    def _unbounded(self) -> frozenset[str]:
-        """The arrays of the user's encoder that were never finite, such as an attention mask."""
+    def _given_non_finite(self) -> frozenset[str]:
+        """The arrays of the user's encoder that held inf or NaN from the start, such as an attention mask."""
         given = {} if self._own is None else arrays_of(self._own[1])
         finite = jax.device_get(_inspect(given, ()))[0] if given else {}
         return frozenset(f"model.encoder.{name}" for name in given if not finite[name])
@@ -163,7 +179,7 @@ class Blueprint:
     def inspect(self, arrays: Arrays) -> tuple[bool, dict[str, int]]:
         """Whether training has kept all values finite, and for each array a checksum without its padding."""
         finite, sums = jax.device_get(_inspect(arrays, tuple(self.row_axes.items())))
-        sound = all(finite[name] or name in self._unbounded for name in arrays)
+        sound = all(finite[name] or name in self._given_non_finite for name in arrays)
         return sound, {name: int(total) for name, total in sums.items()}
 
 
@@ -172,19 +188,21 @@ def is_trained(_: object, variable: object) -> bool:
 
 
 def _placed(own: nnx.Module, mesh: Mesh) -> SplitModule:
-    """A copy on the mesh, with a large one's weights sliced over it."""
+    """Puts the user's encoder on the mesh: replicated if it is small, else with its weights sharded."""
     if sum(x.size for x in jax.tree.leaves(nnx.state(own, nnx.Param))) <= weights.LARGE:
         return jax.device_put(nnx.split(own), NamedSharding(mesh, P()))
-    weights.annotate(own := nnx.clone(own))
+    own = nnx.clone(own)
+    weights.annotate(own)
     graph, state = nnx.split(own)
     layouts = (
-        NamedSharding(mesh, P(*weights.sliced(leaf.shape)) if note.get("out_sharding") else P())
-        for leaf, note in zip(jax.tree.leaves(state), _annotations(state), strict=True)
+        NamedSharding(mesh, P(*weights.sliced(leaf.shape)) if metadata.get("out_sharding") else P())
+        for leaf, metadata in zip(jax.tree.leaves(state), _annotations(state), strict=True)
     )
     return graph, jax.device_put(state, jax.tree.unflatten(jax.tree.structure(state), layouts))
 
 
 def frozen_layers(encoder: nnx.Module) -> int:
+    """Counts the layers in evaluation mode, such as dropout that is off. Their weights may still train."""
     return sum(any(getattr(layer, mode, None) for mode in _MODES) for _, layer in nnx.iter_modules(encoder))
 
 
@@ -235,6 +253,8 @@ def arrays_of(state: nnx.State) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _inspect(arrays: Arrays, row_axes: tuple[tuple[str, RowAxis], ...]) -> tuple[Arrays, Arrays]:
+    """Two dicts: whether each array is all finite, and the wrapping sum of its float32 bits, less padding."""
+
     def sums(name: str, x: Array) -> tuple[Array, Array]:
         x = x.astype(jnp.float32)
         bits = lax.bitcast_convert_type(x, jnp.uint32)

@@ -28,7 +28,10 @@ Spec = TypeVar("Spec", bound=Part)
 
 
 class Kinds(Mapping[str, type[Spec]]):
-    """The specs among which one option chooses."""
+    """Maps the values of one option, such as --head, to spec classes.
+
+    `places` says where to import each class from, as "module:Class".
+    """
 
     def __init__(self, option: str, places: dict[str, str]) -> None:
         self.option, self.places = option, places
@@ -46,8 +49,9 @@ class Kinds(Mapping[str, type[Spec]]):
         return len(self.places)
 
     def spec(self, settings: Mapping[str, object]) -> Spec:
-        """The one that the settings name, with its own of them."""
-        require_choice(self.option, name := str(settings[self.option]), self.places)
+        """Builds the spec that `settings[option]` names, from those settings that are its fields."""
+        name = str(settings[self.option])
+        require_choice(self.option, name, self.places)
         return self[name].of(settings)
 
     def name_of(self, spec: Spec) -> str:
@@ -67,7 +71,7 @@ ENCODERS: Kinds[EncoderSpec] = Kinds(
 )
 
 IMPLIED_ENCODERS = ("pretrained", "own", "own-featurized")
-"""These follow from a model's name or from the user's code, and no option names them."""
+"""The kinds that --encoder cannot name. They follow from a pretrained model's name, or the user's code."""
 
 
 def is_factory(encoder: str | None) -> bool:
@@ -76,14 +80,17 @@ def is_factory(encoder: str | None) -> bool:
 
 
 def is_model(encoder: str | None) -> bool:
-    """Whether it names a pretrained model."""
+    """Whether this value of --encoder names a pretrained model.
+
+    Anything does that is neither a factory nor a kind that the option can name. So "own" is a model's name.
+    """
     if encoder is None or is_factory(encoder):
         return False
     return encoder not in ENCODERS or encoder in IMPLIED_ENCODERS
 
 
 def encoder_settings(encoder: str | None, rows: RowKind | None = None) -> Values:
-    """Those that choose the spec, for a value of --encoder that is no factory."""
+    """Turns a value of --encoder, other than module:factory, into the settings for `ENCODERS.spec`."""
     if encoder is None:
         return {"encoder": "resnet" if rows == "image" else "bag"}
     if is_model(encoder):

@@ -35,12 +35,19 @@ def exact_products() -> AbstractContextManager[None]:
 
 
 class Model(nnx.Module):
-    """Build it under a mesh with Auto axes, so that an encoder needs to know nothing of sharding."""
+    """An encoder, a head and their curvature.
+
+    The encoder's `body` turns features into `encoded`, and the rest of it turns those into `activations`, of
+    shape (batch, dim). `lifted` makes them the head's input. Outside training, `inferred` takes the place of
+    `encoded`, and `embedded` that of `activations`.
+
+    Build it under a mesh with Auto axes, so that an encoder needs to know nothing of sharding.
+    """
 
     def __init__(
         self, spec: ModelSpec, classes: int, featurizer: Featurizer | None, seed: int, own: nnx.Module | None
     ) -> None:
-        """`own` stands in for the spec's encoder."""
+        """`own` is the user's own encoder. If it is None, the spec builds one."""
         self.spec, rngs = spec, nnx.Rngs(seed)
         self.curvature = spec.head.new_curvature()
         self.head = spec.head.build(classes, self.curvature, rngs)
@@ -51,21 +58,23 @@ class Model(nnx.Module):
 
     @property
     def body(self) -> nnx.Module:
+        """The part of the encoder that can be frozen or have its own learning rate. It may be all of it."""
         return self.spec.encoder.body(self.encoder)
 
     def encoded(self, features: EncoderInput, parts: int = 1) -> Array:
-        """The body's output."""
-        if isinstance(features, Encoded):
+        """The body's output. With `parts` above 1, the batch runs in that many pieces to save memory."""
+        if isinstance(features, Encoded):  # A frozen body's output, computed earlier.
             return jnp.asarray(features.output)
         with exact_products():
             return self.spec.encoder.encode(self.body, features, parts)
 
     def activations(self, features: EncoderInput, parts: int = 1) -> Array:
+        """The whole encoder's output, (batch, dim)."""
         with exact_products():
             return self.spec.encoder.finish(self.encoder, self.encoded(features, parts))
 
     def inferred(self, features: EncoderInput) -> Array:
-        """`encoded`, by a quicker way where there is one that gives no gradient."""
+        """Like `encoded`, for when no gradient is needed. Some encoders then have a faster path."""
         if isinstance(features, Encoded):
             return self.encoded(features)
         with exact_products():
@@ -79,7 +88,7 @@ class Model(nnx.Module):
             return model.spec.encoder.finish(model.encoder, model.inferred(features))
 
     def lifted(self, h: Array) -> Lifted:
-        """For the encoder's output."""
+        """Turns the activations `h` into the head's input, and reports how far from the origin they land."""
         if h.shape[1:] != (self.head.dim,):
             raise UsageError(
                 f"the encoder gives shape {h.shape}, not (batch, {self.head.dim}); set dim to its width"

@@ -38,6 +38,7 @@ class LossSpec(Part):
     logit_scale: float = 1.0
     precision: Precision = "highest"
 
+    # A run that starts from a trained model takes its `logit_scale`, unless the user gives one.
     inherited = ("logit_scale",)
 
     @property
@@ -50,12 +51,23 @@ class LossSpec(Part):
         raise NotImplementedError
 
     def in_parts(self, owners: Array, labels: Array, rows: int) -> tuple[Array, Array, Array]:
-        """Where a row's labels are cut into parts: owners, labels and weights whose losses sum to the row's.
+        """Weights the parts of rows that have more labels than fit the batch's width.
 
-        The first `rows` are the batch's own. This holds for any loss that is a mean over a row's labels.
+        Each part is scored like a row of its own. Here its weight is its share of the row's labels, which is
+        right for any loss that is a mean over those labels.
+
+        Args:
+            owners: (parts,), the row of the batch that each part belongs to.
+            labels: (parts, width), padded with −1.
+            rows: The batch size. The first `rows` parts are the batch's rows, and the rest their overflow.
+
+        Returns:
+            The owners, labels and weights of the parts to score. A row's loss is the weighted sum of its
+            parts' losses.
         """
         counts = jnp.sum(labels >= 0, axis=1)
-        return owners, labels, counts / jnp.maximum(jax.ops.segment_sum(counts, owners, rows), 1)[owners]
+        row_counts = jax.ops.segment_sum(counts, owners, rows)
+        return owners, labels, counts / jnp.maximum(row_counts, 1)[owners]
 
     def raw_scores(self, head: Head) -> ScoreMap:
         """A run's scores until it is calibrated."""
@@ -70,7 +82,7 @@ class SoftmaxSpec(LossSpec):
     margin_kind: MarginKind = "angular"
 
     def __post_init__(self) -> None:
-        Margin(self.margin, self.margin_kind)
+        Margin(self.margin, self.margin_kind)  # Raises if they are invalid.
         if self.negatives and self.label_smoothing:
             raise UsageError("give negatives or label_smoothing, not both")
 
@@ -81,6 +93,7 @@ class SoftmaxSpec(LossSpec):
     def unused(self, data: Statistics) -> dict[str, str]:
         if data.labels_per_row > 1:
             return dict.fromkeys(("margin", "margin_kind"), "a margin needs one label a row")
+        # Images may get a margin by default, even if the user gave none.
         return {} if self.margin or data.kind == "image" else {"margin_kind": "there is no --margin"}
 
     def call(self, given: LossInputs) -> Call:
@@ -113,7 +126,10 @@ class BinarySpec(LossSpec):
         )
 
     def in_parts(self, owners: Array, labels: Array, rows: int) -> tuple[Array, Array, Array]:
-        """Each further part scores the negatives again, so the loss of no labels is taken off for it."""
+        """This loss is a sum over all classes, so each overflow part would count the negatives again.
+
+        To cancel that, each gets a twin with no labels and the weight −1.
+        """
         weights = (labels[:, 0] >= 0).astype(jnp.float32)
         return (
             jnp.concatenate([owners, owners[rows:]]),

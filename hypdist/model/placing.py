@@ -1,4 +1,4 @@
-"""Giving classes their rows without training them."""
+"""Adding classes to a head, and setting their parameters (their rows) without training."""
 
 from __future__ import annotations
 
@@ -19,18 +19,22 @@ from hypdist.model.module import Model
 from hypdist.sharding.layout import pad_rows, round_up
 from hypdist.sharding.processes import BatchShare, to_devices
 
-_EXEMPLARS, _BLOCK = 1024, 256
+_MAX_EXEMPLARS = 1024
+"""The most trained classes that `place_at` averages over."""
+_BATCH_SIZE = 256
+"""How many classes `place_at` encodes and places at a time."""
 
 
 def put_classes(head: Head, ids: np.ndarray, rows: Rows) -> None:
-    """In the head's own memory."""
+    """Overwrites the classes `ids` with `rows`, skipping −1. The head's arrays are donated, not copied."""
     graph, state = nnx.split(head)
     nnx.update(head, _put(graph, state, ids, rows))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _put(graph: nnx.GraphDef, state: nnx.State, ids: Array, rows: Rows) -> nnx.State:
-    (head := nnx.merge(graph, state)).put(ids, rows)
+    head = nnx.merge(graph, state)
+    head.put(ids, rows)
     return nnx.state(head)
 
 
@@ -42,37 +46,42 @@ def place_at(
     rows: np.ndarray,
     mesh: jax.sharding.Mesh,
 ) -> None:
-    """Points each class of `ids` where the encoder sends that row of `features`.
+    """Points the class `ids[i]` along the encoder's output for the example `rows[i]` of `features`.
 
-    Its row's length and its scalars are the means of the rarest trained classes, which it is most like.
+    The length of its vector, and its scalars such as the bias, are the means over the rarest trained classes,
+    since a class without training examples is most like those.
     """
     counts = np.ones(len(classes)) if classes.counts is None else classes.counts.copy()
     counts[ids] = 0
     trained = np.flatnonzero(counts)
-    rarest = trained[np.argsort(counts[trained], kind="stable")[: min(_EXEMPLARS, 1 + len(trained) // 2)]]
-    share, parts = BatchShare.on(mesh), np.split(np.arange(len(ids)), range(_BLOCK, len(ids), _BLOCK))
-    size, features = (
-        round_up(len(parts[0]), share.devices),
-        features.for_batches([rows[part] for part in parts]),
-    )
-    for part in parts:
-        placed = _like(*nnx.split(model), rarest, to_devices(mesh, features.read(rows[part], size, share)))
-        put_classes(model.head, np.pad(ids[part], (0, size - len(part)), constant_values=-1), placed)
+    rarest_first = trained[np.argsort(counts[trained], kind="stable")]
+    exemplars = rarest_first[: min(_MAX_EXEMPLARS, 1 + len(trained) // 2)]
+
+    share = BatchShare.on(mesh)
+    batches = np.split(np.arange(len(ids)), range(_BATCH_SIZE, len(ids), _BATCH_SIZE))
+    size = round_up(len(batches[0]), share.devices)
+    features = features.for_batches([rows[batch] for batch in batches])
+    for batch in batches:
+        inputs = to_devices(mesh, features.read(rows[batch], size, share))
+        placed = _like(*nnx.split(model), exemplars, inputs)
+        padded_ids = np.pad(ids[batch], (0, size - len(batch)), constant_values=-1)
+        put_classes(model.head, padded_ids, placed)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _like(graph: nnx.GraphDef, state: nnx.State, others: Array, features: EncoderInput) -> Rows:
+def _like(graph: nnx.GraphDef, state: nnx.State, exemplars: Array, features: EncoderInput) -> Rows:
+    """New class rows that point along the encoded `features`, and otherwise resemble the `exemplars`."""
     model: Model = nnx.merge(graph, state)
-    head, spec, h = model.head, model.spec.head, model.embedded(features)
-    padded = head.classes_first(pad_rows(others, head.layout().class_shards, -1))
-    rows = {name: values[: len(others)] for name, values in padded.items()}
-    placed = spec.rows_pointing_at(
-        head, norm(spec.vectors(head, rows, model.c())).mean() * h / norm(h), model.c()
-    )
-    scalars = set(rows) - set(spec.rows_of_vectors(head, h, model.c()))
-    return placed | {
-        name: placed[name] + rows[name].mean() for name in scalars if rows[name].size == len(others)
-    }
+    head, spec = model.head, model.spec.head
+    h = model.embedded(features)
+    padded = head.classes_first(pad_rows(exemplars, head.layout().class_shards, -1))
+    rows = {name: values[: len(exemplars)] for name, values in padded.items()}
+    mean_length = norm(spec.vectors(head, rows, model.c())).mean()
+    placed = spec.rows_pointing_at(head, mean_length * h / norm(h), model.c())
+    # Of the parameters that a vector does not determine, those with one number a class get the mean.
+    undetermined = set(rows) - set(spec.rows_of_vectors(head, h, model.c()))
+    scalars = [name for name in undetermined if rows[name].size == len(exemplars)]
+    return placed | {name: placed[name] + rows[name].mean() for name in scalars}
 
 
 def grown(model: Model, count: int) -> Model:
@@ -80,10 +89,12 @@ def grown(model: Model, count: int) -> Model:
     model = nnx.merge(*nnx.split(model), copy=True)
     head, padded = model.head, round_up(count, model.head.layout().class_shards)
     for name, dim in head.class_dims.items():
-        old = (parameter := getattr(head, name))[...]
-        widths = tuple((0, (padded - old.shape[dim]) * (axis == dim)) for axis in range(old.ndim))
-        parameter.set_value(
-            jax.jit(jnp.pad, static_argnums=1, out_shardings=old.sharding)(old, widths).copy()
-        )
+        parameter = getattr(head, name)
+        old = parameter[...]
+        extra = padded - old.shape[dim]
+        widths = tuple((0, extra if axis == dim else 0) for axis in range(old.ndim))
+        pad = jax.jit(jnp.pad, static_argnums=1, out_shardings=old.sharding)
+        # `put_classes` will donate the result, so it must not share memory with `old`, even if `extra` is 0.
+        parameter.set_value(pad(old, widths).copy())
     head.num_classes = head.out_dim = count
     return model

@@ -1,7 +1,8 @@
-"""From a row's best logits to its scores. The devices, the shortcut and exported programs all use this.
+"""Turns each example's k highest logits into the scores that a prediction reports. A row is an example.
 
-`xp` is NumPy or jax.numpy. A label's score does not depend on k, from 2 on, and the scores keep the order of
-the logits.
+`xp` is NumPy or jax.numpy, so that prediction with JAX, prediction without it (hypdist.inference.shortcut)
+and exported programs share this code. A label's score is the same for any k ≥ 2, and the scores keep the
+order of the logits.
 """
 
 from __future__ import annotations
@@ -32,10 +33,13 @@ class Evidence(NamedTuple):
     logsumexp: Floats
     """(rows, 1), of those scaled logits."""
     has_own_class: Floats
-    """(rows, 1): 1 if --exclude-own-class left a class out. Such a row is an inner node, and often harder."""
+    """(rows, 1): 1 if --exclude-own-class left out a class with the same text as the row. Such a row is
+    itself a class, an inner node of the hierarchy, and is often harder."""
 
 
 class ScoreMap(Protocol):
+    """A way to score. The caller multiplies the logits by `sharpness` before it computes the `Evidence`."""
+
     @property
     def sharpness(self) -> float: ...
 
@@ -52,7 +56,7 @@ class Softmax:
 
 
 def unlikely(classes: int) -> float:
-    """The binary loss's bias, with which every class starts unlikely."""
+    """The binary loss's bias, with which a logit of 0 has a probability of about 1 / classes."""
     return -math.log(classes)
 
 
@@ -103,7 +107,7 @@ class Calibration:
         return dataclasses.replace(cls(**stored), rule=rule)
 
     def without_rule(self) -> Calibration:
-        """For other weights or classes, for which its rule's bound does not hold."""
+        """Drops the decision rule, whose target precision is not assured once weights or classes change."""
         return dataclasses.replace(self, rule=None)
 
     def scores(self, rows: Evidence, xp: Any = np) -> Floats:
@@ -111,7 +115,10 @@ class Calibration:
         return xp.minimum(scores, scores[:, :1])
 
     def unordered(self, rows: Evidence, xp: Any = np) -> Floats:
-        """Near a tie, another label's may exceed the best one's. Sums of scores are taken of these."""
+        """The scores before they are capped at the best label's, which another may exceed near a tie.
+
+        Use these to add scores up, as for an ancestor in the hierarchy.
+        """
         best = sigmoid(_weighted(self.best, best_features(rows, xp)), xp)
         if self.several_labels:
             others = sigmoid(_weighted(self.others, other_features(rows, xp)), xp)
@@ -121,17 +128,22 @@ class Calibration:
 
 
 def best_features(rows: Evidence, xp: Any = np) -> list[Floats]:
-    """Each (rows, 1). The first two add up to the log-odds of the softmax."""
+    """The inputs of the regression that scores the best label, each (rows, 1).
+
+    With p₁ ≥ p₂ the two highest probabilities, they are log p₁, −log(1 − p₁), the logsumexp, log p₂ and
+    `has_own_class`, each kept finite. The first two add up to the best label's log-odds.
+    """
     log_p = xp.maximum(rows.log_p, _LEAST_LOG)
-    best, second = log_p[:, :1], log_p[:, 1:2] if log_p.shape[1] > 1 else log_p
-    level = xp.maximum(rows.logsumexp, -1e4)
-    return [best, -xp.log(1 + _LEAST_REST - xp.exp(best)), level, second, rows.has_own_class]
+    best = log_p[:, :1]
+    second = log_p[:, 1:2] if log_p.shape[1] > 1 else log_p
+    logsumexp = xp.maximum(rows.logsumexp, -1e4)
+    return [best, -xp.log(1 + _LEAST_REST - xp.exp(best)), logsumexp, second, rows.has_own_class]
 
 
 def other_features(rows: Evidence, xp: Any = np) -> list[Floats]:
-    """The first is each label's own, (rows, k). The rest are the row's."""
-    best, _, level, *_ = best_features(rows, xp)
-    return [xp.maximum(rows.log_p, _LEAST_LOG), best, level]
+    """The inputs of the other labels' regression: each one's log p, (rows, k), log p₁ and the logsumexp."""
+    best, _, logsumexp, *_ = best_features(rows, xp)
+    return [xp.maximum(rows.log_p, _LEAST_LOG), best, logsumexp]
 
 
 def _shares_of_the_rest(log_p: Floats, xp: Any = np) -> Floats:

@@ -47,9 +47,12 @@ class ModelSpec:
 
     @property
     def fused(self) -> bool:
-        """Whether each block of the head is updated as its gradient is made."""
+        """Whether the loss and head allow a fused step, which never stores the head's whole gradient.
+
+        Such a step updates each block of classes as soon as that block's gradient is computed.
+        """
         return not (self.loss.sampled_classes or self.head.moves_points)
 
     def site(self, featurizer: Featurizer | None) -> Site:
-        """What its encoder is built for."""
+        """What building the encoder takes: its output width, its featurizer and whether the loss samples."""
         return Site(self.head.dim, featurizer, sampled=bool(self.loss.sampled_classes))
