@@ -25,15 +25,18 @@ Decision = Label | list[Label] | None
 
 
 class Ranked(NamedTuple):
-    """Some rows' best classes, with their `Evidence`."""
+    """Some rows' k best classes, best first, with all that their scores and decisions depend on."""
 
     log_p: np.ndarray
+    """(rows, k): the log-softmax of the logits times the sharpness, which is the inverse temperature."""
     ids: np.ndarray
-    """−1 where exclusions leave too few."""
+    """(rows, k): the class ids, padded with −1 where exclusions leave fewer than k."""
     logsumexp: np.ndarray
+    """(rows, 1): of the same scaled logits, over all classes."""
     familiarity: np.ndarray
-    """As `Featurizer.familiarity` gives it."""
+    """(rows,): how much of each row's input the model knows, from `KNOWN_NOTHING` to `KNOWN_WORDS`."""
     has_own_class: np.ndarray
+    """(rows,): whether --exclude-own-class left out a class whose text is the row's own."""
 
     @property
     def evidence(self) -> Evidence:
@@ -58,13 +61,19 @@ class Prediction(_Pair):
 
 
 class Candidates(NamedTuple):
-    """All that some rows may be decided as. Each is a decision at the thresholds t with low < t ≤ high."""
+    """The possible decisions for some rows, at every threshold at once. Each entry is one answer for one row.
+
+    A rule with threshold t accepts the entries with low < t ≤ high.
+    """
 
     rows: np.ndarray
+    """The position of each entry's row among the rows that were ranked, not its index in the data set."""
     answers: np.ndarray
     """A class's id, or ~node for a node of the hierarchy."""
     low: np.ndarray
+    """For an ancestor, the best score of the answers that are preferred to it. For a class, −1."""
     high: np.ndarray
+    """The answer's own score."""
 
     def where(self, chosen: np.ndarray) -> Candidates:
         return Candidates(*(column[chosen] for column in self))
@@ -75,6 +84,8 @@ class Candidates(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Answerer:
+    """Turns ranked class ids into labels, their probabilities and, with a rule, decisions."""
+
     labels: Sequence[Label]
     score_map: ScoreMap
     hierarchy: Hierarchy | None = None
@@ -93,7 +104,10 @@ class Answerer:
         return min(max(k, LEAST_RANKED, for_rule), len(self.labels))
 
     def depth_of_rule(self, back_off: bool) -> int:
-        return SUMMED if back_off else MOST_LABELS if self.several_labels else 1
+        """How many of a row's best classes a decision depends on."""
+        if back_off:
+            return SUMMED
+        return MOST_LABELS if self.several_labels else 1
 
     def scores(self, ranked: Ranked) -> np.ndarray:
         is_class = ranked.ids >= 0
@@ -124,6 +138,7 @@ class Answerer:
         return [(labels if self.several_labels else labels[0]) if labels else None for labels in accepted]
 
     def accepted(self, ranked: Ranked, scores: np.ndarray, rule: DecisionRule) -> Candidates:
+        """The candidates at the rule's threshold, for the rows whose input is familiar enough."""
         found = self.candidates(ranked, scores, rule.back_off).at(rule.threshold)
         least = KNOWN_PIECES if rule.accepts_unknown_words else KNOWN_WORDS
         return found.where(ranked.familiarity[found.rows] >= least)
@@ -137,42 +152,52 @@ class Answerer:
     def candidates(self, ranked: Ranked, scores: np.ndarray, back_off: bool) -> Candidates:
         """The classes; and with `back_off`, where no class is sure enough, the deepest ancestor that is."""
         ids = ranked.ids
-        rows, places = np.nonzero(ids[:, : self.depth_of_rule(False)] >= 0)
+        rows, places = np.nonzero(ids[:, : self.depth_of_rule(back_off=False)] >= 0)
         classes = Candidates(rows, ids[rows, places], np.full(len(rows), -1.0), scores[rows, places])
         if not back_off:
             return classes
         assert isinstance(self.score_map, Calibration)
-        parts = self.score_map.unordered(ranked.evidence)[:, :SUMMED]
-        ancestors = self._ancestors(ids[:, :SUMMED], parts)
+        # `scores` are capped at the best class's, to keep their order. Sums need them without that cap.
+        uncapped = self.score_map.unordered(ranked.evidence)[:, :SUMMED]
+        ancestors = self._ancestors(ids[:, :SUMMED], uncapped)
         return Candidates(*map(np.concatenate, zip(classes, ancestors, strict=True)))
 
     def _ancestors(self, ids: np.ndarray, scores: np.ndarray) -> Candidates:
+        """The ancestors of the ranked classes, each with the thresholds at which it is its row's answer.
+
+        A node's score combines those of the ranked classes at or below it. A row prefers its best class, then
+        deeper nodes, then those with higher scores. It takes the first of them that reaches the threshold.
+        """
         assert self.hierarchy is not None
-        count = len(self.hierarchy.names)
+        node_count = len(self.hierarchy.names)
         rows, places = np.nonzero((ids >= 0) & (self._nodes[ids] >= 0))
-        owners, above, steps = self.hierarchy.climb(self._nodes[ids[rows, places]])
-        pairs, slots = np.unique(rows[owners] * count + above, return_inverse=True)
-        parts = scores[rows, places][owners]
+        # Each class adds its score to its own node and to all above it. Group these terms by (row, node).
+        sources, above, steps = self.hierarchy.climb(self._nodes[ids[rows, places]])
+        pairs, pair_of_term = np.unique(rows[sources] * node_count + above, return_inverse=True)
+        terms = scores[rows, places][sources]
         if self.several_labels:  # The chance that any is right, if they are independent.
-            sums = -np.expm1(np.bincount(slots, np.log1p(-np.minimum(parts, 1 - 1e-12))))
+            sums = -np.expm1(np.bincount(pair_of_term, np.log1p(-np.minimum(terms, 1 - 1e-12))))
         else:
-            sums = np.bincount(slots, parts)
-        rows, nodes = np.divmod(pairs, count)
-        order = np.lexsort((-sums, -self.hierarchy.depths[nodes], rows))
-        is_above_a_class = np.bincount(slots, steps) > 0
-        order = order[is_above_a_class[order] & ~self._says_nothing[nodes[order]]]
+            sums = np.bincount(pair_of_term, terms)
+
+        rows, nodes = np.divmod(pairs, node_count)
+        order = np.lexsort((-sums, -self.hierarchy.depths[nodes], rows))  # By row, and then by preference.
+        is_above_a_class = np.bincount(pair_of_term, steps) > 0
+        order = order[is_above_a_class[order] & ~self._covers_all_classes[nodes[order]]]
         rows, nodes, sums = rows[order], nodes[order], sums[order]
-        # Each answers once the threshold passes the best class's score, and those of the row's earlier nodes.
-        # Adding twice the row's number makes one running maximum start anew in each row.
+
+        # A node answers only at thresholds above the scores of all that its row prefers, so find the best of
+        # the earlier nodes. Adding twice the row's number makes one running maximum start anew in each row.
         places = np.arange(len(rows))
-        is_record = np.diff(np.maximum.accumulate(sums + 2 * rows), prepend=-1) > 0
-        before = np.roll(np.maximum.accumulate(np.where(is_record, places, 0)), 1)
-        low = np.maximum(scores[rows, 0], np.where((places > 0) & (rows[before] == rows), sums[before], 0))
+        is_new_maximum = np.diff(np.maximum.accumulate(sums + 2 * rows), prepend=-1) > 0
+        best_earlier = np.roll(np.maximum.accumulate(np.where(is_new_maximum, places, 0)), 1)
+        has_earlier = (places > 0) & (rows[best_earlier] == rows)
+        low = np.maximum(scores[rows, 0], np.where(has_earlier, sums[best_earlier], 0))
         return Candidates(rows, ~nodes, low, sums).where(low < sums)
 
     @functools.cached_property
     def _nodes(self) -> np.ndarray:
-        """Each class's, or −1."""
+        """Each class's node in the hierarchy, or −1 if it has none."""
         assert self.hierarchy is not None
         return self.hierarchy.nodes(self.labels)
 
@@ -181,8 +206,8 @@ class Answerer:
         return dict(zip(self._nodes.tolist(), self.labels, strict=True))
 
     @functools.cached_property
-    def _says_nothing(self) -> np.ndarray:
-        """For each node, whether every class in the hierarchy lies below it."""
+    def _covers_all_classes(self) -> np.ndarray:
+        """For each node, whether every class in the hierarchy lies below it. Such a node is no answer."""
         assert self.hierarchy is not None
         nodes = self._nodes[self._nodes >= 0]
         return np.bincount(self.hierarchy.climb(nodes)[1], minlength=len(self.hierarchy.names)) == len(nodes)

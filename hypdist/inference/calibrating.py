@@ -1,4 +1,8 @@
-"""Fitting a `Calibration` on labelled rows that the weights have not seen."""
+"""Fitting a `Calibration` on labelled rows that the weights have not seen.
+
+First comes the sharpness, the inverse of the softmax's temperature. Then a logistic regression gives the
+chance that a row's best class is right. With several labels a row, a second one does so for the others.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +20,9 @@ from hypdist.inference.ranker import Ranker
 from hypdist.model.scores import Calibration, Evidence, best_features, other_features, sigmoid
 
 _PRIOR = 4.0
-"""The precision of a normal prior on each weight of a standardised feature, around the softmax's own odds."""
+"""1 / variance of the normal prior on each weight of a standardised feature; see `_logistic`."""
 _SHARPNESS_PRIOR = 4.0
-"""The same for the logarithm of the sharpness, around 0."""
+"""1 / variance of the normal prior on the logarithm of the sharpness, whose mean is 0."""
 
 
 def depth(several_labels: bool) -> int:
@@ -27,7 +31,7 @@ def depth(several_labels: bool) -> int:
 
 
 def fit(ranker: Ranker, datasets: Sequence[Dataset], prepared: bool = True) -> Calibration:
-    """`prepared` is as for `Ranker.rank`."""
+    """Ranks the labelled rows, and fits a calibration with no rule. `prepared` is as for `Ranker.rank`."""
     datasets = [labelled for dataset in datasets if len(labelled := dataset.labelled())]
     if not datasets:
         raise UsageError("no row to calibrate on has a label")
@@ -54,22 +58,32 @@ def _unknown_labels(dataset: Dataset) -> int:
 def fitted(
     ranked: Ranked, hits: np.ndarray, sharpness: float, several: bool, unknown: int, step: int | None = None
 ) -> Calibration:
-    """`hits` says which of the ranked classes are among their row's labels. `unknown` labels are no class."""
+    """The calibration for rows that were ranked at this sharpness.
+
+    `hits` says which of the ranked classes are among their row's labels, `several` whether a row may have
+    several labels, and `unknown` how many of the rows' labels are not classes of the model.
+    """
     is_usable = (ranked.ids[:, 0] >= 0) & np.isfinite(ranked.logsumexp[:, 0])
     evidence = Evidence(*(column[is_usable] for column in ranked.evidence))
     hits, is_other = hits[is_usable], ranked.ids[is_usable] >= 0
     is_other[:, 0] = False
+    # With the `usual` weights, the regression gives the softmax's own odds.
     best = _logistic(np.hstack(best_features(evidence)), hits[:, 0], usual=[1, 1, 0, 0, 0], rising=2)
     if several:
         columns = np.broadcast_arrays(*other_features(evidence))
         others = _logistic(np.stack(columns, axis=-1)[is_other], hits[is_other], usual=[1, 0, 0], rising=1)
     else:
-        others = [max(0.0, 1 - unknown / max(1, int(np.sum(~hits[:, 0]))))]
+        # The share of the mistakes in which the right label is another class, and not one the model lacks.
+        mistakes = int(np.sum(~hits[:, 0]))
+        others = [max(0.0, 1 - unknown / max(1, mistakes))]
     return Calibration(sharpness, best, others, several, len(hits), step)
 
 
 def _sharpness(ranked: Ranked, hits: np.ndarray) -> float:
-    """The likeliest, for the rows whose label is among those ranked, and a softmax over only those."""
+    """The most probable sharpness, given the rows whose label is among their ranked classes.
+
+    The likelihood is that of a softmax over the ranked classes only.
+    """
     is_usable = hits.any(axis=1) & np.isfinite(ranked.log_p[:, 0])
     log_p = np.where(ranked.ids >= 0, ranked.log_p, -1e4)[is_usable].astype(np.float64)
     own = log_p[np.arange(len(log_p)), hits[is_usable].argmax(axis=1)]
@@ -84,12 +98,15 @@ def _sharpness(ranked: Ranked, hits: np.ndarray) -> float:
 
 
 def _logistic(features: np.ndarray, hits: np.ndarray, usual: list[float], rising: int) -> list[float]:
-    """The intercept and the weights of a logistic regression. The first `rising` weights are not negative."""
+    """The intercept and the weights of a logistic regression. The first `rising` weights are not negative.
+
+    A normal prior pulls the weights towards `usual`, and the intercept, more weakly, towards 0.
+    """
     if not len(hits):
         return [0.0, *usual]
     means, spreads = features.mean(axis=0), np.maximum(features.std(axis=0), 0.1)
     x = np.column_stack([np.ones(len(hits)), (features - means) / spreads])
-    centre = np.append(means @ usual, usual * spreads)
+    centre = np.append(means @ usual, usual * spreads)  # The prior's mean, for standardised features.
     precisions = np.append(0.1, np.full(len(usual), _PRIOR))
 
     def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:

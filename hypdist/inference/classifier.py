@@ -145,7 +145,8 @@ class Classifier:
         return result.summary
 
     def _label_lists(self, texts: Examples, labels: Sequence[object]) -> list[list[Label]]:
-        if not (count := values.count(texts)) == (given := values.count(labels)) > 0:
+        count, given = values.count(texts), values.count(labels)
+        if count != given or count == 0:
             raise UsageError(f"this needs a label for each text, not {given} for {count}")
         return values.label_lists(labels, self._ranker.record.classes)
 

@@ -16,9 +16,9 @@ from hypdist.inference.ranker import Ranker
 from hypdist.model.scores import Calibration
 
 DEFAULT_TARGET = 0.95
-"""For a back-off that is given none."""
+"""The target precision when back-off is asked for without one."""
 _SHOWN = (0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
-"""The thresholds of the table."""
+"""The thresholds for which the summary's table gives the accepted share and the precision."""
 
 
 class Result(NamedTuple):
@@ -38,11 +38,16 @@ class Result(NamedTuple):
 
 
 def calibrated(ranker: Ranker, datasets: Sequence[Dataset], target: float | None, back_off: bool) -> Result:
+    """Calibrates the scores, and fits a rule whose decisions have the `target` precision, if there is one.
+
+    If the rows cannot support the target, the result has no rule, and its `require_target` raises.
+    """
     target = DEFAULT_TARGET if back_off and target is None else target
     if target is not None and not 0 < target < 1:
         raise UsageError(f"target_precision must be above 0 and below 1, such as 0.95, not {target}")
     if back_off and ranker.record.hierarchy is None:
         raise UsageError("back-off needs a hierarchy, and this model has none; pass --hierarchy")
+    # A range stands for numbered labels, and may hold many that no row has.
     if not any(isinstance(dataset.names, range) for dataset in datasets):
         names = {name for dataset in datasets for name in dataset.names}
         require_known(names, ranker.record.classes, "the rows to calibrate on")

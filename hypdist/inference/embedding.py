@@ -34,7 +34,9 @@ def embedded(ranker: Ranker, dataset: Dataset, tangent: bool) -> Iterator[np.nda
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _embed(structure: Structure, tangent: bool, arrays: list[Array], features: EncoderInput) -> Array:
     model = structure.model(arrays)
-    head, (x, radius, _) = model.head, model.lifted(h := model.embedded(features))
+    head = model.head
+    h = model.embedded(features)
+    x, radius, _ = model.lifted(h)
     if tangent:
         x = radius[:, None] * h / norm(h)
     elif isinstance(head, HyperbolicHead):

@@ -21,7 +21,7 @@ BINS = 10
 
 
 class Best(NamedTuple):
-    """Some rows' best classes."""
+    """For each of some rows: its index in its data set, its best class, the score, and if it is right."""
 
     rows: np.ndarray
     ids: np.ndarray
@@ -30,7 +30,10 @@ class Best(NamedTuple):
 
 
 class ClassCounts(NamedTuple):
-    """For each label that a row has or is given. Those that are no class come last."""
+    """For each label: how many rows have it, how many are predicted to have it, and how many are both.
+
+    It lists the labels that are true or predicted at least once. Those that the model lacks come last.
+    """
 
     labels: list[Label]
     rows: np.ndarray
@@ -43,7 +46,7 @@ class ClassCounts(NamedTuple):
 
 
 class Evaluation:
-    """It holds a few numbers for each class and each row.
+    """Accumulates `eval`'s metrics over data sets. It keeps only a few numbers for each class and row.
 
     F1 counts the labels that score at least `threshold`. Without one, it counts each row's best label, or
     for a model of several labels a row those that score at least 0.5.
@@ -63,6 +66,7 @@ class Evaluation:
         self._best: list[Best] = []
 
     def add(self, dataset: Dataset) -> list[Best]:
+        """Measures the labelled rows, and returns their best classes, batch by batch."""
         dataset = dataset.labelled()
         self._metrics.skip(dataset.unlabelled)
         self._best += (found := list(self._batches(dataset)))
@@ -87,14 +91,17 @@ class Evaluation:
     def _count(
         self, dataset: Dataset, rows: np.ndarray, ids: np.ndarray, scores: np.ndarray, hits: np.ndarray
     ) -> None:
-        names = dataset.labels.values[dataset.labels.entries(rows)[1]]
-        truths = dataset.class_ids[names]
+        """Adds a batch to the counts for each class, from which F1 is computed."""
+        _, entries = dataset.labels.entries(rows)
+        name_ids = dataset.labels.values[entries]
+        truths = dataset.class_ids[name_ids]
         np.add.at(self._rows, truths[truths >= 0], 1)
-        self._unknown.update(str(dataset.names[name]) for name in names[truths < 0])
-        is_given = (ids >= 0) & (scores >= (self.threshold or 0))
-        is_given[:, 1 if self.threshold is None else MOST_LABELS :] = False
-        np.add.at(self._predicted, ids[is_given], 1)
-        np.add.at(self._right, ids[is_given & hits], 1)
+        self._unknown.update(str(dataset.names[index]) for index in name_ids[truths < 0])
+        most_predicted = 1 if self.threshold is None else MOST_LABELS
+        is_predicted = (ids >= 0) & (scores >= (self.threshold or 0))
+        is_predicted[:, most_predicted:] = False
+        np.add.at(self._predicted, ids[is_predicted], 1)
+        np.add.at(self._right, ids[is_predicted & hits], 1)
 
     def best(self) -> Best:
         """Of all rows so far."""
@@ -122,8 +129,9 @@ class Evaluation:
                 found["accepted_precision"] = self._decisions["right"] / self._decisions["answers"]
             if rule.back_off:
                 found["backed_off"] = self._decisions["ancestors"] / len(best.rows)
-        shares = {name: value for name, value in ranking.items() if isinstance(value, float)}
-        return shares | found | ranking  # The counts come last.
+        # `ranking` has ratios (floats) and counts (ints). The keys' order is: ratios, `found`, counts.
+        ratios = {name: value for name, value in ranking.items() if isinstance(value, float)}
+        return ratios | found | ranking
 
 
 def bins_of(scores: np.ndarray) -> np.ndarray:

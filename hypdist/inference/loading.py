@@ -37,10 +37,14 @@ def open_run(
     checkpoint: Checkpoint = "latest",
     factory: str | None = None,
 ) -> Ranker:
-    """`factory` names the code that makes `own`."""
+    """The ranker of a run or an export.
+
+    A folder holds no code, so a model that was trained with the user's own encoder needs that code again:
+    either as `own`, or as `factory`, the "module:function" that builds it.
+    """
     folder = RunFolder(run_dir)
     record = folder.read()
-    needed = record.spec.model.encoder.arguments
+    needed = record.spec.model.encoder.arguments  # The fields of `own` that this model requires.
     if factory and not (needed and is_factory(factory)):
         cause = "give it as module:factory" if needed else f"{folder.path} holds its encoder; leave it out"
         raise UsageError(f"encoder {factory} cannot be used: {cause}")
@@ -65,11 +69,10 @@ def open_head(run_dir: Path | str, mesh: Mesh, checkpoint: Checkpoint) -> Ranker
 def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoint: Checkpoint) -> Ranker:
     avoid_cached_programs()
     exported, mesh = folder.is_export, with_auto_axes(mesh)
+    # All processes must have opened the same model.
     labels = digest(stored_names(record.classes.labels))[:12] if count() > 1 else None
-    require_same(
-        record.spec.settings()
-        | {"labels": labels, "checkpoint": checkpoint, "export": exported and folder.checksum()}
-    )
+    checksum = folder.checksum() if exported else False
+    require_same(record.spec.settings() | {"labels": labels, "checkpoint": checkpoint, "export": checksum})
     if exported and checkpoint != "latest":
         raise UsageError(
             f"checkpoint {checkpoint} has no effect: {folder.path} is an export, with one set of weights. "
@@ -83,7 +86,7 @@ def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoin
             step, state = _restore(folder, blueprint, checkpoint)
             record = dataclasses.replace(record, scores=on_leader(lambda: folder.validation(step)), step=step)
             if record.calibration and record.calibration.step != step:
-                record = record.with_other_weights()
+                record = record.with_other_weights()  # Drops the rule, which held for another step.
     if record.progress and checkpoint == "latest" and is_leader():
         warn(f"{folder.path} has not finished training: its weights are those of {record.progress}")
     return Ranker(blueprint.model(state), record, record.inputs(own.featurize, Cache()), mesh)
@@ -99,6 +102,7 @@ def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) ->
         )
     if not steps:
         raise UsageError(f"{folder.path} has no checkpoint yet; repeat its train command")
+    # `best` is a step only if "best" was asked for, and the run has one.
     step = steps[-1] if checkpoint == "latest" else best or checkpoint
     if step not in steps:
         raise UsageError(

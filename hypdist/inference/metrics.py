@@ -16,6 +16,9 @@ from hypdist.errors import UsageError
 from hypdist.inference.answers import Candidates
 
 _FREQUENCIES = {"0": (0, 1), "1-9": (1, 10), "10-99": (10, 100), "100+": (100, np.inf)}
+"""The groups of `accuracy/…`: labels that at least `low` and fewer than `high` training rows had."""
+_ORDER = ("p@", "r@", "nd", "ps", "ac", "le", "tr")
+"""The order in which the metrics are reported, by the first two characters of their names."""
 
 
 def inverse_propensity(counts: np.ndarray, rows: int, a: float = 0.55, b: float = 1.5) -> np.ndarray:
@@ -45,20 +48,23 @@ def are_right(
 
 
 def _true_nodes(hierarchy: Hierarchy, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-    """`_with_ancestors` of these rows' labels."""
+    """The nodes at or above each row's labels, as the (row, node) pairs of `_with_ancestors`."""
     owners, entries = dataset.labels.entries(rows)
     names = dataset.labels.values[entries].tolist()
     return _with_ancestors(hierarchy, owners, hierarchy.nodes(dataset.names[name] for name in names))
 
 
 def _with_ancestors(hierarchy: Hierarchy, owners: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    """Each owner with its nodes and all above them, as owner × the count of nodes + node. −1 is no node."""
+    """The distinct (row, node) pairs for `nodes` and all their ancestors. Nodes of −1 are skipped.
+
+    `owners` has the row of each of `nodes`. A pair is packed into one number: row × count of nodes + node.
+    """
     sources, above, _ = hierarchy.climb(nodes[nodes >= 0])
     return np.unique(owners[nodes >= 0][sources].astype(np.int64) * len(hierarchy.names) + above)
 
 
 def require_known(labels: Collection[Label], classes: Classes, where: str) -> None:
-    """Several labels, of which none is a class, come from the wrong column or the wrong model."""
+    """Raises if there are several labels and none is a class: the column or the model must be wrong."""
     if len(labels) > 1 and (classes.ids(list(labels)) < 0).all():
         raise UsageError(
             f"no label of {where} is a class of this model: they have {min(map(str, labels))!r:.60}, and it "
@@ -67,7 +73,7 @@ def require_known(labels: Collection[Label], classes: Classes, where: str) -> No
 
 
 class Metrics:
-    """Each is a ratio of two sums. docs/training.md defines them."""
+    """Accumulates the ranking metrics, each as a numerator and a denominator. See docs/training.md."""
 
     def __init__(
         self,
@@ -76,7 +82,7 @@ class Metrics:
         propensity: tuple[float, ...] = (),
         ranks: Sequence[int] = RANKS,
     ) -> None:
-        """`propensity` is A and B, where they are not the usual ones."""
+        """`propensity` overrides the `a` and `b` of `inverse_propensity`."""
         self._classes, self._hierarchy, self._propensity = classes, hierarchy, propensity
         self._ranks = sorted(set(ranks))
         self._ratios: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
@@ -86,62 +92,74 @@ class Metrics:
 
     def add(self, dataset: Dataset, rows: np.ndarray, ranked: np.ndarray) -> None:
         """`ranked` has the best class ids for each of these rows of `dataset`, which all have a label."""
-        sizes, (owners, entries) = dataset.labels.lengths(rows), dataset.labels.entries(rows)
-        names = dataset.labels.values[entries]
-        labels = dataset.class_ids[names]
-        known = self._classes.counts is not None
+        sizes = dataset.labels.lengths(rows)
+        # The arrays below have an entry for each true label. `owners` has the position of its row in `rows`.
+        owners, entries = dataset.labels.entries(rows)
+        name_ids = dataset.labels.values[entries]
+        labels = dataset.class_ids[name_ids]
+        has_counts = self._classes.counts is not None
         counts = np.where(labels >= 0, 1 if self._classes.counts is None else self._classes.counts[labels], 0)
+        # A label with no training row counts as unseen, unless its class was placed by its text.
         untrained = (labels >= 0) & (counts == 0) & self._classes.has_text[labels]
-        labels[(counts == 0) & ~untrained] = -2  # A ranking is filled up with −1.
+        labels[(counts == 0) & ~untrained] = -2  # Matches nothing, not even a ranking's padding of −1.
         if self._classes.texts is not None:
             self._counts.update(labels_without_rows=int(untrained.sum()))
         if dataset.excluded is not None:
             self._counts.update(excluded_pairs=int(dataset.excluded.lengths(rows).sum()))
         self._counts.update(examples=len(rows), unseen_labels=int(np.sum(labels < 0)))
-        self._knows_a_label |= bool((dataset.class_ids[names] >= 0).any())
+        self._knows_a_label |= bool((dataset.class_ids[name_ids] >= 0).any())
         if not self._knows_a_label:
-            self._some_labels.update(dataset.names[name] for name in names)
+            self._some_labels.update(dataset.names[index] for index in name_ids)
         matches = labels[:, None] == ranked[owners]
         rank = np.where(matches.any(axis=1), matches.argmax(axis=1), np.inf)  # Of each label, from 0.
         weights = inverse_propensity(counts, max(self._classes.rows, 3), *self._propensity)
+        # The best possible psp@k takes each row's k heaviest labels: `heaviest[places < k]`.
         heaviest = weights[np.lexsort((-weights, owners))]
         places = entries - dataset.labels.starts[rows][owners]
 
         for k in self._ranks:
             hits = rank < k
-            ideal = np.cumsum(1 / np.log2(np.arange(min(k, sizes.max())) + 2))[np.minimum(sizes, k) - 1]
+            discounts = 1 / np.log2(np.arange(min(k, sizes.max())) + 2)
+            ideal_dcg = np.cumsum(discounts)[np.minimum(sizes, k) - 1]
             self._ratios[f"p@{k}"] += hits.sum() / k, len(rows)
             self._ratios[f"r@{k}"] += np.sum(np.bincount(owners, hits) / sizes), len(rows)
-            self._ratios[f"ndcg@{k}"] += np.sum(hits / np.log2(rank + 2) / ideal[owners]), len(rows)
-            if known:
+            self._ratios[f"ndcg@{k}"] += np.sum(hits / np.log2(rank + 2) / ideal_dcg[owners]), len(rows)
+            if has_counts:
                 self._ratios[f"psp@{k}"] += np.sum(hits * weights), heaviest[places < k].sum()
-        for name, (low, high) in _FREQUENCIES.items() if known else ():
-            among = (labels >= 0) & (low <= counts) & (counts < high)
-            self._ratios[f"accuracy/{name}"] += (
-                np.sum(among & (rank < np.minimum(sizes[owners], max(RANKS)))),
-                among.sum(),
-            )
+        if has_counts:
+            # A label is found if it is among the best n classes, for a row with n labels, up to max(RANKS).
+            is_found = rank < np.minimum(sizes[owners], max(RANKS))
+            for name, (low, high) in _FREQUENCIES.items():
+                among = (labels >= 0) & (low <= counts) & (counts < high)
+                self._ratios[f"accuracy/{name}"] += np.sum(among & is_found), among.sum()
         if self._hierarchy is not None:
             self._add_levels(self._hierarchy, dataset, rows, ranked[:, 0])
+            # For each row whose best class is wrong: the distance from that class to its nearest label.
             wrong = np.bincount(owners, rank == 0) == 0
-            truths = self._hierarchy.nodes(dataset.names[i] for i in names[wrong[owners]])
-            owners = (np.cumsum(wrong) - 1)[owners[wrong[owners]]]
+            of_wrong_row = wrong[owners]
+            truths = self._hierarchy.nodes(dataset.names[i] for i in name_ids[of_wrong_row])
+            owners = (np.cumsum(wrong) - 1)[owners[of_wrong_row]]  # Now positions among the wrong rows.
             guesses = self._hierarchy.nodes(self._classes.labels[i] for i in ranked[wrong, 0])[owners]
-            placed, nearest = (truths >= 0) & (guesses >= 0), np.full(wrong.sum(), np.inf)
+            placed = (truths >= 0) & (guesses >= 0)  # Both are in the hierarchy.
+            nearest = np.full(wrong.sum(), np.inf)
             np.minimum.at(nearest, owners[placed], self._hierarchy.distances(truths[placed], guesses[placed]))
             measured = np.isfinite(nearest)
             self._ratios["tree_distance"] += nearest[measured].sum(), measured.sum()
             self._counts.update(mistakes_outside_hierarchy=int(np.sum(~measured)))
 
     def _add_levels(self, hierarchy: Hierarchy, dataset: Dataset, rows: np.ndarray, best: np.ndarray) -> None:
-        """A row counts at each level that its labels reach, and is right if its best class shares a node."""
+        """Adds a batch to `level_accuracy/…`. A row counts at each level that its labels reach.
+
+        It is right at a level if its best class and one of its labels are at or below the same node there.
+        """
         count, levels = len(hierarchy.names), int(hierarchy.depths.max()) + 1
         truths = _true_nodes(hierarchy, dataset, rows)
         nodes = np.where(best >= 0, hierarchy.nodes(self._classes.labels[i] for i in best.tolist()), -1)
         shared = np.intersect1d(truths, _with_ancestors(hierarchy, np.arange(len(rows)), nodes))
 
         def rows_at_each_level(pairs: np.ndarray) -> np.ndarray:
-            distinct = np.unique(pairs // count * levels + hierarchy.depths[pairs % count])
+            pair_rows, pair_nodes = np.divmod(pairs, count)
+            distinct = np.unique(pair_rows * levels + hierarchy.depths[pair_nodes])  # (row, level) pairs.
             return np.bincount(distinct % levels, minlength=levels)
 
         for level, counts in enumerate(
@@ -157,7 +175,6 @@ class Metrics:
             raise UsageError("no row to evaluate on has a label")
         if not self._knows_a_label:
             require_known(self._some_labels, self._classes, "the rows to evaluate on")
-        order = ("p@", "r@", "nd", "ps", "ac", "le", "tr")
-        names = sorted(self._ratios, key=lambda name: order.index(name[:2]))
+        names = sorted(self._ratios, key=lambda name: _ORDER.index(name[:2]))
         sums = ((name, self._ratios[name]) for name in names)
         return {name: float(total / count) for name, (total, count) in sums if count} | dict(self._counts)

@@ -50,22 +50,31 @@ def evaluate(
 
 @dataclasses.dataclass(frozen=True)
 class Gallery:
-    """Two rows are mates if they share a label, and otherwise strangers."""
+    """Embedded rows, each of which is compared with all the others.
+
+    Two rows are mates if they share a label, and otherwise strangers.
+    """
 
     vectors: np.ndarray
     """Tangent at the origin."""
     marks: scipy.sparse.csr_array
+    """(rows, labels): whether the row has the label."""
     c: float
-    """0 for a flat space."""
+    """The curvature is −c, so this is 0 for a flat space."""
 
     @functools.cached_property
     def _factors(self) -> tuple[np.ndarray, np.ndarray]:
-        """Their products grow with the distance: its square, or its cosh."""
-        length = np.linalg.norm(v := self.vectors, axis=1, keepdims=True)
+        """Two matrices, such that `left @ right.T` grows with the distance d between each two rows.
+
+        It is d² in a flat space, and otherwise cosh(√c · d).
+        """
+        v = self.vectors
+        length = np.linalg.norm(v, axis=1, keepdims=True)
         if not self.c:
             ones = np.ones_like(length)
             return np.hstack([length**2, ones, v]), np.hstack([ones, length**2, -2 * v])
-        time, space = np.cosh(radius := self.c**0.5 * length), np.sinh(radius) * v / np.maximum(length, 1e-30)
+        radius = self.c**0.5 * length
+        time, space = np.cosh(radius), np.sinh(radius) * v / np.maximum(length, 1e-30)
         return np.hstack([time, space]), np.hstack([time, -space])
 
     def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -75,28 +84,35 @@ class Gallery:
         with progress(count) as report:
             for start in range(0, count, size):
                 rows = np.arange(start, min(start + size, count))
-                apart, mates = (
-                    (left[rows] @ right.T - bool(self.c)).astype(np.float32),
-                    (self.marks[rows] @ members).toarray(),
-                )
+                # Subtract cosh(0) = 1 before rounding, so that float32 still tells small distances apart.
+                apart = (left[rows] @ right.T - (1 if self.c else 0)).astype(np.float32)
+                mates = (self.marks[rows] @ members).toarray()
                 apart[rows - start, rows] = np.inf
                 yield apart, mates, np.arange(count) > rows[:, None]
                 report(start, f"comparing: {start:,} of {count:,} rows")
 
     def scores(self, far: Sequence[float]) -> dict[str, float]:
-        """Exact, over all pairs. A tie counts against the model."""
+        """recall@k, and the true accept rate (tar) at each false accept rate in `far`.
+
+        They are exact, over all pairs, and a tie counts against the model. A first pass ranks each row's
+        nearest mate, and keeps the distances of the nearest strangers, which give a limit for each rate. A
+        second pass counts the mates within each limit.
+        """
         count = len(self.vectors)
-        room, pairs, strangers = int(max(far, default=0) * count**2 / 2) + 1, 0, 0
-        ranks, nearest, bound = [], np.empty(0, np.float32), np.inf
+        needed = int(max(far, default=0) * count**2 / 2) + 1  # Of the strangers' distances, at most.
+        mate_pairs, strangers = 0, 0
+        ranks, nearest, cutoff = [], np.empty(0, np.float32), np.inf
         for apart, mates, later in self._blocks():
-            best = np.where(mates, apart, np.inf).min(axis=1, keepdims=True)
-            ranks.append(np.sum((apart <= best) & ~mates, axis=1)[np.isfinite(best[:, 0])])
-            pairs, strangers = pairs + int(np.sum(mates & later)), strangers + int(np.sum(later & ~mates))
-            nearest = np.append(nearest, apart[later & ~mates & (apart <= bound)])
-            if len(nearest) > 2 * room:
-                nearest = np.partition(nearest, room)[: room + 1]
-                bound = nearest[-1]
-        if not (pairs and strangers):
+            nearest_mate = np.where(mates, apart, np.inf).min(axis=1, keepdims=True)
+            has_mate = np.isfinite(nearest_mate[:, 0])
+            ranks.append(np.sum((apart <= nearest_mate) & ~mates, axis=1)[has_mate])
+            mate_pairs += int(np.sum(mates & later))
+            strangers += int(np.sum(later & ~mates))
+            nearest = np.append(nearest, apart[later & ~mates & (apart <= cutoff)])
+            if len(nearest) > 2 * needed:
+                nearest = np.partition(nearest, needed)[: needed + 1]
+                cutoff = nearest[-1]
+        if not (mate_pairs and strangers):
             raise UsageError("an open set needs two rows that share a label, and two that do not")
         nearest.sort()
         if few := [rate for rate in far if rate * strangers < 1]:
@@ -108,6 +124,6 @@ class Gallery:
         rank = np.concatenate(ranks)
         return (
             {f"recall@{k}": float(np.mean(rank < k)) for k in RANKS}
-            | {f"tar@{rate:g}": float(found / pairs) for rate, found in zip(limits, accepted, strict=True)}
+            | {f"tar@{rate:g}": float(n / mate_pairs) for rate, n in zip(limits, accepted, strict=True)}
             | {"queries": len(rank)}
         )

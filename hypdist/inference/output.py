@@ -102,7 +102,7 @@ def write(path: Path, groups: Answered, layout: Layout) -> None:
 
 
 def input_columns(row: Row, taken: Mapping[str, object]) -> Record:
-    """Those of a row, each under a name that is not `taken`. A row without columns has its id, if any."""
+    """A row's columns in the input, or else its id, if any. A name that is `taken` gets "input_" in front."""
     columns: Record = {}
     for name, value in row.columns or ([] if row.id is None else [("id", row.id)]):
         while name in taken or name in columns:
@@ -112,15 +112,19 @@ def input_columns(row: Row, taken: Mapping[str, object]) -> Record:
 
 
 def _write_table(path: Path, groups: Answered, layout: Layout, delimiter: str) -> None:
-    """A later line of JSON may have further keys, so the header is known only at the end."""
-    ours, names = layout.flat(Prediction([], [])), dict[str, None]()
+    """Writes CSV or TSV. The rows wait in a temporary file until the header is known.
+
+    That is only at the end, as any line of a JSON Lines input may bring a new column.
+    """
+    answer_columns = layout.flat(Prediction([], []))
+    names: dict[str, None] = {}  # The input's columns, as an ordered set.
     with path.with_name("rows").open("w+", encoding="ascii") as spool:
         for row, prediction in (pair for group in groups for pair in group):
-            given = input_columns(row, ours)
+            given = input_columns(row, answer_columns)
             names |= dict.fromkeys(given)
             print(json.dumps(given | layout.flat(prediction), default=str), file=spool)
         spool.seek(0)
-        header = [*names, *ours]
+        header = [*names, *answer_columns]
         spreadsheets.write(path, header, (map(json.loads(line).get, header) for line in spool), delimiter)
 
 
@@ -129,17 +133,20 @@ def _write_parquet(path: Path, groups: Answered, layout: Layout) -> None:
     import pyarrow as pa  # Slow to import.
     import pyarrow.parquet as pq
 
-    ours, types = layout.nested(Prediction([], [])), dict[str, list[Any]]()
+    answer_columns = layout.nested(Prediction([], []))
+    types: dict[str, list[Any]] = {}
     parts: list[Path] = []
     for group in groups:
-        records = [input_columns(row, ours) | layout.nested(prediction) for row, prediction in group]
+        records = [
+            input_columns(row, answer_columns) | layout.nested(prediction) for row, prediction in group
+        ]
         names = dict.fromkeys(name for record in records for name in record)
         table = pa.table({name: _array([record.get(name) for record in records]) for name in names})
         for field in table.schema:
             types.setdefault(field.name, []).append(field.type)
         parts.append(path.with_name(str(len(parts))))
         pq.write_table(table, parts[-1])
-    order = [*(name for name in types if name not in ours), *ours]
+    order = [*(name for name in types if name not in answer_columns), *answer_columns]
     schema = pa.schema({name: _common_type(types.get(name, [pa.null()])) for name in order})
     with pq.ParquetWriter(path, schema) as writer:
         for table in map(pq.read_table, parts):

@@ -1,4 +1,4 @@
-"""A model as compiled programs take it, with all that need not be done again for each batch."""
+"""The jitted ranking of one batch, and the parts of its arguments that are computed once for all batches."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ from hypdist.losses.ranking import normalized_top_k
 from hypdist.model.module import Model
 
 _MOST_PREPARED = 2**27
-"""Numbers of a table on each device. A larger one is not held a second time."""
+"""The most entries of a head's table, on each device, for which its planes are kept: they are as large."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """Walking a graph to hash it would take as long as a small query."""
+    """A model without its arrays, as a static argument of `jax.jit`.
+
+    Its hash is cached, as walking the graph for each call would take as long as a small query.
+    """
 
     graph: nnx.GraphDef
     tree: Any
@@ -43,7 +46,10 @@ class Structure:
 
 
 class Snapshot:
-    """Of a model's weights."""
+    """A model in eval mode, split into its `structure` and its `arrays`, with what is precomputed from them.
+
+    It serves until the model's weights are replaced; see `is_current`.
+    """
 
     def __init__(self, model: Model) -> None:
         model.eval()
@@ -58,17 +64,19 @@ class Snapshot:
 
     @property
     def is_current(self) -> bool:
-        """The user may set the model's weights at any time."""
+        """Whether the model still has the same modules and arrays. The user may replace them at any time."""
         return all(map(operator.is_, self._held, self._now()))
 
     @functools.cached_property
     def planes(self) -> Planes | None:
+        """Each class's terms in the logit's formula, precomputed. None if they would be too large."""
         head = self._model.head
         small = head.padded_classes * head.dim <= _MOST_PREPARED * head.layout().class_shards
         return _planes(self.structure, self.arrays) if small else None
 
     @functools.cached_property
     def on_host(self) -> Callable[[Features], Features]:
+        """The part of the encoder that runs on the host, such as summing a bag's embeddings."""
         return self._model.spec.encoder.on_host(self._model.encoder)
 
 

@@ -36,13 +36,17 @@ from hypdist.sharding.processes import BatchShare, to_devices
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Ranker:
-    """With several processes, all must make the same calls, and all get the results."""
+    """A model on a mesh, with its run's record. It finds the best classes for rows, batch by batch.
+
+    With several processes, all must make the same calls, and all get the results.
+    """
 
     model: Model
     record: Record
     inputs: Inputs
     mesh: Mesh
     _kept: list[Snapshot] = dataclasses.field(default_factory=list, init=False, compare=False)
+    """The latest snapshot, if any. It is in a list so that a frozen instance can replace it."""
 
     @functools.cached_property
     def answerer(self) -> Answerer:
@@ -68,12 +72,14 @@ class Ranker:
     ) -> Iterator[tuple[np.ndarray, Ranked]]:
         """Each batch's rows, and at least their k best classes. `sharpness` defaults to the scores' own.
 
-        A model is `prepared` for many calls: that costs a little at first, and makes each one quicker.
+        With `prepared`, it uses the snapshot's `planes` and `on_host`. They take a little time to set up for
+        new weights, and make each later call quicker.
         """
         sharpness = self.answerer.score_map.sharpness if sharpness is None else sharpness
         started = itertools.starmap(self._started, self._calls(dataset, k, sharpness, prepared))
         featurizer = self.record.featurizer or Featurizer()
-        # The host makes a batch, and hands out another's results, while the devices work.
+        # `pairwise` starts the next batch before this one's results are read, so the devices work while the
+        # host does. The dummy at the end gives the last batch a pair.
         for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0), ())])):
             log_p, ids, logsumexp = (np.asarray(one)[: len(rows)] for one in found)
             has_own = (
@@ -127,7 +133,10 @@ class Ranker:
     def batches(
         self, dataset: Dataset, on_host: bool = True
     ) -> Iterator[tuple[np.ndarray, EncoderInput, Array | None]]:
-        """Each batch's rows, their features and the classes that they leave out. There are three sizes."""
+        """Each batch's rows, their features and the classes that they leave out.
+
+        Each shape is compiled anew, so batches are padded to one of three sizes: one row, small or full.
+        """
         share, count, store = self._share, len(dataset), dataset.features
         if self.model.spec.encoder.cheap:
             most = max(self.record.spec.data.batch_size, 256)
@@ -143,12 +152,12 @@ class Ranker:
             store = self.snapshot.on_host(store)
         store = store.for_batches(batches) if batches else store
         for rows in batches:
-            excluded = dataset.left_out(rows, size, least=4)
-            mine = (
+            excluded = dataset.left_out(rows, size, least=4)  # So that up to 4 exclusions share one shape.
+            local = (  # This process's share of the batch.
                 store.read(rows, size, share),
                 None if excluded is None else excluded[share.of(np.arange(size))],
             )
-            yield rows, *(mine if self.mesh.size == 1 else to_devices(self.mesh, mine))
+            yield rows, *(local if self.mesh.size == 1 else to_devices(self.mesh, local))
 
     @functools.cached_property
     def _share(self) -> BatchShare:

@@ -1,4 +1,8 @@
-"""Answering from an export's shortcut, which hypdist.runs.shortcuts writes. It never imports JAX."""
+"""Predicting with NumPy alone, which saves the time that JAX takes to start. This never imports JAX.
+
+The export of a small bag-of-words model has a "shortcut" for this: shortcut.safetensors, its head in a form
+that NumPy can score. hypdist.runs.shortcuts writes it.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +33,12 @@ _LINKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Acosh": lambda a: np.arccosh(np.maximum(a, 1)),
 }
 _LOGITS = 2**18
-"""How many are held at a time."""
+"""About how many logits are held at a time."""
 
 
 class Shortcut:
+    """An export that predicts with NumPy. Open it with `of`, which catches the constructor's errors."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         header, features, labels = map(self._json, ("config", "features", "labels"))
@@ -59,13 +65,15 @@ class Shortcut:
         if calibration and calibration.rule and calibration.rule.back_off:
             hierarchy = Hierarchy.of(self._json("hierarchy")).direct()
         self.answerer = Answerer(labels, calibration or raw, hierarchy)
+        # Only a decision rule asks which terms are words, so without one they are not worked out.
         self._is_word = (
             are_words(features["terms"]) if self.answerer.rule else np.ones(len(features["terms"]), bool)
         )
         self._analyze = Analyzer(
             **{field.name: features[field.name] for field in dataclasses.fields(Analyzer)}
         )
-        self._known = dict(zip(features["terms"], itertools.count())), np.array(features["idf"], np.float32)
+        self._term_ids = dict(zip(features["terms"], itertools.count()))
+        self._idf = np.array(features["idf"], np.float32)
         self._embeddings, self._head = files["model"]["encoder.embedding"], files["shortcut"]
 
     @classmethod
@@ -83,7 +91,7 @@ class Shortcut:
         return self._json("texts") if self._has_texts else None
 
     def predict(self, texts: Sequence[str], k: int, threshold: float) -> Iterator[Prediction]:
-        weights, ids = self._analyze(texts).weighted(*self._known)
+        weights, ids = self._analyze(texts).weighted(self._term_ids, self._idf)
         size, depth = 1 + _LOGITS // len(self.answerer.labels), self.answerer.depth(k)
         for rows in np.split(np.arange(len(texts)), range(size, len(texts), size)):
             logits = self.answerer.score_map.sharpness * self._logits(
@@ -99,6 +107,10 @@ class Shortcut:
             )
 
     def _logits(self, sums: np.ndarray) -> np.ndarray:
+        """scale · link(u · space + time) + offset, where u is the direction of a row's summed embeddings.
+
+        A text with no known term has no direction. It lies at the origin, and takes `time_of_empty`.
+        """
         head, lengths = self._head, np.linalg.norm(sums, axis=1, keepdims=True)
         products = (sums / np.maximum(lengths, 1e-12)) @ head["space"].T
         products += np.where(lengths > 0, head["time"], head["time_of_empty"])

@@ -19,7 +19,7 @@ from hypdist.model.scores import DecisionRule
 RISK = 0.025
 """The chance, at most, that a rule's precision on new rows is below its target."""
 _STEPS = 200
-"""How many thresholds are tried, evenly spaced in coverage."""
+"""How many thresholds are tried. They are evenly spaced quantiles of the candidates' scores."""
 
 
 class Point(NamedTuple):
@@ -62,6 +62,7 @@ class Outcomes:
         return dataclasses.replace(self, candidates=self.candidates.where(chosen), right=self.right[chosen])
 
     def eligible(self, accepts_unknown_words: bool) -> Outcomes:
+        """With only the candidates of the rows whose input is familiar enough for such a rule."""
         least = KNOWN_PIECES if accepts_unknown_words else KNOWN_WORDS
         return self.where(self.familiarity[self.candidates.rows] >= least)
 
@@ -76,6 +77,7 @@ class Outcomes:
             order = np.argsort(ends)
             return np.append(0, np.cumsum(values[order]))[np.searchsorted(ends[order], thresholds)]
 
+        # Accepted are those with low < threshold, less those that also have high < threshold.
         return below(self.candidates.low) - below(self.candidates.high)
 
     def point(self, threshold: float) -> Point:
@@ -88,6 +90,7 @@ class Outcomes:
         scores = self.candidates.high
         if not len(scores):
             return scores
+        # A row may have dozens of candidates. Spend the steps on the best ones: three a row, on average.
         some = np.sort(scores)[::-1][: 3 * len(self.familiarity)]
         return np.unique(np.quantile(some, np.linspace(0, 1, _STEPS + 1), method="lower"))[::-1]
 
@@ -100,16 +103,17 @@ class Outcomes:
         return float(thresholds[ties[len(ties) // 2]]), float(f1.max())
 
     def rule(self, target: float) -> DecisionRule | None:
-        """The one that accepts most, of those that these rows show to reach this precision, or None.
+        """The rule that accepts most, of those that these rows show to reach this precision, or None.
 
-        Texts with no known word are accepted only if they show that on their own.
+        Texts with known parts of words but no known word are eligible only if, taken alone, they reach the
+        precision at some threshold.
         """
         unknown = self.where(self.familiarity[self.candidates.rows] == KNOWN_PIECES)
-        floor = unknown._lowest_threshold(target)
-        threshold = self.eligible(floor is not None)._lowest_threshold(target)
-        return (
-            None if threshold is None else DecisionRule(threshold, target, self.back_off, floor is not None)
-        )
+        accepts_unknown_words = unknown._lowest_threshold(target) is not None
+        threshold = self.eligible(accepts_unknown_words)._lowest_threshold(target)
+        if threshold is None:
+            return None
+        return DecisionRule(threshold, target, self.back_off, accepts_unknown_words)
 
     def _lowest_threshold(self, target: float) -> float | None:
         """By Learn-then-Test (Angelopoulos et al. 2021), with a fixed sequence of exact binomial tests.
@@ -121,9 +125,9 @@ class Outcomes:
         accepted, right = self.counts(thresholds)
         if not (is_enough := accepted >= least_rows(target)).any():
             return None
-        promised = (self._sums(thresholds, self.candidates.high) - target * accepted) / np.sqrt(
-            np.maximum(accepted, 1)
-        )
+        # The margin over the target if the scores are true probabilities, in proportion to a z-score.
+        expected_right = self._sums(thresholds, self.candidates.high)
+        promised = (expected_right - target * accepted) / np.sqrt(np.maximum(accepted, 1))
         start = int(np.where(is_enough, promised, -np.inf).argmax())
         # The chance of so few errors, if the precision were only the target.
         p_values = scipy.special.bdtr(accepted - right, accepted, 1 - target)

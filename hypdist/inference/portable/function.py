@@ -28,15 +28,20 @@ OUTPUTS = ("probabilities", "classes")
 
 @dataclasses.dataclass(frozen=True)
 class Function:
+    """What an exported program computes: the weights and a batch's `inputs` in, and the `OUTPUTS` out."""
+
     inputs: dict[str, PortableInput]
     weights: dict[str, np.ndarray]
-    """The head's are its planes. They are an argument, as a program's own constants may not pass 2 GB."""
+    """The model's float arrays by name, with precomputed `Planes` in place of the head's parameters.
+
+    They are passed as an argument, as a program's own constants may not exceed 2 GB.
+    """
     k: int
     score_map: ScoreMap
     graph: nnx.GraphDef
     state: nnx.State
     names: list[str]
-    """Of the state's leaves."""
+    """The name of each leaf of `state`, in order."""
 
     @classmethod
     def of(cls, ranker: Ranker, k: int) -> Function:
@@ -64,7 +69,8 @@ class Function:
 
     def __call__(self, weights: Mapping[str, Array], *arrays: Array) -> tuple[Array, Array]:
         leaves, tree = jax.tree.flatten(self.state)
-        model = nnx.merge(self.graph, jax.tree.unflatten(tree, map(weights.get, self.names, leaves)))
+        leaves = [weights.get(name, leaf) for name, leaf in zip(self.names, leaves, strict=False)]
+        model = nnx.merge(self.graph, jax.tree.unflatten(tree, leaves))
         given = dict(zip(self.inputs, arrays, strict=True))
         with exact_products():
             output = model.spec.encoder.portable_output(model.encoder, given)
@@ -76,9 +82,8 @@ class Function:
             classes = np.arange(len(planes.time), dtype=np.int32)
             logits = jnp.where(jnp.any(given["excluded"][:, :, None] == classes, axis=1), -1e30, logits)
         logits *= self.score_map.sharpness * model.spec.loss.logit_scale
-        best, ids = jax.lax.top_k(
-            logits, min(max(self.k, 2), len(planes.time))
-        )  # A score may need the second.
+        depth = min(max(self.k, 2), len(planes.time))  # The best class's score may depend on the second's.
+        best, ids = jax.lax.top_k(logits, depth)
         log_mass = jnp.log(jnp.sum(jnp.exp(logits - best[:, :1]), axis=1, keepdims=True))
         has_own = jnp.zeros_like(log_mass)
         if "excluded" in given:

@@ -18,6 +18,10 @@ _OPSET, _ALIGNMENT = 21, 2**16
 
 
 def write(function: Function, folder: Path) -> None:
+    """Writes model.onnx, and model.onnx.data if the weights do not fit inside it.
+
+    The weights are traced as further inputs, which are then replaced by initializers of the same names.
+    """
     converter, onnx = require_extra("jax2onnx", "onnx"), require_extra("onnx", "onnx")
     weights, count = function.weights, len(function.inputs)
 
