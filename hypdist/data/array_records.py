@@ -66,6 +66,7 @@ def read(locator: Locator) -> tuple[bytes, list[Label]]:
 
 
 def _labels(feature: Any) -> list[Label]:
+    """A record's labels. TensorFlow Datasets writes −1 for an example that has none."""
     if feature.HasField("bytes_list"):
         return [as_label(text.decode()) for text in feature.bytes_list.value]
     if feature.HasField("int64_list"):

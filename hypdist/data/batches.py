@@ -22,16 +22,22 @@ from hypdist.sharding.processes import BatchShare
 
 
 class Overflow(NamedTuple):
-    """The labels that do not fit a batch's width, so that one row with very many does not widen all."""
+    """The labels that do not fit in `Batch.labels`, cut into parts of the same width.
+
+    Keeping them apart means that one row with very many labels does not widen every row.
+    """
 
     owners: np.ndarray | Array
-    """(parts,) int32: the batch's row that each part goes on from."""
+    """(parts,) int32: the row of the whole batch that each part belongs to."""
     labels: np.ndarray | Array
-    """(parts, width), as the batch's."""
+    """(parts, width) int32, padded with −1."""
 
 
 class ClassTexts(NamedTuple):
-    """The classes whose texts a step encodes. The first two fields are a `Sample`'s."""
+    """The classes whose texts a step encodes.
+
+    `ids` and `log_weights` are as in a sampled softmax's `Sample`. `features` is the texts' encoder input.
+    """
 
     ids: np.ndarray | Array
     log_weights: np.ndarray | Array
@@ -45,10 +51,10 @@ class Batch(NamedTuple):
 
     features: EncoderInput
     labels: np.ndarray | Array
-    """(batch, width) int32, filled up with −1. A row that only fills the batch has none."""
+    """(batch, width) int32 class ids, padded with −1. A row that only pads the batch is all −1."""
     overflow: Overflow | None = None
     excluded: np.ndarray | Array | None = None
-    """The classes that each row leaves out, filled up like the labels."""
+    """The classes that each row leaves out, padded like the labels."""
     classes: ClassTexts | None = None
     rows: RowCount | None = None
 
@@ -57,7 +63,7 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
-        """These examples, filled up to `size` with ignored rows."""
+        """This process's share of a batch of these examples, padded to `size` with ignored rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +81,7 @@ class Dataset:
     excluded: Ragged | None = None
     """The class ids that each row leaves out."""
     has_own_class: np.ndarray | None = None
-    """For each row, whether one of those is there because it has the row's own text."""
+    """For each row, whether --exclude-own-class left out a class whose text is the same as the row's."""
 
     def __len__(self) -> int:
         return len(self.labels if self.kept is None else self.kept)
@@ -104,7 +110,11 @@ class Dataset:
         return 0 if self.excluded is None else int(self.excluded.lengths().max(initial=1))
 
     def left_out(self, rows: np.ndarray, size: int, least: int = 1) -> np.ndarray | None:
-        """A whole batch's. Each column costs a comparison for each logit, so only a few are always there."""
+        """The classes that these rows exclude, as a (size, width) matrix padded with −1, or None.
+
+        The width is a power of two, and at least `least`. A new width compiles anew, but each column costs
+        a comparison for each logit. So up to 4 columns are always there, and more only when needed.
+        """
         if self.excluded is None:
             return None
         width = power_of_two(max(int(self.excluded.lengths(rows).max()), min(self._most_excluded, 4), least))
@@ -115,28 +125,27 @@ class Dataset:
     def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
         rows = self.rows(indices)
         lengths = self.labels.lengths(rows)
-        # At twice the mean, what overflows fills at most half as many rows again.
-        width = min(
-            self._most_labels, power_of_two(max(32, int(min(lengths.max(), 2 * lengths.sum() // size + 1))))
-        )
+        # With a width above twice the mean label count, the overflow needs at most size / 2 extra rows.
+        enough = int(min(lengths.max(), 2 * lengths.sum() // size + 1))
+        width = min(self._most_labels, power_of_two(max(32, enough)))
         owners, entries = self.labels.entries(rows)
+        ids = self.class_ids[self.labels.values[entries]]
+        # A row's labels are cut into parts of `width`. Part 0 stays in the row; each other gets an extra row.
         parts, columns = np.divmod(entries - self.labels.starts[rows][owners], width)
-        goes_on = (parts > 0) & (columns == 0)
-        extra = round_up(size // 2 + 1, share.devices) if goes_on.any() else 0
+        starts_extra_row = (parts > 0) & (columns == 0)
+        extra = round_up(size // 2 + 1, share.devices) if starts_extra_row.any() else 0
         labels = np.full((size + extra, width), -1, np.int32)
-        places = np.where(parts > 0, size - 1 + np.cumsum(goes_on), owners)
-        labels[places, columns] = self.class_ids[self.labels.values[entries]]
+        places = np.where(parts > 0, size - 1 + np.cumsum(starts_extra_row), owners)
+        labels[places, columns] = ids
         overflow = None
         if extra:
             mine = share.of(np.arange(extra))
-            overflow = Overflow(
-                np.pad(owners[goes_on], (0, extra - goes_on.sum()))[mine], labels[size + mine]
-            )
-        mine, excluded = share.of(np.arange(size)), self.left_out(rows, size)
-        if excluded is not None:  # A row's label stays, in whichever of its parts it is.
-            clashes, columns = np.nonzero(
-                excluded[owners] == self.class_ids[self.labels.values[entries], None]
-            )
+            extra_owners = np.pad(owners[starts_extra_row], (0, extra - starts_extra_row.sum()))
+            overflow = Overflow(extra_owners[mine], labels[size + mine])
+        mine = share.of(np.arange(size))
+        excluded = self.left_out(rows, size)
+        if excluded is not None:  # A row never excludes one of its own labels, even one that overflowed.
+            clashes, columns = np.nonzero(excluded[owners] == ids[:, None])
             excluded[owners[clashes], columns] = -1
             excluded = excluded[mine]
         return Batch(self.features.read(rows, size, share, epoch), labels[mine], overflow, excluded)
@@ -174,7 +183,7 @@ def batches(
 ) -> Generator[Batch]:
     """The batches of these steps, prefetched. Closing it ends the `workers`, which take the steps in turn.
 
-    They map the source's arrays, from a file in the folder `cache` if those are in memory.
+    Workers memory-map the source's arrays. Any that are only in memory are first written under `cache`.
     """
     import grain  # Predicting does without it.
 

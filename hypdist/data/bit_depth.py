@@ -1,6 +1,7 @@
 """How many bits a set of images uses, where its files have room for more than 8.
 
-A camera of 12 bits writes files of 16. Only the whole set can tell that from a dark image of true 16 bits.
+Such images are called deep. A 12-bit camera writes 16-bit files, and one of those alone looks just like a
+dark 16-bit image, so the depth is measured over the whole set.
 """
 
 from __future__ import annotations
@@ -29,15 +30,17 @@ class _Peak(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Images:
+    """A set of `count` images, where `source(i)` gives image i."""
+
     count: int
     source: Callable[[int], decoding.Source]
 
     def _peaks(self, rows: Sequence[int]) -> list[_Peak]:
-        """Of those that have more than 8 bits."""
+        """The peak of each deep image among these rows."""
         return [peak for peak in on_all_cores(_peak, map(self.source, rows)) if peak is not None]
 
     def _measured(self) -> list[_Peak]:
-        """Those of a sample, or of all images if the sample leaves the depth in doubt."""
+        """The peaks of a sample, or of all images if the sample leaves the depth in doubt."""
         sample = range(0, self.count, 1 + self.count // _SAMPLE)
         peaks = self._peaks(sample)
         if peaks and len(sample) < self.count and _bits(max(peaks).value) != 16:
@@ -64,7 +67,7 @@ class Images:
         return bits
 
     def require_full_range(self) -> None:
-        """For a model that has seen no deep image, and so reads them as 16 bits."""
+        """Raises unless any deep images use all 16 bits, which a model that was trained on none assumes."""
         if (peaks := self._measured()) and _bits((highest := max(peaks)).value) != 16:
             raise UsageError(
                 f"{highest.name} has more than 8 bits, and the values of all such images lie within 0 to "
@@ -74,7 +77,7 @@ class Images:
 
 
 def _bits(value: int) -> int:
-    """Sensors have an even count, from 8 up."""
+    """The bits that hold `value`, rounded up to a depth that sensors have: an even one, from 8 up."""
     bits = max(value.bit_length(), 8)
     return bits + bits % 2
 
@@ -85,6 +88,6 @@ def _peak(source: decoding.Source) -> _Peak | None:
     with decoding.opened(source) as image:
         if decoding.is_deep_grey(image):
             return _Peak(int(decoding.grey_levels(image).max()), name, is_colour=False)
-        if decoding.is_deep_colour(image):
+        if decoding.is_deep_colour(image):  # Pillow keeps only the upper byte, so this is an upper bound.
             return _Peak(int(np.asarray(image.convert("RGB")).max()) * 256 + 255, name, is_colour=True)
     return None

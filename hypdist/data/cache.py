@@ -2,6 +2,10 @@
 
 No lock is used, as none need hold across hosts. An entry is built in a folder whose name no other has, and
 is published by renaming that folder. It never changes afterwards.
+
+An entry's key says what it is of, such as a file's path. Its stamp says which version of that it is, such as
+the file's size and date. A team of processes can share the work of making one: the work is cut into blocks,
+called turns, which are dealt to the members in rotation.
 """
 
 from __future__ import annotations
@@ -39,10 +43,10 @@ Append = Callable[..., None]
 
 
 class Piece(NamedTuple):
-    """A part of an entry's work."""
+    """Some arrays and JSON that one process prepared for an entry. A turn may give several pieces."""
 
     turn: int
-    """Which of its process's turns it is from."""
+    """Counts that process's own turns from 0. The team's pieces are merged by turn, and then by member."""
     arrays: Arrays
     facts: Json = None
 
@@ -129,18 +133,21 @@ class Cache:
         build: Callable[[Append, Iterable[Piece]], Json],
         pieces: Iterable[Piece] = (),
     ) -> tuple[Arrays, Json]:
-        """The arrays that `build` appends and the JSON that it returns, made anew if `stamp` is new.
+        """The entry for `key` and `stamp`, which is built if the cache lacks it.
 
-        `pieces` is this process's turns at the work, and is drawn only then. The team's first member builds
-        from those of all, in order. With no stamp, each process builds alone, and nothing is kept.
+        An entry is the arrays that `build` appends and the JSON that it returns. `pieces` is this process's
+        share of the work, and is iterated only if the entry is missing. The team's first member then calls
+        `build` with all the members' pieces, in order. With a stamp of None, each process builds alone, and
+        nothing is kept.
         """
         team = self.team if stamp is not None else ()
-        first, kind = not team or not self._rank, _kind(key)
-        prefix = f"{kind}{digest(stamp)[:24]}-"
+        first = not team or not self._rank
+        key_prefix = _key_prefix(key)
+        prefix = f"{key_prefix}{digest(stamp)[:24]}-"
         with self.writing() as root:
             name, entry = _find(root, prefix) if first and stamp is not None else (None, None)
             new = f"{prefix}{_machine()}-{uuid.uuid4().hex}"
-            name, new = peers.all_gather([name, new], team)[0]
+            name, new = peers.all_gather([name, new], team)[0]  # All use the first member's names.
             if name:
                 return entry or _open(root / name)
             (scratch := root / (new + _UNFINISHED)).mkdir(exist_ok=True)
@@ -150,10 +157,11 @@ class Cache:
                 if first:
                     entry = _build(scratch, build, pieces)
                     if stamp is not None:
-                        _publish(scratch, root / new, kind, prefix)
-                        with contextlib.suppress(OSError):  # By their lasting names, for workers to map.
+                        _publish(scratch, root / new, key_prefix, prefix)
+                        # Workers map arrays by file name, so open them again under their final names.
+                        with contextlib.suppress(OSError):
                             entry = _open(root / new)
-                peers.all_gather(None, team)
+                peers.all_gather(None, team)  # The others wait here until it is published.
             finally:
                 if first:  # Mapped files outlive their names.
                     shutil.rmtree(scratch, ignore_errors=True)
@@ -161,12 +169,12 @@ class Cache:
 
     def forget(self, key: object) -> None:
         with self.writing() as root:
-            for entry in root.glob(f"{_kind(key)}*"):
+            for entry in root.glob(f"{_key_prefix(key)}*"):
                 if entry.suffix != _UNFINISHED:
                     shutil.rmtree(entry, ignore_errors=True)
 
     def _pooled(self, scratch: Path, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """Does this process's turns now, and gives a way to read the whole team's."""
+        """Saves this process's pieces in `scratch`, and returns a lazy iterator over the whole team's."""
         made = 0
         for made, (turn, arrays, facts) in enumerate(pieces, 1):
             notes = np.frombuffer(json.dumps([turn, facts]).encode(), np.uint8)
@@ -184,7 +192,8 @@ class Cache:
         return heapq.merge(*members, key=lambda piece: piece.turn)
 
 
-def _kind(key: object) -> str:
+def _key_prefix(key: object) -> str:
+    """How the folder names of this key's entries start. The stamp, the machine and a random part follow."""
     return f"{digest([_VERSION, key])[:24]}-"
 
 
@@ -226,10 +235,13 @@ def _build(
     return _open(folder)
 
 
-def _publish(scratch: Path, target: Path, kind: str, prefix: str) -> None:
-    """Also removes the entries that it outdates. Another host may be using its own, so those stay a while."""
+def _publish(scratch: Path, target: Path, key_prefix: str, prefix: str) -> None:
+    """Renames `scratch` to `target`, and removes this machine's entries of the same key and another stamp.
+
+    Another host may still be using its own entries, so those are removed only once they are old.
+    """
     scratch.rename(target)
-    for other in target.parent.glob(f"{kind}*"):
+    for other in target.parent.glob(f"{key_prefix}*"):
         ours = f"-{_machine()}-" in other.name and other.suffix != _UNFINISHED
         with contextlib.suppress(OSError):
             if (_is_abandoned(other) or (ours and not other.name.startswith(prefix))) and other != target:

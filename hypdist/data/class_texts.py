@@ -67,7 +67,10 @@ def as_corpus(cache: Cache, classes: Classes, key: object) -> Corpus:
 
 @dataclasses.dataclass(frozen=True)
 class WithTexts:
-    """Batches that bring the texts of their labels, and of one class from each of `drawn` equal ranges."""
+    """A source of batches that also carry the texts of a sample of classes.
+
+    The sample is the batch's labels, and one random class from each of `drawn` equal ranges of class ids.
+    """
 
     rows: Dataset
     classes: Classes
@@ -75,7 +78,7 @@ class WithTexts:
     drawn: int
     seed: int
     batch_size: int
-    """Before it is padded for the mesh."""
+    """The rows in a batch, before it is padded for the mesh."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -83,6 +86,11 @@ class WithTexts:
     def chosen(
         self, ids: np.ndarray, size: int, share: BatchShare, weights: np.ndarray | None = None
     ) -> ClassTexts:
+        """This process's share of the classes `ids`, padded to `size`.
+
+        `weights` is how many classes each one stands for, by default 1.
+        """
+
         def filled(values: np.ndarray, fill: float) -> np.ndarray:
             return share.of(np.pad(values, (0, size - len(ids)), constant_values=fill))
 
@@ -95,13 +103,16 @@ class WithTexts:
         )
 
     def batch(self, indices: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Batch:
-        """The sample is that of `sample_classes`, but drawn where the texts are."""
+        """Samples as `sample_classes` does, but on the host, which has to read the sampled texts."""
         rows, count = self.rows, len(self.classes)
         labels = rows.class_ids[rows.labels.values[rows.labels.entries(rows.rows(indices))[1]]]
-        edges = np.arange((strata := min(self.drawn, count)) + 1) * count // strata
+        strata = min(self.drawn, count)
+        edges = np.arange(strata + 1) * count // strata
         draws = np.random.RandomState([self.seed, epoch, indices[0]]).randint(edges[:-1], edges[1:])
+        # A label stands for itself, and a draw for its range. A draw that hits a label is dropped.
         ids, first = np.unique(np.concatenate([labels, draws]), return_index=True)
         weights = np.concatenate([np.ones(len(labels)), np.diff(edges)])[first]
+        # Room for the draws and an average batch's labels. It grows in steps, so that few shapes compile.
         room = strata + math.ceil(min(self.batch_size, len(rows)) * len(rows.labels.values) / len(rows))
         while room < len(ids):
             room = math.ceil(1.25 * room)

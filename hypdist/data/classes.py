@@ -19,15 +19,18 @@ from hypdist.errors import UsageError
 class Classes:
     labels: Sequence[Label]
     counts: np.ndarray | None = None
-    """Training rows with each class, where they were counted."""
+    """How many training rows have each class, or None if they were not counted."""
     rows: int = 0
-    """Training rows with any."""
+    """How many training rows have at least one label."""
     texts: Sequence[str] | None = None
     """What each is called, or "" for one that has no text."""
 
     @classmethod
     def fit(cls, names: Sequence[Label], labels: Ragged) -> Classes:
-        """Sorted, so that they do not depend on the order of the rows."""
+        """The classes of a training set, whose `labels` are indices into `names`.
+
+        They are sorted, so that their ids do not depend on the order of the rows.
+        """
         counts = np.zeros(len(names), np.int64)
         np.add.at(counts, labels.values, 1)
         rows = int(np.count_nonzero(labels.lengths()))

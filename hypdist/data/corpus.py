@@ -25,7 +25,10 @@ CHUNK_ROWS, CHUNK_ENTRIES = 8192, 2**19
 
 
 class Names:
-    """Numbers labels as they first appear. `by_value`, +1 and 1 are one, spelled as the first."""
+    """Gives each distinct label a number, in order of first appearance.
+
+    With `by_value`, labels that are the same number, such as +1 and 1, are one, spelled as it first was.
+    """
 
     def __init__(self, by_value: bool = False) -> None:
         self.labels: list[Label] = []
@@ -53,13 +56,13 @@ class Corpus:
     content: Ragged
     """UTF-8 bytes, packed locators, or features' values."""
     ids: np.ndarray
-    """Of sparse features, beside their values."""
+    """For sparse rows, the feature id of each of `content.values`. Otherwise empty."""
     declared: Declared = dataclasses.field(default_factory=Declared)
     digest: str = ""
     key: object = None
-    """Under which the cache holds it, if it does."""
+    """Its key in the cache, if it is there."""
     beside: Corpus | None = None
-    """Further texts that a vocabulary should know."""
+    """The classes' texts, whose words a vocabulary that is built from this corpus should include too."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], source: str, names: Names | None = None) -> Corpus:
@@ -88,7 +91,7 @@ class Corpus:
         return len(self.labels)
 
     def fingerprint(self) -> str:
-        """Of its rows in their order."""
+        """A phrase that identifies its rows and their order."""
         arrays = (*vars(self.labels).values(), *vars(self.content).values(), self.ids)
         whole = (
             self.digest
@@ -142,7 +145,10 @@ def from_files(cache: Cache, pattern: Path, reading: Reading) -> Corpus:
 def from_rows(
     cache: Cache, rows: Iterable[Row], source: str, key: object, stamp: object, exact_labels: bool = False
 ) -> Corpus:
-    """`rows` are this process's turns, of `CHUNK_ROWS` each. They are read only if the cache lacks them."""
+    """The cached corpus for `key` and `stamp`. `rows` are read only if the cache lacks it.
+
+    In a team, `rows` are only this process's turns: blocks of `CHUNK_ROWS` rows, dealt in rotation.
+    """
 
     def pieces() -> Iterator[Piece]:
         count = 0
@@ -170,7 +176,7 @@ def from_rows(
         label_starts, starts, digest, names, facts = Offsets(), Offsets(), hashlib.sha256(), None, None
         for _, arrays, facts in pieces:
             digest.update(arrays.pop("digested").data)
-            if isinstance(facts["names"], list):
+            if isinstance(facts["names"], list):  # Each piece numbered its labels alone, so renumber them.
                 names = names or Names(Declared.from_json(facts["declared"]).numbered and not exact_labels)
                 arrays["labels"] = np.fromiter(map(names.number, facts["names"]), np.int32)[arrays["labels"]]
             offsets = {
@@ -197,7 +203,7 @@ def from_rows(
 
 
 def _as_bytes(row: Row) -> bytes:
-    """Run folders hold a digest of these, so they must never change."""
+    """What a row adds to its corpus's digest. Run folders store that digest, so this must never change."""
     labels, content = "\x1f".join(map(str, row.labels)), row.content
     if isinstance(content, Locator):  # Each host may keep its images where it likes.
         content = f"{Path(content.path).name}\0{content.record}"

@@ -38,7 +38,7 @@ SUFFIXES = (
     ".ppm",
 )
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
-"""Some of Pillow's others run a program."""
+"""The only formats that Pillow may try. Some of its others, such as EPS, run an external program."""
 
 _MAX_METADATA = 2**26
 """Bytes of a PNG's colour profile or text, once unpacked. Pillow's own limit, 1 MiB, refuses real files."""
@@ -182,6 +182,7 @@ def grey_levels(image: Image) -> np.ndarray:
 
 
 def _in_8_bits(levels: np.ndarray, bits: int) -> np.ndarray:
+    """Scales levels of `bits` bits to 8, and clips them. It raises if many exceed twice the range."""
     shifted = levels >> (bits - 8)
     if np.mean(shifted > 2 * 255) > _STRAY_SHARE:
         raise ValueError(

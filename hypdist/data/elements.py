@@ -117,14 +117,18 @@ class Elements:
     dataset: GrainDataset
     classes: Classes | None = None
     positions: np.ndarray | None = None
-    """Of the elements that passed its filters when it was read through."""
+    """The index of each element that passed the data set's filters during `scan`. None if not scanned."""
     hashes: np.ndarray | None = None
-    """Of the labels that they had then."""
+    """The hash of each such element's labels during `scan`."""
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def _examples(self, rows: np.ndarray, epoch: int) -> list[Example]:
+        """These rows as of this epoch.
+
+        After a `scan`, one that is now filtered out, or has other labels, is taken from the first epoch.
+        """
         repeated = self.dataset.repeat()
         if self.positions is None or self.hashes is None:
             elements = [repeated[epoch * len(self) + row] for row in rows.tolist()]
@@ -167,7 +171,7 @@ class Elements:
 
 
 def labels_digest(labels: Ragged, names: Sequence[Label]) -> str:
-    """Features may be random, so this stands for such a data set."""
+    """Identifies a Grain data set by its labels alone, since its features may be random."""
     return digest([names, hashlib.sha256(labels.values.tobytes() + labels.starts.tobytes()).hexdigest()])
 
 
@@ -182,7 +186,7 @@ def _probes(dataset: GrainDataset) -> list[Example | None]:
 
 
 def features_digest(dataset: GrainDataset) -> str | None:
-    """Of some elements' features. None if reading them twice gives others, so that they prove nothing."""
+    """A digest of some elements' features. None if two readings differ, as with random augmentation."""
 
     def sketch(leaf: object) -> object:
         if isinstance(leaf, str | bytes):
@@ -205,7 +209,10 @@ def features_digest(dataset: GrainDataset) -> str | None:
 
 
 def outline(dataset: GrainDataset) -> object:
-    """The length of a large `MapDataset` and some of its elements, which stand for it on resuming."""
+    """A cache stamp for a large `MapDataset`: its length, and some elements' labels and features.
+
+    None for any other data set, which is then scanned every time.
+    """
     import grain
 
     if not isinstance(dataset, grain.MapDataset) or len(dataset) <= 4 * _PROBES:
@@ -218,7 +225,8 @@ def scan(
 ) -> tuple[Features, Ragged, list[Label]]:
     """Reads a data set once, for its labels. Features that have no random access are written to the cache.
 
-    Under a `key`, the cache keeps what was found.
+    Returns the features, each row's labels as indices into the names, and the names. With a `key`, the scan
+    of a large `MapDataset` stays in the cache, so that a resumed run need not repeat it.
     """
     names = Names()
     structure: Any = None
@@ -226,11 +234,13 @@ def scan(
     found: list[tuple[int, int]] = []
 
     def passing() -> Iterator[Example]:
+        """The labels of each element that passes the filters. Its position and hash go into `found`."""
         for position, element in dataset.map_with_index(lambda *pair: pair):
             found.append((position, _hash(given := split(element)[1])))
             yield None, given
 
     def spool(append: Append, _: Iterable[Piece]) -> None:
+        """Without random access, the features themselves are stored."""
         nonlocal structure
         examples = understood(map(split, dataset), reading)
         while group := list(itertools.islice(examples, 256)):
@@ -243,6 +253,7 @@ def scan(
             append(**{str(index): leaf for index, leaf in enumerate(leaves)})
 
     def index(append: Append, _: Iterable[Piece]) -> list[Label]:
+        """With random access, only the labels, positions and hashes are stored."""
         labels.extend(names(given) for _, given in understood(passing(), reading))
         append(found=np.array(found, np.int64).reshape(-1, 2), **vars(Ragged.of(labels, np.int32)))
         return names.labels
@@ -250,7 +261,9 @@ def scan(
     features: Features
     if hasattr(dataset, "__getitem__"):
         arrays, known = cache.get(key or "elements", key and outline(dataset), index)
-        features, rows = Elements(dataset, None, *arrays.pop("found").T), Ragged(**arrays)
+        positions, hashes = arrays.pop("found").T
+        features = Elements(dataset, None, positions, hashes)
+        rows = Ragged(**arrays)
     else:
         arrays, known = cache.get("elements", None, spool)[0], names.labels
         features = Arrays(jax.tree.unflatten(structure, arrays.values()) if labels else None)

@@ -45,17 +45,23 @@ class Pairs:
         return cls(_IN_PYTHON, rows, [label for labels in lists for label in labels])
 
     def applied(self, datasets: Iterable[Dataset], classes: Classes, reading: Reading) -> Iterator[Dataset]:
-        """The data sets are the parts of one file. A class that the model lacks needs no leaving out."""
-        ids, start = classes.ids(spelling.matched(normalised(self.labels), classes, reading, self.source)), 0
+        """Each data set, with these pairs added to its `excluded`.
+
+        The data sets are consecutive parts of one input, and `rows` counts through all of them. A pair whose
+        class the model lacks is skipped.
+        """
+        ids = classes.ids(spelling.matched(normalised(self.labels), classes, reading, self.source))
         unknown = np.flatnonzero(ids < 0)
         if self.source != _IN_PYTHON and len(unknown) > len(ids) / 2:
             raise UsageError(
                 f"{self.source}: {len(unknown):,} of its {len(ids):,} pairs name no class of this model, "
                 f"such as {self.labels[unknown[0]]}; each line needs a row's number and then a label"
             )
+        start = 0
         for dataset in datasets:
             count = len(dataset.labels)
             here = (ids >= 0) & (start <= self.rows) & (self.rows < start + count)
+            # Each (row, class) is packed into one integer, so that np.unique sorts them and drops repeats.
             keys = (self.rows[here] - start) * len(classes) + ids[here]
             if own := dataset.excluded:
                 keys = np.append(keys, np.repeat(np.arange(count), own.lengths()) * len(classes) + own.values)

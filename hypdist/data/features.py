@@ -19,14 +19,17 @@ EncoderInput = Any
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class RowCount:
-    """The rows that a whole batch has on any mesh. Any others pad it to a multiple of the devices."""
+    """A whole batch's size before it is padded to a multiple of the devices. Static under `jit`.
+
+    An encoder that keeps batch statistics sees only so many rows, so that those do not depend on the mesh.
+    """
 
     count: int
 
 
 class Features(Protocol):
     def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> EncoderInput:
-        """This process's share of the arrays of a batch of these rows, filled up to `size`."""
+        """This process's share of the arrays of a batch of these rows, padded to `size`."""
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Features:
         """The same features, in arrays of one shape for all these batches if that wastes little."""
@@ -67,9 +70,11 @@ class Encoded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
+    """A frozen encoder's output for every row, computed once and read in place of the features."""
+
     values: np.ndarray
     places: np.ndarray
-    """Of each row among the values."""
+    """Each row's index into `values`, which are in the order that they were computed in."""
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Outputs:
         return self

@@ -58,7 +58,10 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def _has_line_feeds(head: bytes) -> bool:
-    """Whether they end this file's lines. One that old Macs saved has them only inside quoted cells."""
+    """Whether line feeds end the lines of the file that starts with `head`.
+
+    A file from an old Mac ends its lines with carriage returns, and has line feeds only inside quoted cells.
+    """
     return head.endswith(b"\n") or head.count(b"\n") > head.count(b"\r") - head.count(b"\r\n")
 
 
@@ -151,6 +154,7 @@ def as_available(items: Iterable[Item], size: int, patience: float = 0.002) -> I
 
     `patience` is how many seconds count as a pause for the first group.
     """
+    # A thread puts (True, item) for each item, and last (False, the error that stopped it or None).
     waiting: queue.Queue[tuple[bool, Any]] = queue.Queue(size)
 
     def pump() -> None:

@@ -1,4 +1,8 @@
-"""Hierarchies in which a node may have several parents."""
+"""Hierarchies in which a node may have several parents.
+
+Several methods climb from many nodes at once. They pack each pair of a starting point's index and a node
+reached from it into one integer, `index * count + node`, so that NumPy's set operations work on the pairs.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,11 @@ class Hierarchy:
     parents: Ragged
 
     def for_classes(self, classes: Classes, reading: Reading, where: str) -> Hierarchy:
-        """With its nodes spelled as the classes are. It raises if it does not seem to be theirs."""
+        """This hierarchy with its nodes spelled as the classes are, such as cat for Cat.
+
+        It raises if no class is in it, or if it seems to be upside down.
+        """
+        # Only the classes that have no node are matched, and only with the nodes that are no class.
         absent = Classes(
             [classes.labels[index] for index in np.flatnonzero(self.nodes(classes.labels) < 0).tolist()]
         )
@@ -46,7 +54,11 @@ class Hierarchy:
         return hierarchy
 
     def require_upright(self, classes: np.ndarray, reading: Reading, where: str) -> None:
-        """With its columns reversed, the nodes of the `classes`, or else all its nodes, are mostly roots."""
+        """Raises if the file's child and parent columns seem to be swapped, which turns leaves into roots.
+
+        The sign is more roots than leaves among `classes`, which are node ids. If none of those is either,
+        all nodes are counted. A hierarchy with fewer roots than leaves overall always passes.
+        """
         has_parent, has_child = self.parents.lengths() > 0, np.zeros(len(self.names), bool)
         has_child[self.parents.values] = True
         is_root, is_leaf = has_child & ~has_parent, has_parent & ~has_child
@@ -75,13 +87,16 @@ class Hierarchy:
         return hierarchy
 
     def direct(self) -> Hierarchy:
-        """Without the edges that others imply, of which a closure is full. They would shorten its paths."""
+        """The transitive reduction: this hierarchy without edges to ancestors that a longer path reaches too.
+
+        A file may list every ancestor of a node as its parent, and those shortcuts would shorten distances.
+        """
         count, kept = len(self.names), np.ones(len(self.parents.values), bool)
         several = np.flatnonzero(self.parents.lengths() > 1)
         for nodes in np.array_split(several, 1 + len(several) // 10_000):
             owners, entries = self.parents.entries(nodes)
             edges = level = owners.astype(np.int64) * count + self.parents.values[entries]
-            beyond = edges[:0]
+            beyond = edges[:0]  # The ancestors that are reached in two steps or more.
             while len(level):
                 owners, above = self.parents.entries(level % count)
                 level = np.setdiff1d(level[owners] // count * count + self.parents.values[above], beyond)
@@ -102,7 +117,8 @@ class Hierarchy:
         ]
 
     def _cycle(self) -> list[str]:
-        """Peels off leaves; what stays is a cycle or lies above one."""
+        """The names along one cycle, with the first repeated at the end. Empty if there is none."""
+        # Remove leaves until there are none. Each node that is left is on a cycle or above one.
         children = np.bincount(self.parents.values, minlength=len(self.names))
         leaves = np.flatnonzero(children == 0)
         while len(leaves):
@@ -110,12 +126,16 @@ class Hierarchy:
             children[above] -= lost
             leaves = above[children[above] == 0]
         left = np.flatnonzero(children).tolist()
+        # Each of those has a child among them, so walking down must come back to a node on the path.
         below = {parent: node for node in left for parent in self._parents_of(node)}
         path: dict[int, int] = {}
         node = left[0] if left else None
         while node is not None and node not in path:
             path[node], node = len(path), below[node]
-        return [] if node is None else [self.names[i] for i in [node, *reversed(list(path)[path[node] :])]]
+        if node is None:
+            return []
+        downwards = list(path)[path[node] :]
+        return [self.names[i] for i in [node, *reversed(downwards)]]
 
     @functools.cached_property
     def _ids(self) -> dict[str, int]:
@@ -126,7 +146,11 @@ class Hierarchy:
         return np.fromiter((self._ids.get(str(label), -1) for label in labels), np.int64)
 
     def climb(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each node with itself and each ancestor, sorted: (index into `nodes`, ancestor, fewest steps)."""
+        """Every ancestor of each of `nodes`, where a node is its own ancestor at 0 steps.
+
+        Returns three arrays with an entry for each such pair, sorted by the first two: the index into
+        `nodes`, the ancestor, and the fewest steps up to it.
+        """
         count = len(self.names)
         levels = [np.arange(len(nodes)) * count + nodes]
         while len(levels[-1]):
@@ -154,9 +178,11 @@ class Hierarchy:
         return Ragged.from_lengths(np.concatenate(values), np.concatenate(lengths))
 
     def tops(self, labels: Sequence[Label]) -> list[str | None]:
-        """Each label's nearest ancestor, or itself, on the highest level at which these labels part.
+        """The main branch that each label is in, such as animal or plant.
 
-        None for a label above that level, or outside the hierarchy.
+        The branches are the labels' roots; if they all share one root, its children that lead to a label; and
+        so on down, until there are several. A label in several branches gets the nearest. One that is above
+        the branches, or outside the hierarchy, gets None.
         """
         nodes = self.nodes(labels)
         known = np.flatnonzero(nodes >= 0)
@@ -173,15 +199,19 @@ class Hierarchy:
         return tops
 
     def distances(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        """The fewest edges between pairs of nodes, by way of a common ancestor. All roots share a parent."""
-        keys, steps, through_top = [], [], np.zeros(len(left))
+        """The fewest edges from each of `left` to its partner in `right`, by way of a common ancestor.
+
+        All roots count as children of one imaginary node, so every pair has a distance.
+        """
+        keys, steps = [], []
+        shortest = np.zeros(len(left))  # First through that node, then through any real common ancestor.
         for nodes in (left, right):
             owners, above, taken = self.climb(nodes)
             keys.append(owners * len(self.names) + above)
             steps.append(taken)
             depth, root = np.full(len(nodes), np.inf), self.parents.lengths(above) == 0
             np.minimum.at(depth, owners[root], taken[root] + 1)
-            through_top += depth
+            shortest += depth
         common, i, j = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
-        np.minimum.at(through_top, common // len(self.names), steps[0][i] + steps[1][j])
-        return through_top
+        np.minimum.at(shortest, common // len(self.names), steps[0][i] + steps[1][j])
+        return shortest

@@ -15,9 +15,13 @@ SAMPLE = 1000
 """The rows that decide whether lists are those of a label matrix."""
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})(?:[eE][-+]?[0-9]{1,2})?")
+# A label with a weight, such as cat::0.5 or 7::2.
 _WEIGHTED = re.compile(r"[^:]+::[0-9]*\.[0-9]+(?:[,;| ].*)?|[0-9]+::[0-9]+")
+# One item of a printed list, with a group for each form: 'cat', "cat", and 7 or 7.0.
 _ITEM = re.compile(r"""'((?:[^'\\]|\\.)*+)'|"((?:[^"\\]|\\.)*+)"|(?<![\w.])(-?[0-9]++)(?:\.0?)?""")
+# An item, bare or as NumPy prints a scalar: np.int64(7).
 _WRAPPED = rf"(?:{_ITEM.pattern}|np\.\w+\((?:{_ITEM.pattern})\))"
+# Items with commas or spaces between, in [ ], or in ( ) or { } if the first is quoted.
 _LIST = re.compile(rf"""(?:\[|[({{](?=['"]))\s*+(?:{_WRAPPED}(?:\s*+,\s*+|\s++|(?=.\Z)))*+[\])}}]""")
 _BITS = (0, 1, "0", "1")
 
@@ -38,7 +42,10 @@ def checked_label(value: object, where: str) -> Label:
 
 
 def typed_labels(value: Any, where: str) -> list[Label]:
-    """Of one label, several, or a gap. Only several may be booleans, as a row of a label matrix is."""
+    """The labels in a Python value: one label, a collection of them, or a missing value such as None or NaN.
+
+    Booleans are allowed only in a collection, which may be a row of a label matrix.
+    """
     value = value.tolist() if hasattr(value, "tolist") else value
     several = isinstance(value, list | tuple | set | frozenset)
     values = (one.item() if hasattr(one, "item") else one for one in (value if several else [value]))
@@ -101,9 +108,10 @@ def without_padding(labels: list[Label]) -> list[Label]:
 
 
 def matrix_width(rows: Iterable[Sequence[Label]], where: str, classes: int | None = None) -> int | None:
-    """The width of these lists, if they are the rows of a matrix of 0 and 1. It stops at one that is not.
+    """The width of these lists if they are the rows of a matrix of 0 and 1, or None if they list labels.
 
-    A list of labels has no repeats, which three or more such numbers must have.
+    A list of labels has no repeats, so three or more 0s and 1s must be a matrix's row. Only [0, 1] and [1, 0]
+    can be either. If every row is one of those it raises, unless the count of `classes` rules out a matrix.
     """
     width, certain = None, False
     for row in rows:

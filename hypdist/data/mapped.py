@@ -18,13 +18,17 @@ import numpy as np
 _LEAST_BYTES = 256
 """A smaller array takes no more room than a reference to it."""
 _LEAST_JAX_BYTES = 2**16
+"""A JAX array of this size or more is shared as a NumPy array is. A smaller one is pickled as usual."""
 _ALIGNMENT = 64
 """At which JAX uses the host's memory without copying it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Shared:
-    """A pickled function. Unpickling this gives the function itself."""
+    """A function, pickled with references to files in place of its arrays.
+
+    Grain pickles this to send it to a worker. `__reduce__` makes it arrive there as the function itself.
+    """
 
     pickled: bytes = dataclasses.field(repr=False)
 

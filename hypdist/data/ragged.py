@@ -56,11 +56,11 @@ class Ragged:
         return sums
 
     def normalized(self) -> Ragged:
-        """In float32, with each row of length 1 or 0."""
+        """In float32, with each row scaled to a Euclidean norm of 1. A row of zeros stays so."""
         counts = self.lengths()
         squares = np.square(self.values, dtype=np.float64)
-        lengths = np.sqrt(np.add.reduceat(squares, self.starts[:-1][counts > 0]))
-        divisors = np.repeat(np.where(lengths, lengths, 1), counts[counts > 0])
+        norms = np.sqrt(np.add.reduceat(squares, self.starts[:-1][counts > 0]))
+        divisors = np.repeat(np.where(norms, norms, 1), counts[counts > 0])
         return Ragged(np.divide(self.values, divisors, out=divisors).astype(np.float32), self.starts)
 
 

@@ -87,7 +87,7 @@ class Row(NamedTuple):
     """The label count in the file's header, or the width of its label matrix."""
     declared: Declared = Declared()
     id: Json = None
-    """What its answer is to be known by."""
+    """What identifies the row in `predict`'s output: the cells of its id columns, or an image's path."""
     columns: Sequence[tuple[str, Json]] = ()
     """The name and the value of each of its columns, if `Reading.keep_columns` asks for them."""
 
@@ -127,7 +127,7 @@ class ReadingOptions:
     text_column: str | None = None
     """The text's column, or several with commas between. Default: text."""
     image_column: str | None = None
-    """The column of images' paths, from the table's folder. Default: path, in a CSV or TSV with no text."""
+    """The column of images' paths, from the table's folder. Default: path, in a table with no text."""
     label_separator: str | None = None
     """What stands between the labels in one cell."""
     exact_labels: bool = False
@@ -149,7 +149,10 @@ class Reading(ReadingOptions):
     inherited: bool = False
     """Whether the column options are the run's, and so need not apply to this file."""
     vetted: bool = False
-    """Whether a run that resumes has accepted these rows, so that no doubt about their meaning stops it."""
+    """Whether these are the rows of a resumed run from an older version, which accepted more.
+
+    They are then read as they were: `doubt` does not raise, and labels are not normalised.
+    """
     keep_blank: bool = False
     """Whether a blank row is an empty text."""
     id_column: str | None = None
@@ -173,7 +176,7 @@ class Reading(ReadingOptions):
         return [[label] if label else LABEL_COLUMNS, *content] if labelled else content
 
     def settled(self, declared: Declared) -> Reading:
-        """With the columns that these rows were read from, unless it has its own already."""
+        """A copy that requires the columns in `declared` of all later rows, unless some are set already."""
         return dataclasses.replace(
             self,
             trained_label=self.trained_label or declared.label_column,
@@ -181,6 +184,6 @@ class Reading(ReadingOptions):
         )
 
     def doubt(self, message: str) -> None:
-        """Refuses rows that can be read, but may not mean what they are read as."""
+        """Raises a `UsageError` for rows that parse but may be misread. If they are `vetted`, it returns."""
         if not self.vetted:
             raise UsageError(message)

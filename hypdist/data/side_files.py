@@ -113,7 +113,11 @@ def read_class_texts(path: Path, reading: Reading, classes: Classes) -> class_te
 
 
 def _named_columns(candidates: list[list[str]], run: Reading) -> tuple[str | None, str | None]:
-    """The label's and the text's columns in the first of these rows that has both, or else a text's."""
+    """The names of the label and text columns, from the first candidate header that has both.
+
+    If none has both, the result is what the first candidate has, with None for a missing column. The column
+    names of the `run`'s training file count too.
+    """
     of_run = [] if numbered(run.wanted(True)) else [options[0] for options in run.wanted(True)]
     found: list[tuple[str | None, str | None]] = []
     for row in candidates:
@@ -146,11 +150,13 @@ def _without_header(path: Path, reading: Reading, classes: Classes) -> list[tupl
         rows = list(split(file.top, delimiter))
         starts = [row.values[0] for row in rows if len(row.values) > 1]
         known = [bool(classes.lookalikes(start)) for start in starts]
-        if len(starts) < len(rows) or (
-            not any(known) and (delimiter == " " or is_prose(file.top[0][1], delimiter))
-        ):
+        if len(starts) < len(rows):  # Some line lacks this delimiter.
             continue
-        if not (known[0] or any(map(str.isdecimal, starts[0]))) or (delimiter != " " and rows[0].filled > 2):
+        if not any(known) and (delimiter == " " or is_prose(file.top[0][1], delimiter)):
+            continue  # It is only part of the texts.
+        starts_with_label = known[0] or any(map(str.isdecimal, starts[0]))
+        has_more_columns = delimiter != " " and rows[0].filled > 2
+        if not starts_with_label or has_more_columns:
             found = f"it starts with {file.top[0][1].strip()[:200]!r}"
             raise missing_columns([_CLASS_COLUMNS, _NAME_COLUMNS], f"the header line of {path}", found)
         if delimiter == " ":

@@ -46,10 +46,10 @@ def refuse_doubtful(classes: Classes, reading: Reading, where: str, one_a_row: b
         return
     texts = [label for label in classes.labels if isinstance(label, str)]
     for label in texts:  # A data frame writes 7.0 for 7 once its column has a gap.
-        if (plain := re.fullmatch(r"\+(\d+)|(-?\d+)\.0", label)) and classes.ids(
-            [twin := plain[1] or plain[2]]
-        )[0] >= 0:
-            reading.doubt(f"{where} has the labels {twin} and {label}; {_REMEDY}")
+        if match := re.fullmatch(r"\+(\d+)|(-?\d+)\.0", label):
+            twin = match[1] or match[2]
+            if classes.ids([twin])[0] >= 0:
+                reading.doubt(f"{where} has the labels {twin} and {label}; {_REMEDY}")
     for separator in _SEPARATORS if one_a_row and reading.label_separator is None else ():
         if joined := _joined(texts, separator):
             reading.doubt(_several(where, joined, separator))
@@ -62,7 +62,10 @@ def _parts(label: Label, separator: str) -> list[str]:
 
 
 def _joined(labels: list[str], separator: str) -> str | None:
-    """One of these labels, if those that have this separator seem to be lists of labels."""
+    """An example of a label such as a;b, if the labels with this separator seem to be lists. Otherwise None.
+
+    The sign of a list is a bar, or a part that also occurs alone or in another list.
+    """
     lists = {label: parts for label in labels if separator in label and (parts := _parts(label, separator))}
     alone = set(labels)
     first = collections.Counter(parts[0] for parts in lists.values())

@@ -23,7 +23,10 @@ def count(values: Any) -> int:
 
 
 def examples(values: Any, columns: Sequence[str] | None) -> Any:
-    """Something whose items are the rows. Those of a data frame are its columns' names."""
+    """`values` in a form that gives its rows when iterated, which a data frame does not.
+
+    `columns` are the model's feature columns, to take from a data frame in that order.
+    """
     if hasattr(values, "tocsr"):
         return values.tocsr()
     if not hasattr(values, "columns"):
@@ -51,8 +54,9 @@ def label_lists(values: Any, classes: Classes) -> list[list[Label]]:
         named = headings != [*range(width)] and (classes.ids(headings) >= 0).any()
         names = typed_labels(headings, SOURCE) if named else classes.of_columns(width, SOURCE)
         return [[names[int(column)] for column in marked(row, width, SOURCE)] for row in rows]
-    if classes.lookalikes(-1):
+    if classes.lookalikes(-1):  # −1 is a class of this model, so it is not padding.
         return rows
+    # A list of just −1 is all padding, while a bare −1 is a label.
     return [
         [] if row == [-1] and np.ndim(one) else without_padding(row)
         for row, one in zip(rows, given, strict=True)

@@ -56,7 +56,11 @@ def _children_on_cpu() -> Iterator[None]:
 
 
 def _set_up(*_: int) -> None:
-    """A worker outlasts a signal to the whole group, until the run is saved. It ends with its parent."""
+    """Runs first in each worker: keeps it on the CPU, and makes it exit when its parent does.
+
+    Ctrl-C or SIGTERM may reach the whole process group. A worker ignores both, so that its parent still gets
+    batches until it has saved the run.
+    """
     jax.config.update("jax_platforms", "cpu")  # The user's script may have named another.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

@@ -47,7 +47,8 @@ def read(
     for path in paths_of(pattern):
         items, parse = _read_file(path, reading, labelled)
         for number, (item, index) in enumerate(zip(items, total, strict=False), 1):
-            if not (kept := keep(index)) and number > 1:
+            kept = keep(index)
+            if not kept and number > 1:  # A file's first row is always parsed, for its columns and its shape.
                 continue
             row = parse(item)
             if number == 1 and not reading.vetted:
@@ -59,7 +60,8 @@ def read(
             )
             if row.content is not None:
                 kind = kind_of(row.content)
-                shape = len(row.content) if kind == "dense" else kind, row.classes, row.declared.columns
+                kind_or_width = len(row.content) if kind == "dense" else kind
+                shape = (kind_or_width, row.classes, row.declared.columns)  # The same for all rows.
                 first = first or (path, shape)
                 if shape != first[1]:
                     here = f"{path}, row {number}" if path == first[0] else path

@@ -79,6 +79,9 @@ def _unquoted(cell: str) -> str:
 
 
 def is_prose(line: str, delimiter: str, after_cell: int = 0) -> bool:
-    """Whether a space follows this comma or semicolon, as it does in a sentence and seldom in a table."""
+    """Whether the delimiter is a comma or semicolon with a space after it, as in a sentence.
+
+    Only one is looked at: that which follows the cell `after_cell`, counted from 0.
+    """
     following = _QUOTED.sub('""', line).split(delimiter)[after_cell + 1 : after_cell + 2]
     return delimiter in ",;" and "".join(following).startswith(" ")

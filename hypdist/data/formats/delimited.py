@@ -34,9 +34,9 @@ class Table:
     width: int
     """The count of columns, without any empty ones at the end."""
     most: int
-    """The count of fields in a row, with those."""
+    """The count of cells in the header, or else in the first row, including empty ones at the end."""
     positions: list[int]
-    """Of the wanted columns."""
+    """The index of each wanted column."""
     rows: Iterator[Cells]
 
     @classmethod
@@ -45,7 +45,7 @@ class Table:
         if file.top and "\r" in file.top[0][1]:  # Its first line shows what ends this table's lines.
             file = file.split_at_carriage_returns()
         if file.top and numbered(wanted):
-            return cls._without_header(file, [int(options[0]) - 1 for options in wanted], reading)
+            return cls._open_by_position(file, [int(options[0]) - 1 for options in wanted], reading)
         header = headers.find(file.top, wanted)
         if header is None:
             found = f"it starts with {file.top[0][1].strip()[:200]!r}" if file.top else "it is empty"
@@ -57,7 +57,7 @@ class Table:
         return cls(file, reading, delimiter, names, _width(names), len(names), positions, rows)
 
     @classmethod
-    def _without_header(cls, file: TextFile, positions: list[int], reading: Reading) -> Table:
+    def _open_by_position(cls, file: TextFile, positions: list[int], reading: Reading) -> Table:
         path, top, needed = file.path, headers.first_row(file.top), max(positions) + 1
         delimiter = headers.delimiter_of(path, top, needed, reading) or NO_DELIMITER
         rows = split(file.lines_from(top[0][0]), delimiter)
@@ -75,8 +75,11 @@ class Table:
         most = len(first.values)
         return cls(file, reading, delimiter, [], width, most, positions, rows)
 
-    def without_a_header(self) -> Table:
-        """The same table, once its first row has been seen not to be a header."""
+    def refusing_a_header(self) -> Table:
+        """For columns given by number: raises if the first row looks like a header after all.
+
+        The check consumes some rows, so go on with the table that it returns.
+        """
         count = (
             len(list(split(headers.first_row(self.file.top), self.delimiter)))
             if self.file.is_piped
@@ -163,7 +166,7 @@ def read(file: TextFile, reading: Reading, labelled: bool) -> UnparsedRows:
     remedy = "" if labelled else ". If each line is one text, pass --format lines"
     table = Table.open(file, [*wanted, *ids], reading, remedy)
     if not table.header:
-        table = table.without_a_header()
+        table = table.refusing_a_header()
     names = table.header or [str(number + 1) for number in range(table.most)]
     label, texts, ids_at = (
         table.positions[0],

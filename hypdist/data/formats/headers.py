@@ -70,7 +70,10 @@ def _is_delimiter_note(line: str) -> bool:
 
 
 def first_row(top: list[Line]) -> list[Line]:
-    """For a table whose columns are given by number: these lines from its first row on."""
+    """The lines `top` from the first row of data on, for a table whose columns are given by number.
+
+    It skips Excel's sep= line, and a header that has the columns label and text.
+    """
     while len(top) > 1 and (_is_delimiter_note(top[0][1]) or find(top[:1], [["label"], ["text"]])):
         top = top[1:]
     return top

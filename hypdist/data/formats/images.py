@@ -106,7 +106,11 @@ def read_array_record(path: Path) -> UnparsedRows:
 
 
 def with_paths_located(table: Path, rows: UnparsedRows, reading: Reading, labelled: bool) -> UnparsedRows:
-    """Puts an image in place of each text that is a path, as the model or the column's name says."""
+    """The same rows, with each image path turned into a `Locator`. Paths start from the table's folder.
+
+    A text is a path if --image-column is given or the model takes images. Before there is a model, the
+    column's name decides.
+    """
 
     def is_path(row: Row) -> bool:
         if reading.image_column or reading.takes:

@@ -135,7 +135,12 @@ def _fields(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: s
 
 
 def _label_and_content(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: str) -> _Fields:
-    """The text; failing that a vector; failing that all columns, if they are numbers; or else an image."""
+    """Chooses the keys that hold a record's label and its content.
+
+    `kinds` gives each key's type: "vector", "float", "whole" or "any", which every key of JSON is. Unless
+    the user or the model names it, the content is the first there is of: a text column, one vector column,
+    all the other columns if they are numbers, and a column of image paths.
+    """
     keys = list(kinds)
     found = [None if at is None else keys[at] for at in find_columns(reading.wanted(True), keys, where)]
     label, named = found[0] if labelled else None, [name for name in found[1:] if name is not None]
@@ -143,9 +148,12 @@ def _label_and_content(kinds: Mapping[str, str], reading: Reading, labelled: boo
         if absent := [name for name in reading.feature_columns if name not in kinds]:
             raise UsageError(f"{where} lacks the column {absent[0]!r}, which is one of this model's features")
         return _Fields(label, [*reading.feature_columns], True)
-    is_given, has_all = reading.content_column or reading.trained_content, len(named) == len(found) - 1
+    is_given = reading.content_column or reading.trained_content
+    has_all = len(named) == len(found) - 1
     if has_all and (is_given or reading.takes or column_name(named[0]) not in IMAGE_COLUMNS):
-        return _Fields(label, named, "float" in {kinds[name] for name in named} <= {"float", "whole"})
+        named_kinds = {kinds[name] for name in named}
+        are_numbers = "float" in named_kinds and named_kinds <= {"float", "whole"}
+        return _Fields(label, named, are_numbers)
     if not is_given:
         others = [key for key in keys if key != found[0] and not _ROW_NUMBER.fullmatch(column_name(key))]
         vectors = [key for key in others if kinds[key] == "vector"]

@@ -83,9 +83,11 @@ def read_xc(path: Path, lines: Iterator[Line]) -> UnparsedRows:
 
 
 def _parse(line: str, features: int, where: str) -> tuple[list[Label], Sparse]:
-    words = line.split(maxsplit=1)
+    """The labels and features of a line such as `3,7 qid:1 12:0.5 40:1`. Its ids must be below `features`."""
+    words = line.split(maxsplit=1)  # The next word, and the rest of the line.
     refuse_weights(words[:1], where)
     names = ""
+    # The labels are the first word, if it is no feature. They go on past a space that follows a comma.
     while words and ":" not in words[0] and (not names or names.endswith(",")):
         names, words = names + words[0], "".join(words[1:]).split(maxsplit=1)
     pairs = " ".join(words[1:] if words and words[0].startswith("qid:") else words)
@@ -99,6 +101,5 @@ def _parse(line: str, features: int, where: str) -> tuple[list[Label], Sparse]:
         raise UsageError(f"{where}: expected feature ids below {features:,}, not {ids.max():.0f}")
     if len(ids) and np.abs(values).max() > 3e38:
         raise UsageError(f"{where}: expected values that fit float32, not {np.abs(values).max()}")
-    return [as_label(name) for name in names.split(",") if name], Sparse(
-        ids.astype(np.int32), values.astype(np.float32)
-    )
+    labels = [as_label(name) for name in names.split(",") if name]
+    return labels, Sparse(ids.astype(np.int32), values.astype(np.float32))
