@@ -39,7 +39,10 @@ class BatchOutline(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Featurizer:
-    """It is fitted before the first step, and its fields are what a run stores in features.json."""
+    """The base class of what turns rows into an encoder's input, such as a vocabulary or a tokenizer.
+
+    It is fitted before the first step, and its fields are what a run stores in features.json.
+    """
 
     @property
     def takes(self) -> RowKind:
@@ -47,7 +50,7 @@ class Featurizer:
 
     @property
     def column_names(self) -> list[str] | None:
-        """Of the numeric columns that it was fitted on, by which a later file's are found."""
+        """The names of the numeric columns that it was fitted on. A later file's are looked up by them."""
         return None
 
     @property
@@ -57,7 +60,7 @@ class Featurizer:
 
     @property
     def output_width(self) -> int | None:
-        """That of the pretrained network that it came with, if it did."""
+        """The output width of the pretrained network that it belongs to, or None if there is none."""
         return None
 
     @property
@@ -73,7 +76,10 @@ class Featurizer:
         raise NotImplementedError
 
     def for_range_of(self, corpus: Corpus) -> Featurizer:
-        """Set to the range of a new run's training rows, even if it came with a model or an earlier run."""
+        """A copy that suits the range of values in these training rows. For images, that is their bit depth.
+
+        Every new run calls it, even on a featurizer that came with a model or from an earlier run.
+        """
         return self
 
     def of_values(self, values: Sequence[Any]) -> Features | None:
@@ -81,7 +87,10 @@ class Featurizer:
         return None
 
     def familiarity(self, features: Features, rows: np.ndarray) -> np.ndarray:
-        """For each of these rows: `KNOWN_NOTHING`, `KNOWN_PIECES` or `KNOWN_WORDS`."""
+        """How much of each of these rows was seen in training.
+
+        `KNOWN_NOTHING` means no feature, `KNOWN_PIECES` only parts of words, and `KNOWN_WORDS` anything more.
+        """
         return np.full(len(rows), KNOWN_WORDS)
 
     def for_training(self, features: Features, augment: Augmentation, seed: int) -> Features:

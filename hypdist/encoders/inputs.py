@@ -36,7 +36,11 @@ def is_path(source: object) -> bool:
 def read_corpus(
     cache: Cache, source: Path | GrainDataset, reading: Reading, role: str, key: object = None
 ) -> Corpus:
-    """Files, or a Grain data set of texts or vectors, which the cache keeps only under a `key`."""
+    """Reads files, or a Grain data set of texts or vectors, through the cache.
+
+    A Grain data set has no path to be found by, so its cache entry is reused only if the caller gives a
+    `key`. Otherwise the entry is named after its `role`, such as "training".
+    """
     if is_path(source):
         return corpus.from_files(cache, Path(source), reading)
     dataset = elements.checked(source)
@@ -44,7 +48,8 @@ def read_corpus(
     def rows() -> Iterator[Row]:
         yield from elements.as_rows(elements.understood(map(elements.split, dataset), reading))
 
-    # With no stamp the entry is made anew each time. This process alone reads the data set, with no peers.
+    # The stamp tells the cache whether its entry is still current. With None, the entry is made anew.
+    # The new `Cache` has no team, so this process reads the whole data set itself.
     stamp = key and elements.outline(dataset)
     return corpus.from_rows(Cache(cache.folder), rows(), elements.SOURCE, key if stamp else role, stamp)
 
@@ -72,8 +77,10 @@ class Inputs:
     classes: Classes
     featurizer: Featurizer | None
     featurize: Featurize | None
+    """The user's own function from texts to arrays, which takes the place of a `featurizer`."""
     cache: Cache
     exclude_own_class: bool
+    """Whether a row leaves out its own classes: those whose class text is the row's text."""
     reading: Reading
     """How its files are read, and its labels matched."""
 
@@ -90,13 +97,14 @@ class Inputs:
         fingerprint: str,
         texts: Iterable[str] = (),
     ) -> Dataset:
+        """`labels` holds indices into `names`. The rows' `texts` are read only to find their own classes."""
         excluded = self.classes.called(texts) if self.exclude_own_class else None
         has_own = None if excluded is None else excluded.lengths() > 0
         return Dataset(features, labels, names, self.classes.ids(names), None, fingerprint, excluded, has_own)
 
     @property
     def _reading(self) -> Reading:
-        """With what the model says of its input."""
+        """`reading`, with the kind of row and the numeric columns that the model takes."""
         takes = "text" if self.takes_texts else self._takes
         return dataclasses.replace(self.reading, feature_columns=self._columns or (), takes=takes)
 
@@ -115,11 +123,13 @@ class Inputs:
     def _names(self, rows: Corpus) -> Sequence[Label]:
         """The labels of these rows, as the classes spell them."""
         classes, names = self.classes, rows.names
+        # A `numbered` format, such as LIBSVM, writes its labels as numbers. `names` is a range if a header
+        # or the width of a label matrix gave only their count.
         if not rows.declared.numbered:
             if isinstance(names, range):
                 return classes.of_columns(len(names), rows.source)
             return spelling.matched(names, classes, self.reading, rows.source)
-        if not isinstance(names, range):  # In such a format, a label is its value.
+        if not isinstance(names, range):  # An unknown label takes a class of the same value, as +1 does 1.
             return [
                 next(iter(classes.lookalikes(name)), name) if known < 0 else name
                 for name, known in zip(names, classes.ids(names), strict=True)
@@ -138,13 +148,16 @@ class Inputs:
         features = (self.featurize or elements.stack)(texts)
         if any(getattr(leaf, "shape", ())[:1] != (len(texts),) for leaf in jax.tree.leaves(features)):
             raise UsageError(f"featurize must return arrays with one row for each of the {len(texts)} texts")
-        if peers.count() > 1:  # Python's hash() differs between processes. The last bits of floats may too.
+        if peers.count() > 1:
+            # Catches a `featurize` that differs between processes, as one that uses Python's hash() does.
+            # The last bits of floats may differ harmlessly, so of those we compare only which are zero.
             heads = (np.asarray(leaf[:1000]) for leaf in jax.tree.leaves(features))
             exact = b"".join((head if head.dtype.kind in "iu" else head != 0).tobytes() for head in heads)
             peers.require_same({"the checksum of the features that they make": zlib.crc32(exact)})
         return Arrays(features)
 
     def of_corpus(self, rows: Corpus, role: str = "input") -> Dataset:
+        """The data set of rows that are already read. `role` is what an error calls them."""
         fingerprint = rows.fingerprint() if rows.digest or peers.count() > 1 else ""
         peers.require_same({f"the {role} rows or their order": fingerprint})
         texts = (text for chunk in rows.chunks("finding own classes") for text in chunk.texts())
@@ -153,7 +166,8 @@ class Inputs:
     def features(self, rows: Corpus) -> Features:
         if rows.kind == "image" and self._takes != "image":
             raise UsageError(f"{rows.source} holds images, which this run's encoder does not take")
-        found, expected = rows.declared.width, self.featurizer and self.featurizer.input_width
+        found = rows.declared.width
+        expected = self.featurizer.input_width if self.featurizer else None
         if rows.declared.numbered and found and expected and found != expected:
             self._doubt_header(rows, f"{found} features, and training had {expected}")
         if self.featurize is not None and rows.kind == "text":
@@ -170,6 +184,7 @@ class Inputs:
         return self.dataset(features, labels, names, fingerprint)
 
     def of_values(self, given: Any, labels: Sequence[list[Label]]) -> Iterator[Dataset]:
+        """The data sets of examples given in Python. Those that a file could hold come in groups."""
         peers.require_same({"the count of examples": len(labels)})
         given = values.examples(given, self._columns)
         features = self.encoder.features_of_values(given, self.featurizer)
@@ -186,7 +201,7 @@ class Inputs:
             yield self.of_corpus(Corpus.of(group, values.SOURCE))
 
     def of_file(self, path: Path) -> Iterator[Dataset]:
-        """Of a file with labels."""
+        """Streams a file with labels, as one data set for each group of rows."""
         return (part.dataset for part in self.parts_of(path, labelled=True) if part.dataset is not None)
 
     def parts_of(self, path: Path, labelled: bool) -> Iterator[FilePart]:
@@ -194,11 +209,14 @@ class Inputs:
         if peers.count() > 1 and path == files.STDIN:
             raise UsageError("several processes cannot share standard input; name a file")
         rows = formats.read(path, self._reading, labelled=labelled)
-        for arrived in files.as_available(rows, 1024) if path == files.STDIN else [rows]:
+        # Standard input may pause, and the rows that have arrived should not wait for the rest.
+        arrivals = files.as_available(rows, 1024) if path == files.STDIN else [rows]
+        for arrived in arrivals:
             for group in corpus.in_groups(arrived):
                 if not (filled := [row for row in group if row.content is not None]):
                     yield FilePart(group, None)
                     continue
                 names = Names(filled[0].declared.numbered and not self.reading.exact_labels)
                 yield FilePart(group, self.of_corpus(Corpus.of(filled, str(path), names)))
+        # A process whose file is longer is making the same check in `of_corpus`, so all of them fail.
         peers.require_same({"the input rows or their order": "no more rows"})

@@ -23,7 +23,11 @@ class Padded(NamedTuple):
 
 
 def hide_padding(module: nnx.Module, features: EncoderInput, rows: RowCount | None) -> EncoderInput:
-    """Marks the rows that only the mesh calls for, if the module keeps statistics of its batches."""
+    """Wraps the features in `Padded`, if the module has state that may be statistics of its batches.
+
+    A batch is padded to a multiple of the devices. If such a module saw those rows, its statistics would
+    depend on the mesh.
+    """
     if rows is None or isinstance(features, Encoded):
         return features
     variables = (node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable))
@@ -35,10 +39,15 @@ def hide_padding(module: nnx.Module, features: EncoderInput, rows: RowCount | No
 
 
 def run(module: nnx.Module, features: EncoderInput, dtype: Activations, remat: bool, parts: int) -> Array:
-    """Its stored parameters stay wide. Its statistics and random streams advance once for each part."""
+    """`module(features)`, computed in `dtype`, on the batch's rows in `parts` pieces, one after another.
+
+    The stored parameters stay in float32. With `remat` or several parts, the backward pass recomputes the
+    activations. The module's statistics and random streams advance once for each part.
+    """
     if isinstance(features, Padded):
         size, count = len(jax.tree.leaves(features)[0]), features.rows.count
         h = run(module, jax.tree.map(lambda x: x[:count], features.features), dtype, remat, parts)
+        # The padding rows get copies of the real rows' outputs.
         return h if count == size else shard_rows(h[jnp.arange(size) % count])
     if (dtype, remat, parts) == ("float32", False, 1):
         return module(features)
@@ -57,7 +66,8 @@ def run(module: nnx.Module, features: EncoderInput, dtype: Activations, remat: b
         rest, h = (jax.checkpoint(once) if remat else once)(rest, features)
     else:
         size = len(jax.tree.leaves(features)[0])
-        rows = jnp.arange(size + -size % parts).reshape(parts, -1) % size
+        padded_size = size + -size % parts  # The next multiple of `parts`. The extra rows repeat the first.
+        rows = jnp.arange(padded_size).reshape(parts, -1) % size
         rest, h = jax.lax.scan(jax.checkpoint(once), rest, jax.tree.map(lambda x: x[rows], features))
         h = h.reshape(-1, *h.shape[2:])[:size]
     nnx.update(module, rest)

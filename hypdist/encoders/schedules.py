@@ -27,7 +27,7 @@ class Situation(NamedTuple):
     head: HeadSpec
     optimizer: Optimizer
     logit_scale: float | None
-    """None while it is open."""
+    """None if it is still to be chosen."""
 
     def rate(self, for_adam: float) -> float:
         """The learning rate that suits this optimizer."""
@@ -35,12 +35,15 @@ class Situation(NamedTuple):
 
 
 def interpolated(rows: int, anchors: Mapping[int, float]) -> float:
-    """A power law from each count of rows to the next, and level beyond the ends."""
+    """The value for this many rows, from `anchors`, which maps some counts of rows to their values.
+
+    It is linear between them on a log-log scale, and constant beyond the first and the last.
+    """
     return float(np.exp(np.interp(np.log(rows), np.log([*anchors]), np.log([*anchors.values()]))))
 
 
 def to_two_digits(value: float) -> float:
-    """To two digits."""
+    """Rounds to two significant digits."""
     return float(f"{value:.2g}")
 
 
@@ -49,7 +52,7 @@ def batch_between(rows: int, anchors: Mapping[int, float]) -> int:
 
 
 def steps_between(rows: int, batch: int, epochs: Mapping[int, float]) -> int:
-    """Of whole epochs."""
+    """The steps in a whole number of epochs, which is `interpolated` from the anchors in `epochs`."""
     return round(interpolated(rows, epochs)) * batches_per_epoch(rows, batch)
 
 
@@ -62,26 +65,34 @@ def batch_size(rows: int) -> int:
 
 
 def steps(rows: int, dim: int, batch: int) -> int:
-    """With any other batch size than the default, the epochs stay the same."""
+    """The default number of steps. Another batch size than the default keeps the number of epochs."""
     count = interpolated(rows, {100: 120, 1000: 450, 10_000: 520, 42_000: 560, 100_000: 1400, 10**6: 4900})
-    # Small data has many epochs already, and gets only the root of a narrow dim's factor.
+    # A dim below `NARROW` needs more steps. Small data has many epochs already, and gets only the square
+    # root of that factor.
     exponent = interpolated(rows, {10_000: 0.5, 32_000: 1})
     count *= max(1, rows / 10**6) * epoch_factor(dim) ** exponent
     return max(1, round(count * batches_per_epoch(rows, batch) / batches_per_epoch(rows, batch_size(rows))))
 
 
 def learning_rate(situation: Situation) -> float:
-    """A row of length 1 turns by the learning rate times √dim."""
+    """The default learning rate, which falls as 1 / √dim.
+
+    Adam moves each coordinate by about the learning rate, so a unit vector turns by that times √dim.
+    """
     at_dim_128 = interpolated(situation.data.rows, {1000: 0.007, 10_000: 0.004, 32_000: 0.014})
     return situation.rate(at_dim_128 * (128 / situation.head.dim) ** 0.5)
 
 
 def logit_gap(data: Statistics) -> float:
-    """How far a class's logit must lie above the others': more for many classes, less for shared targets."""
+    """How far the right class's logit should lie above the others'.
+
+    It is more for many classes, and less where several labels of a row share the probability.
+    """
     return 1.4 * math.log(max(data.classes, 20)) / data.labels_per_row**0.2
 
 
 def logit_scale(data: Statistics, head: HeadSpec, radius: float) -> float:
-    """The one that gives that gap, for an encoder whose output has this length."""
+    """The logit scale that gives `logit_gap(data)`, for an encoder whose output has the length `radius`."""
+    # The output's length as the head sees it, after scaling and clipping.
     reach = min(radius * head.input_scale, head.max_norm or math.inf, 20 * head.unit_length)
     return round(logit_gap(data) / head.logit_gap(reach), 2)

@@ -38,10 +38,10 @@ class Site(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """An encoder's first outputs, at which the head's classes are pointed."""
+    """An encoder's outputs before the first step. Each class is initialised to point at its rows' outputs."""
 
     embed: Callable[[np.ndarray], np.ndarray]
-    """Maps the numbers of training rows to their outputs, of any length."""
+    """Maps the indices of training rows to their outputs, which need not have the length `radius`."""
     radius: float
     """The length that the outputs have in training."""
 
@@ -55,7 +55,10 @@ class Featurized(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderSpec(Part):
-    """A new kind must have `fit`, `restore_featurizer`, `features` and `build`. The rest has defaults."""
+    """A kind of encoder: its settings, and how to make its features and build, train and run its module.
+
+    A new kind must have `fit`, `restore_featurizer`, `features` and `build`. The rest has defaults.
+    """
 
     freeze_encoder: bool = False
     activations: Activations = "float32"
@@ -64,17 +67,17 @@ class EncoderSpec(Part):
     augment: Augmentation = "warp"
 
     adapts: ClassVar[bool] = True
-    """Whether a run's open settings follow the data. Otherwise they take their fallbacks."""
+    """Whether the settings that the user did not give are chosen from the data, or take fixed defaults."""
     arguments: ClassVar[tuple[str, ...]] = ()
     """What the user must pass to `train` and `load`, as a run folder holds no code."""
     cheap: ClassVar[bool] = False
-    """Whether a row costs so little that padding rows, and many class texts a step, do not matter."""
+    """Whether a row is so cheap to encode that we can pad batches freely, and encode many class texts."""
     usual_rows: ClassVar[RowKind] = "sparse"
     """What `hypdist plan` assumes that it is given."""
     fits_to: ClassVar[str | None] = None
     """What `fit_weights` takes: the rows' "features", or the body's "outputs". With None it is not called."""
 
-    # Defaults, for the settings that the user left open.
+    # Defaults, for the settings that the user did not give.
 
     def unused(self, data: Statistics) -> dict[str, str]:
         if data.kind != "image":
@@ -121,15 +124,22 @@ class EncoderSpec(Part):
         return site.featurizer
 
     def adjusted(self, earlier: Featurizer) -> Featurizer:
-        """That of the run that it starts from, under its own settings."""
+        """The featurizer of an earlier run or a pretrained model, with this spec's settings applied to it."""
         return earlier
 
     def refits(self, earlier: Featurizer) -> bool:
-        """Whether a run that starts from another gets new features, with weights matched to them by name."""
+        """Whether a run that starts from another (--init-from) fits a featurizer of its own.
+
+        If so, `take_over` matches the earlier weights to the new features by name.
+        """
         return False
 
     def extended(self, cache: Cache, corpus: Corpus, earlier: Featurizer) -> Featurizer:
-        """For an update, if it `refits`: the earlier features, with those that only the new rows have."""
+        """The earlier featurizer, with the features that only the new rows have.
+
+        If the encoder `refits`, this takes the place of `fit` in an update: a run whose rows are only a part
+        of what the earlier run knew.
+        """
         raise NotImplementedError
 
     def added_rows(self, featurizer: Featurizer | None) -> dict[str, list[int]]:
@@ -159,6 +169,7 @@ class EncoderSpec(Part):
         return running.run(body, features, self.activations, self.remat, parts)
 
     def finish(self, encoder: nnx.Module, encoded: Array) -> Array:
+        """Runs what follows the `body`, such as a projection, on the body's output."""
         return encoded
 
     # Training.
@@ -167,17 +178,21 @@ class EncoderSpec(Part):
         """Gives a new run's encoder the weights that it comes with, if any."""
 
     def fit_weights(self, encoder: nnx.Module, features: Features, members: Matrix, fresh: bool) -> Fitted:
-        """Fits a `fresh` encoder's first weights to the training rows. `members` is classes × rows."""
+        """Initialises a `fresh` encoder's weights from the training rows, and gives its outputs for them.
+
+        An encoder that is not `fresh` has an earlier run's weights, and keeps them. `members` is a sparse
+        matrix of classes × rows, which says which rows have which class.
+        """
         raise NotImplementedError
 
     def take_over(self, earlier: Featurized, new: Featurized) -> str | None:
-        """Copies the weights of the run that this one starts from. It may say what it kept."""
+        """Copies the weights of the run that this one starts from. May return a note on what was kept."""
         kept = nnx.state(earlier.encoder, nnx.Not(nnx.RngState))
         nnx.update(new.encoder, jax.tree.map(jnp.copy, nnx.to_pure_dict(kept)))
         return None
 
     def update(self, encoder: nnx.Module, in_place: bool) -> type[EncoderUpdate]:
-        """How a step updates it. `in_place` is `RunSpec.updates_in_place`."""
+        """How a step updates it. With `in_place`, rows may be updated before the whole gradient is known."""
         return EncoderUpdate
 
     # Predicting.

@@ -30,14 +30,17 @@ class EncoderUpdate:
     ) -> None:
         self.inputs = inputs
         self.touched: dict[ShardedTable, Array] = {}
-        """The tables of which the step needs only these rows."""
+        """For each table of which the step needs only some rows, the ids of those rows."""
         self.in_place: ShardedTable | None = None
-        """A table that `apply` updates, and whose gradient the step leaves alone."""
+        """A table that `apply` updates itself, in place of the optimizer."""
         self.computed: Array | None = None
-        """What it has worked out beforehand. The step differentiates with respect to that too."""
+        """A value computed outside the differentiated function, such as the bag's sums of embeddings.
+
+        The step passes it to `output`, and its gradient to `apply`.
+        """
 
     def output(self, forward: Forward, computed: Array | None) -> Array:
-        """For the rows of all the inputs, one after another."""
+        """The encoder's output for the rows of all the inputs, one after another."""
         return jnp.concatenate([forward(features) for features in self.inputs])
 
     def apply(self, d_computed: Array | None) -> Array:

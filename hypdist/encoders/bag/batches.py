@@ -35,7 +35,7 @@ class Bag(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """The same, end to end, so that one long example does not widen the whole batch. Padding has id −1."""
+    """A `Bag`'s rows laid end to end, so that one long row does not widen the batch. Padding has id −1."""
 
     ids: np.ndarray | Array  # (entries,) int32
     weights: np.ndarray | Array  # (entries,) float32
@@ -49,7 +49,7 @@ class Packed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Bags:
-    """Sparse rows. Sizes are rounded up, so that few shapes are ever compiled."""
+    """The `Features` of sparse rows. A batch's sizes are rounded up, so that few shapes are ever compiled."""
 
     weights: Ragged
     ids: np.ndarray
@@ -58,12 +58,14 @@ class Bags:
     """The fewest entries that a packed batch has room for."""
 
     @functools.cached_property
-    def _length(self) -> tuple[float, float]:
+    def _length_statistics(self) -> tuple[float, float]:
+        """The mean and the standard deviation of a row's count of entries, in a sample of the rows."""
         lengths = self.weights.lengths(np.arange(0, len(self.weights), 1 + len(self.weights) // 2**16))
         return float(lengths.mean()), float(lengths.std())
 
     def for_batches(self, batches: Sequence[np.ndarray]) -> Bags:
-        # In a file's own order the long rows come together, and batches vary far more than shuffled ones.
+        # In a file's own order the long rows come together, and batches vary far more than `_room` assumes.
+        # So make room for the largest of these batches, up to four times their mean.
         totals = [int(self.weights.lengths(rows).sum()) for rows in batches]
         return dataclasses.replace(self, least=power_of_two(min(max(totals), 4 * sum(totals) // len(totals))))
 
@@ -85,8 +87,9 @@ class Bags:
 
     def _room(self, rows: int, needed: int) -> int:
         """How many entries a packed batch has: one count that serves nearly all batches of so many rows."""
-        mean, deviation = self._length
+        mean, deviation = self._length_statistics
         usual = self.least or math.ceil(mean * rows + 4 * deviation * rows**0.5)
+        # Steps of a sixteenth of the next power of two give few shapes, and little padding.
         usual = round_up(max(usual, 256), power_of_two(usual) // 16 or 1)
         return usual if needed <= usual else power_of_two(needed)
 

@@ -14,10 +14,14 @@ from hypdist.data.ragged import Ragged
 from hypdist.encoders.bag.terms import Analyzer, Found, strings_of
 
 _PARTS = ("offsets", "text", "ids", "starts")
+"""The arrays that store a `Found`: the two Arrow buffers of its terms, and the two arrays of its rows.
+
+The cache holds all chunks' arrays end to end, with the sizes by which to cut them apart again.
+"""
 
 
 def terms_of(cache: Cache, corpus: Corpus, analyze: Analyzer) -> Iterator[Found]:
-    """Chunk by chunk. They go in the cache, so that counting them and making features share one analysis."""
+    """The terms of each chunk of a corpus, cached so that counting them and making features share work."""
 
     def found(chunks: Iterable[Corpus]) -> Iterator[Found]:
         return on_all_cores(lambda chunk: analyze(chunk.texts()), chunks)

@@ -35,16 +35,19 @@ class Columns(Featurizer):
     """
 
     terms: Sequence[int]
+    """The features' ids, in ascending order."""
     scale: list[float]
+    """What each feature is multiplied by, after any `mean` is subtracted."""
     mean: list[float] | None
+    """Each feature's mean, or None if the rows that it makes are sparse."""
     width: int | None
-    """Of the training vectors, if they were dense."""
+    """The width of the training vectors, if they were dense."""
     span: int | None = None
-    """Of the training rows, if they were sparse and had a header or a shape."""
+    """The count of features that sparse training rows declared, in a header or a matrix's shape."""
     id_range: list[int] | None = None
-    """Otherwise the least and the greatest id that they had."""
+    """The least and the greatest id in training, if there is neither a `width` nor a `span`."""
     names: list[str] | None = None
-    """Of the columns, if they had any."""
+    """The names of the columns, if they had any."""
     clipped: list[list[float]] | None = None
     """For each feature that had outliers: its id, and the least and the greatest value that it may take."""
     added: list[int] | None = None
@@ -75,6 +78,8 @@ class Columns(Featurizer):
 
     @classmethod
     def fit(cls, corpus: Corpus, max_features: int, stays_sparse: bool = False) -> Columns:
+        """Keeps all dense features, or the commonest sparse ones. `stays_sparse` forbids standardising."""
+        # For each id, `sums` has the count of its non-zero values, their sum, and the sum of their squares.
         ids, sums = np.empty(0, np.int32), np.empty((3, 0))
         clipped = Limits.of_outliers(corpus, _ids)
         for chunk in corpus.chunks("measuring features"):
@@ -84,20 +89,25 @@ class Columns(Featurizer):
             sums = np.stack([np.bincount(slots, part, len(ids)) for part in parts])
         if not sums[0].any():
             raise UsageError(f"the rows of {corpus.source} hold no features")
-        rows, width = len(corpus), len(ids) if corpus.kind == "dense" else None
-        span, names = corpus.declared.width, list(corpus.declared.columns) or None
-        source = span, None if width or span else ids[[0, -1]].tolist(), names, clipped.stored()
+        rows = len(corpus)
+        width = len(ids) if corpus.kind == "dense" else None
+        span = corpus.declared.width
+        id_range = None if width or span else ids[[0, -1]].tolist()
+        names = list(corpus.declared.columns) or None
+        source = span, id_range, names, clipped.stored()
         kept = np.sort(np.argsort(-sums[0], kind="stable")[: width or max_features])
         counts, totals, squares = sums[:, kept]
         if width or (counts.mean() > rows / 2 and not stays_sparse):
             mean = totals / rows
             variance = squares / rows - mean**2
             varies = variance > 1e-13 * mean**2
+            # A constant feature gets 0. Dividing by √len(kept) gives a row a length of about 1.
             scale = varies / np.sqrt(np.where(varies, variance, 1) * len(kept))
             return cls(ids[kept].tolist(), scale.tolist(), mean.tolist(), width, *source)
+        # `_relevance` holds every pair of an entry and a label of its row, so there must not be too many.
         small = rows < SMALL and len(corpus.ids) * corpus.labels.lengths().mean() < 2e7
         weight = _relevance(corpus, ids[kept], counts) if small else 1 + np.log((1 + rows) / (1 + counts))
-        scale = weight * np.sqrt(counts / np.where(counts, squares, 1))
+        scale = weight * np.sqrt(counts / np.where(counts, squares, 1))  # Over the root mean square.
         return cls(ids[kept].tolist(), scale.tolist(), None, None, *source)
 
     @functools.cached_property
@@ -116,7 +126,7 @@ class Columns(Featurizer):
     def extended(self, fitted: Columns) -> Columns:
         """With the further sparse features of one that was fitted to new rows."""
         old, new = (dict(zip(one.terms, one.scale, strict=True)) for one in (self, fitted))
-        # Both weigh a feature in their own units, which the features that they share relate.
+        # The two fits' scales are not comparable. Their median ratio on shared features converts the new.
         factor = np.median([old[term] / new[term] for term in old.keys() & new.keys() if new[term]] or [1])
         terms = sorted(old.keys() | new.keys())
         return dataclasses.replace(
@@ -129,18 +139,23 @@ class Columns(Featurizer):
         )
 
     def _ids_as_trained(self, chunk: Corpus) -> np.ndarray:
-        """scikit-learn loads a LIBSVM file whose ids start at 1 into columns that start at 0."""
+        """The chunk's feature ids, numbered as in training. Rows that seem to differ in that are refused.
+
+        scikit-learn loads a LIBSVM file whose ids start at 1 into columns that start at 0, so a file and a
+        matrix of the same rows may be off by one.
+        """
         ids, expected = _ids(chunk), self.input_width
         found = int(chunk.content.starts[1]) if chunk.kind == "dense" else chunk.declared.width
-        if chunk.declared.numbered or found is None:
+        if chunk.declared.numbered or found is None:  # The ids are written out, and are never shifted.
             if not found and len(ids) and ids.max() == expected and ids.min() > 0:
                 raise UsageError(
                     f"{chunk.source} has the feature id {expected}, and this model's {expected} features "
                     "count from 0; if the file counts from 1, save it counting from 0"
                 )
             return ids
+        # The ids are the positions of `found` columns.
         low, high = self.id_range or (self.terms[0], self.terms[-1])
-        if not expected and low > 0 and found == high:
+        if not expected and low > 0 and found == high:  # Training counted from 1, so column 0 is id 1.
             return ids + 1
         if self.id_range and (found != high + 1 or (low > 0 and chunk.content.values[ids == 0].any())):
             raise UsageError(
@@ -175,9 +190,10 @@ class Columns(Featurizer):
 
 
 def _relevance(corpus: Corpus, terms: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each feature, √(G / (rows with it + 5)), with G the most evidence that it favours one label.
+    """How much each feature tells of a label: √(G / (n + 5)), where n rows have the feature.
 
-    G = a ln(a/e) − (a − e), for a rows with both where chance would give e.
+    G is the log-likelihood ratio for the label that the feature favours most. It is a ln(a/e) − (a − e),
+    where a rows have both the feature and the label, and e rows would by chance.
     """
     present = np.isin(corpus.ids, terms) & (corpus.content.values != 0)
     rows = np.repeat(np.arange(len(corpus)), corpus.content.lengths())[present]

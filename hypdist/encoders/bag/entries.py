@@ -21,18 +21,23 @@ def owners_of(lengths: Array, entries: int) -> Array:
 
 
 def distinct(ids: Array, size: int) -> tuple[Array, Array, Array]:
-    """Numbers the ids below `size` as they first appear, which unlike a sort takes linear time.
+    """Finds the distinct ids, in order of first appearance, which unlike a sort takes linear time.
 
-    Gives each entry's number or −1, each number's id and then `size`, and how many there are.
+    Ids are below `size`, and negative ones are padding. Returns each entry's position among the distinct
+    ids, or −1 for padding; the distinct ids, padded with `size`; and their count.
     """
     index, at = jnp.arange(len(ids), dtype=jnp.int32), jnp.where(ids < 0, size, ids)
+    # For each entry, the index of the first entry with the same id.
     leaders = jnp.full(size + 1, len(ids), jnp.int32).at[at].min(index)[at]
     rows, numbers, count = compacted(at, (leaders == index) & (ids >= 0), size)
     return jnp.where(ids < 0, -1, numbers[leaders]), rows, count
 
 
 def compacted(values: Array, chosen: Array, fill: int) -> tuple[Array, Array, Array]:
-    """The chosen values and then `fill`, where each went, and their count."""
+    """Moves the chosen values to the front.
+
+    Returns those values, padded with `fill`; the new position of each chosen value; and their count.
+    """
     places = cumulative_sum(chosen.astype(jnp.int32)) - 1
     front = jnp.full_like(values, fill).at[jnp.where(chosen, places, len(values))].set(values, mode="drop")
     return front, places, places[-1] + 1

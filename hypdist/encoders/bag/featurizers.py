@@ -25,7 +25,10 @@ def restored(fields: dict[str, Json]) -> Vocabulary | Columns:
 def fit(
     cache: Cache, corpus: Corpus, ngrams: int, char_ngrams: int, max_features: int, opening_words: int = 0
 ) -> Featurizer:
-    def fitted() -> Iterator[Piece]:  # Every process takes part in finding the terms.
+    """A `Vocabulary` for texts or `Columns` for numbers, fitted to the corpus or found in the cache."""
+
+    def fitted() -> Iterator[Piece]:
+        # Every process takes part in finding the terms. All get the same, so only the first hands them in.
         if corpus.kind == "text":
             found: Featurizer = Vocabulary.fit(
                 cache, corpus, ngrams, char_ngrams, max_features, opening_words
@@ -41,7 +44,7 @@ def fit(
 
 
 def features_of(cache: Cache, corpus: Corpus, featurizer: Vocabulary | Columns, packed: bool) -> Features:
-    """Those of a corpus that is in the cache go there too."""
+    """The features of a corpus's rows. If the corpus is in the cache, they are cached too."""
 
     def pieces() -> Iterator[Piece]:
         for turn, (weights, ids) in enumerate(featurizer.encode_cached(cache, corpus)):
@@ -57,7 +60,8 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Vocabulary | Columns, 
         weights, ids = featurizer.encode(corpus)
     else:
         fields = featurizer.stored()
-        # Without the terms, so that new rows replace the features of the old ones.
+        # The lists, such as the terms, go in the stamp and not in the key. When a file changes, its new
+        # features then replace the old entry, and are not stored beside it.
         key = ["features", corpus.key, {k: v for k, v in fields.items() if not isinstance(v, list)}]
         arrays, _ = cache.get(key, [corpus.digest, corpus.declared, _digest(fields)], build, pieces())
         weights, ids = Ragged(arrays["weights"], arrays["starts"]), arrays["ids"]
@@ -69,7 +73,7 @@ def features_of(cache: Cache, corpus: Corpus, featurizer: Vocabulary | Columns, 
 
 
 def _digest(fields: dict[str, Json]) -> str:
-    """Of its lists, which are too long to go through JSON each time."""
+    """A hash of a featurizer's lists, which are too long to go through JSON each time."""
     total = hashlib.sha256()
     for values in fields.values():
         if isinstance(values, list) and values:

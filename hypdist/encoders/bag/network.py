@@ -17,14 +17,17 @@ from hypdist.manifolds.vectors import MIN_NORM, norm
 from hypdist.sharding.table import Embedding
 
 OUTPUT_SIZE = 0.13
-"""Of each number of a sum at the start. Against it, the learning rate sets how fast the embeddings turn."""
+"""The root mean square of the coordinates of a sum of embeddings, at initialisation.
+
+The ratio of the learning rate to it sets how fast the embeddings turn.
+"""
 
 
 class BagEncoder(Embedding):
     """The weighted sum of an example's feature embeddings. Sparse weights are scaled to length 1 first.
 
-    With a `radius` the sum is brought to that length. Dense rows then have an `offset` too, which turns their
-    magnitude into an angle.
+    With a `radius` the sum is brought to that length. That would give the dense rows x and 2x the same
+    output, so their sum first has a learned `offset` added, and the two then differ in direction.
     """
 
     def __init__(
@@ -57,7 +60,10 @@ class BagEncoder(Embedding):
         return total * (self.radius / norm(total)) if self.radius else total
 
     def weighted(self, *batches: Packed) -> Entries:
-        """After dropout, and with each row scaled to length 1. The rows of several batches follow on."""
+        """The batches' entries after dropout, with each row's weights scaled to length 1.
+
+        The rows are numbered through all the batches, as if those were one.
+        """
         starts = itertools.accumulate((len(batch.lengths) for batch in batches), initial=0)
         parts = map(self._weighted, batches, starts)
         return Entries(*map(jnp.concatenate, zip(*parts, strict=True)))

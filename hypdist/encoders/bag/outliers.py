@@ -1,4 +1,7 @@
-"""Values far from a feature's others, such as a mark for a gap. Scaling by them would flatten the feature."""
+"""Clipping values that lie far from a feature's others, such as −9999 written for a missing value.
+
+A scale that was fitted to them would shrink the feature's other values to nearly nothing.
+"""
 
 from __future__ import annotations
 
@@ -22,21 +25,27 @@ class Limits(NamedTuple):
 
     @classmethod
     def of_outliers(cls, corpus: Corpus, ids_of: Callable[[Corpus], np.ndarray]) -> Limits:
-        """For features with outliers: half as far again from their centre as their other values."""
+        """Limits for the features that have outliers, at 1.5 times the reach of their other values.
+
+        Distances are from a feature's centre: its median if rows are dense, and otherwise 0. What is usual
+        is measured on a sample, and all rows are then searched for outliers.
+        """
         ids, values = _sample(corpus, ids_of)
         if not len(ids):
             return cls.restored(None)
         features, groups = np.unique(ids, return_inverse=True)
-        (centres,) = (
-            _quantiles(groups, values, [0.5]) if corpus.kind == "dense" else [np.zeros(len(features))]
-        )
+        if corpus.kind == "dense":
+            (centres,) = _quantiles(groups, values, [0.5])
+        else:
+            centres = np.zeros(len(features))
         distances = np.abs(values - centres[groups])
         groups, distances = groups[distances > 0], distances[distances > 0]
         varying, groups, counts = np.unique(groups, return_inverse=True, return_counts=True)
         if not len(varying):
             return cls.restored(None)
         median, high = _quantiles(groups, distances, [0.5, 0.9])
-        # The median holds where a mark is common, and a few values say little about a feature's tail.
+        # A value beyond `far` is an outlier. The bound from the median still works if over a tenth of the
+        # values are outliers. Fewer than 10 values say little about the tail, so they get only that bound.
         far = np.where(counts < 10, 1000 * median, np.minimum(1000 * median, 30 * high))
         reach = np.zeros(len(varying))
         np.maximum.at(reach, groups, np.where(distances <= far[groups], 1.5 * distances, 0))

@@ -31,7 +31,7 @@ from hypdist.parts import MAX_FEATURES, Statistics, Values
 from hypdist.sharding.copying import copy_rows
 
 _MOST_REPLICATED = 2**21
-"""Numbers in a table. A larger one is sharded, and only a batch's rows of it are updated."""
+"""The most numbers in a replicated table. A larger one is sharded, and only a batch's rows are updated."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,9 +80,12 @@ class FeaturesSpec(EncoderSpec):
 class BagSpec(FeaturesSpec):
     feature_dropout: float = 0.1
     padded: bool = False
-    """Whether a batch's bags are padded to one width, which gives other dropout masks and dense updates."""
+    """Whether a batch is a padded `Bag` and not `Packed`. Only runs stored in an older format have it set.
+
+    It gives other dropout masks, and updates of the whole table.
+    """
     radius: float | None = None
-    """The length of its output, unless that is free. No option sets it."""
+    """The length that the output is scaled to, or None to leave it unscaled. No option sets it."""
 
     cheap = True
     fits_to = "features"
@@ -98,8 +101,8 @@ class BagSpec(FeaturesSpec):
         radius = _suited_radius(situation)
         return super().training_defaults(situation) | {
             "logit_scale": schedules.logit_scale(situation.data, situation.head, radius),
-            # Up to dim 3 the length stays free, as directions alone have too little room. The logit scale
-            # then suits a typical length.
+            # Up to dim 3 the output is not scaled, as directions alone cannot tell the classes apart. The
+            # logit scale then suits a typical length.
             "radius": radius if situation.head.dim > 3 else None,
         }
 
@@ -190,8 +193,13 @@ class BagSpec(FeaturesSpec):
 
 
 def _suited_radius(situation: Situation) -> float:
-    """Crowded classes need the room further out. A logit scale that is given needs its own radius."""
+    """The length to scale the encoder's output to.
+
+    Many classes in few dimensions get a larger one, as hyperbolic space has more room far from the origin.
+    If the logit scale is given, it is instead the radius at which that scale gives `schedules.logit_gap`.
+    """
     data, head = situation.data, situation.head
+    # The cosine head's gap is the same at any radius, so there is none to solve for.
     if situation.logit_scale is None or head.logit_gap(1) == head.logit_gap(2):
         crowding = math.log(max(data.classes, 20)) / head.dim
         return schedules.to_two_digits(min(3, 2 * crowding**0.5) * head.unit_length)

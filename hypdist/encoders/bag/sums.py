@@ -1,8 +1,8 @@
 """Weighted sums of a sharded embedding's rows, and the update of just those rows.
 
-Each device works on the entries whose rows it holds, so only batch × dim numbers cross the mesh. Its loops
-run for as long as it has entries, so padding costs next to nothing, and a row that many entries share is
-updated once.
+An entry is one feature of one example. Each device works on the entries whose table rows it holds, so only
+batch × dim numbers cross the mesh. Its loops run for as long as it has entries, so padding costs next to
+nothing, and a row that many entries share is updated once.
 """
 
 from __future__ import annotations
@@ -21,20 +21,20 @@ from hypdist.sharding.layout import Layout, pad_rows, round_up, vary
 from hypdist.sharding.table import Embedding
 
 CHUNK, ROUND = 2**14, 2**20
-"""On a CPU, how many numbers are gathered at a time, and how many of the gradient are held at a time.
+"""Sizes on a CPU, in numbers: a chunk is gathered or updated at once, and a round's gradient is held at once.
 
 A chunk's rows, their moments and the temporaries of their update stay in a core's cache.
 """
 
 
 class Entries(NamedTuple):
-    """Each has shape (entries,)."""
+    """A batch's features, one entry for each feature of each example. Each array has shape (entries,)."""
 
     ids: Array
     """Of the embedding's rows, or −1 for padding."""
     weights: Array
     owners: Array
-    """Rows of the batch."""
+    """The row of the batch that each entry belongs to."""
 
 
 def sums(embedding: Embedding, entries: Entries, count: int) -> Array:
@@ -51,12 +51,17 @@ def sums(embedding: Embedding, entries: Entries, count: int) -> Array:
 
 
 def update(embedding: Embedding, in_place: InPlace, entries: Entries, d_sums: Array) -> Array:
-    """Steps the entries' rows, given the gradient of their `sums`. Returns its own gradient's square."""
+    """Applies the optimizer's step to the table rows that the entries use, given the gradient of `sums`.
+
+    The distinct rows are taken in rounds. A round adds up its rows' gradient, and then updates those rows a
+    chunk at a time. Returns the squared length of the table's gradient.
+    """
     layout = embedding.layout()
 
     def on_device(tables: Tables, step: RowUpdate, entries: Entries, d_sums: Array) -> tuple[Tables, Array]:
         table = tables[0]["embedding"]
         ids, weights, owners = _own(layout, entries, len(table))
+        # `rows` lists the `count` distinct table rows, and `slots` is each entry's position in that list.
         slots, rows, count = distinct(ids, len(table))
         most = min(len(ids), len(table))
         chunk = _rows_in(layout, CHUNK, table, most)
@@ -64,10 +69,8 @@ def update(embedding: Embedding, in_place: InPlace, entries: Entries, d_sums: Ar
         rows = pad_rows(rows, size, len(table))
 
         def one_round(index: Array, carry: tuple[Tables, Array]) -> tuple[Tables, Array]:
-            first, zeros = (
-                index * size,
-                vary(jnp.zeros((size, table.shape[1]), table.dtype), layout.class_axes),
-            )
+            first = index * size
+            zeros = vary(jnp.zeros((size, table.shape[1]), table.dtype), layout.class_axes)
             among = (first <= slots) & (slots < first + size)
             gathered = _rows_in(layout, CHUNK, table, len(ids))
             gradient = _scatter(zeros, slots - first, d_sums, owners, weights, among, gathered)
@@ -96,12 +99,15 @@ def update(embedding: Embedding, in_place: InPlace, entries: Entries, d_sums: Ar
 
 
 def _rows_in(layout: Layout, numbers: int, table: Array, most: int) -> int:
-    """An accelerator takes all at once, as it would wait for its host at each turn of these loops."""
+    """How many table rows to take at a time: on a CPU, those that hold `numbers` numbers, up to `most`.
+
+    An accelerator takes `most` at once, as it would wait for its host at each turn of these loops.
+    """
     return min(most, max(1, numbers // table.shape[1])) if Device.of(layout.mesh).platform == "cpu" else most
 
 
 def _own(layout: Layout, entries: Entries, size: int) -> Entries:
-    """With positions in this device's shard for ids, and −1 for another device's."""
+    """The entries with each id made a position in this device's shard of `size` rows, or −1 if not in it."""
     local = entries.ids - layout.first_class(size)
     return entries._replace(ids=jnp.where((local >= 0) & (local < size), local, -1))
 

@@ -30,22 +30,32 @@ UNSPACED = re.compile(
 """Scripts that put no space between words: Han, kana, Thai, Lao, Tibetan, Myanmar, Khmer and a few more."""
 
 _UNSPACED_RUN = 3
+"""In those scripts, runs of up to this many characters are terms."""
 
 _GAP, _LETTER, _MARK, _SYLLABLE, _SYMBOL, _DASH = range(6)
+"""The kinds of character, whose order `Analyzer._words` relies on.
+
+A gap parts words, and letters and digits join into one. A combining mark goes with the character before it.
+A syllable, which is a character of an `UNSPACED` script, is a word on its own, and so is a symbol. A dash
+becomes a symbol or a gap.
+"""
 
 _TEXT = pa.large_string()
 
 
 class Found(NamedTuple):
-    """What some texts hold."""
+    """The terms that were found in some texts."""
 
     terms: pa.Array
-    """Each term once, in order."""
+    """The distinct terms, sorted."""
     rows: Ragged
-    """For each text: the positions of its terms, once each and in order."""
+    """For each text: the distinct positions of its terms in `terms`, in ascending order."""
 
     def weighted(self, known: Mapping[str, int], idf: np.ndarray) -> tuple[Ragged, np.ndarray]:
-        """Each row's weights, which have length 1, and their features' ids, in the terms' order."""
+        """Each text's weights, scaled to length 1, and the feature id of each weight.
+
+        `known` maps a term to its feature id, and any other term is dropped.
+        """
         terms = self.terms.to_numpy(zero_copy_only=False).tolist()
         lookup = np.fromiter(map(known.get, terms, itertools.repeat(-1)), np.int32, len(terms))
         ids, starts = lookup.take(self.rows.values), self.rows.starts
@@ -56,7 +66,10 @@ class Found(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Analyzer:
-    """Stored runs rely on these terms, so they must never change."""
+    """Splits texts into terms: words, word n-grams, character n-grams, and a text's opening words.
+
+    Stored runs rely on these terms, so they must never change.
+    """
 
     ngrams: int
     char_ngrams: int
@@ -68,18 +81,25 @@ class Analyzer:
 
     def __call__(self, texts: Sequence[str]) -> Found:
         words, rows, kinds, touching = self._words(texts)
+        # Each part is some terms, with the text that each came from.
         parts = [(words, rows), *_runs(words, rows, self.ngrams, " ")]
-        if (alone := kinds == _SYLLABLE).any():  # Their words are somewhere among these runs.
+        if (alone := kinds == _SYLLABLE).any():
+            # A script without spaces does not show where its words end, so every short run of its characters
+            # is a term. Runs stay within a stretch: adjacent syllables, with nothing between them.
             stretches = np.cumsum(~(touching & alone & np.roll(alone, 1)))[alone]
             row_of = np.zeros(stretches[-1] + 1, np.int32)
             row_of[stretches] = rows[alone]
             runs = _runs(words.filter(alone), stretches, _UNSPACED_RUN, " ")
             parts += [(items, row_of[owners]) for items, owners in runs]
         if self.opening_words:
-            opening = np.arange(len(rows)) - np.searchsorted(rows, rows) < self.opening_words
+            position_in_text = np.arange(len(rows)) - np.searchsorted(rows, rows)
+            opening = position_in_text < self.opening_words
             parts.append((_joined(OPENING, words.filter(opening)), rows[opening]))
-        direct = np.concatenate([owners for _, owners in parts])
-        strings, pieces = [items for items, _ in parts], None
+        word_rows = np.concatenate([owners for _, owners in parts])
+        strings = [items for items, _ in parts]
+
+        # The character n-grams, or pieces, come only from words of letters. They go last in `strings`.
+        pieces = None
         if (kinds != _LETTER).any():
             words, rows = words.filter(kinds == _LETTER), rows[kinds == _LETTER]
         if self.char_ngrams and len(words):  # Each distinct word is cut up once.
@@ -89,21 +109,24 @@ class Analyzer:
         terms, which = numbered(strings)
         order = pc.sort_indices(terms).to_numpy()
 
-        # One sort of (text, term) keys orders each text's terms, and brings their repeats together.
+        # A key has a text's index in its high bits, and a term's rank in sorted order in its low `bits`.
+        # One sort of the keys orders each text's terms, and brings their repeats together.
         bits = len(terms).bit_length()
-        kind: Any = np.int32 if len(texts) << bits < 2**31 else np.int64
-        ranks = np.empty(len(terms), kind)
+        dtype: Any = np.int32 if len(texts) << bits < 2**31 else np.int64
+        ranks = np.empty(len(terms), dtype)
         ranks[order] = np.arange(len(terms))
-        keys = ranks[which[: len(direct)]] | direct.astype(kind) << bits
-        if pieces is not None:
+        of_words, of_pieces = which[: len(word_rows)], which[len(word_rows) :]
+        keys = ranks[of_words] | (word_rows.astype(dtype) << bits)
+        if pieces is not None:  # Each occurrence of a word gets the pieces of that distinct word.
             offsets = pa.array(pieces.starts)
-            spelled = pa.LargeListArray.from_arrays(offsets, ranks[which[len(direct) :]]).take(word_ids)
-            owners = np.repeat(rows.astype(kind) << bits, pieces.lengths(word_ids))
-            keys = np.concatenate([keys, owners | spelled.values.to_numpy()])
+            piece_ranks = pa.LargeListArray.from_arrays(offsets, ranks[of_pieces]).take(word_ids)
+            owners = np.repeat(rows.astype(dtype) << bits, pieces.lengths(word_ids))
+            keys = np.concatenate([keys, owners | piece_ranks.values.to_numpy()])
         keys.sort()
-        keys = np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
-        starts = np.searchsorted(keys, np.arange(len(texts) + 1, dtype=kind) << bits)
-        return Found(terms.take(order), Ragged((keys & (1 << bits) - 1).astype(np.int32, copy=False), starts))
+        keys = np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])  # Drops the repeats.
+        starts = np.searchsorted(keys, np.arange(len(texts) + 1, dtype=dtype) << bits)
+        positions = (keys & ((1 << bits) - 1)).astype(np.int32, copy=False)
+        return Found(terms.take(order), Ragged(positions, starts))
 
     def _kind(self, character: str) -> int:
         category = unicodedata.category(character)
@@ -119,6 +142,7 @@ class Analyzer:
         """The words in order; and for each its text, its kind, and whether it touches the one before."""
         # Arrow's own case and letters differ from Python's: for a final sigma, for İ, and by Unicode version.
         lowered = [unicodedata.normalize("NFC", text).lower() for text in texts]
+        # The code points of all the texts, with a space around each. `_kind` runs once for each distinct one.
         codes = np.frombuffer(" ".join(["", *lowered, ""]).encode("utf-32-le"), np.uint32)
         table = np.zeros(codes.max() + 1, np.int8)
         table[codes] = 1
@@ -129,16 +153,19 @@ class Analyzer:
             before, after = (np.isin(kinds[dashes + side], (_LETTER, _MARK, _SYLLABLE)) for side in (-1, 1))
             kinds[dashes] = np.where(before != after, _SYMBOL, _GAP)
         marks = np.flatnonzero(kinds == _MARK)
-        if len(marks):  # A mark belongs to the character before it.
+        if len(marks):  # A mark takes the kind of its base: the last character before it that is no mark.
             bases = np.maximum.accumulate(np.where(np.diff(marks, prepend=-1) > 1, marks, 0)) - 1
             kinds[marks] = np.maximum(kinds[bases], _LETTER)
             marks = marks[kinds[bases] != _GAP]
+        # A break comes where the kind changes and before each syllable or symbol, but not between a mark and
+        # its base. Marks that follow a gap have no base, and count as letters.
         breaks = (kinds[1:] != kinds[:-1]) | (kinds[1:] > _LETTER)
         breaks[marks - 1] = False
         edges = np.flatnonzero(breaks) + 1  # Where each word or gap begins.
         chosen = np.flatnonzero(kinds[edges])
         starts = edges[chosen]
         rows = np.searchsorted(np.cumsum([len(text) + 1 for text in lowered]), starts, side="right")
+        # Arrow's strings are UTF-8, so the edges become offsets in bytes. In ASCII they already are.
         text = np.frombuffer(codes.tobytes().decode("utf-32-le").encode(), np.uint8)
         offsets = edges if len(text) == len(codes) else _character_starts(text)[edges]
         words = strings_of(np.append(offsets, len(text)), text).take(chosen)

@@ -28,7 +28,10 @@ _CHARACTER_WEIGHT = 0.5
 """Against a word's 1, since each word has many."""
 
 _ACCIDENTS = 10
-"""For `without_accidents`: with fewer for each text, runs that occur once are rare names, and are kept."""
+"""`without_accidents` drops accidents only if there are more than this many for each text.
+
+Where there are fewer, they are mostly rare names.
+"""
 
 
 class _Counts(NamedTuple):
@@ -45,7 +48,10 @@ class _Counts(NamedTuple):
         return _Counts(self.terms.take(indices), self.texts[indices])
 
     def without_accidents(self, rows: int) -> _Counts:
-        """In long texts without spaces, most runs that occur once straddle two words, and only add noise."""
+        """Drops the accidents: n-grams that start in a script without spaces, and that only one text has.
+
+        In long texts most of them straddle two words, and only add noise. `rows` is the count of texts.
+        """
         accidents = self.texts == 1
         runs = pc.match_substring_regex(self.terms.filter(accidents), f"^{UNSPACED.pattern}.* ")
         accidents[accidents] = runs.to_numpy(zero_copy_only=False)
@@ -68,6 +74,7 @@ class Vocabulary(Featurizer):
     ngrams: int
     terms: list[str]
     idf: list[float]
+    # The next four, like `ngrams`, are the settings of its `Analyzer`.
     char_ngrams: int = 0
     marks: bool = False
     opening_words: int = 0
@@ -100,7 +107,8 @@ class Vocabulary(Featurizer):
     ) -> Vocabulary:
         """Keeps the `max_features` terms that most texts have.
 
-        To bound memory, the rarer half is forgotten whenever five times that many, or a million, are held.
+        To bound memory, counting has a limit of five times that many terms, and at least a million. When it
+        passes the limit, it keeps the commonest terms, up to half of the limit, and forgets the others.
         """
         analyze = Analyzer(ngrams, char_ngrams, opening_words, marks=True, symbols=True)
         limit = max(5 * max_features, 10**6)
@@ -150,7 +158,7 @@ class Vocabulary(Featurizer):
         return dataclasses.replace(self, terms=terms, idf=idf)
 
     @functools.cached_property
-    def _tools(self) -> tuple[dict[str, int], np.ndarray]:
+    def _ids_and_idf(self) -> tuple[dict[str, int], np.ndarray]:
         # Arrow's own look-up would hash the whole vocabulary again for each query.
         return dict(zip(self.terms, itertools.count())), np.array(self.idf, np.float32)
 
@@ -176,4 +184,4 @@ class Vocabulary(Featurizer):
         return on_all_cores(self._weighted, cache.turns(terms_of(cache, corpus, self._analyzer(corpus))))
 
     def _weighted(self, found: Found) -> tuple[Ragged, np.ndarray]:
-        return found.weighted(*self._tools)
+        return found.weighted(*self._ids_and_idf)

@@ -24,13 +24,17 @@ class OwnCode(NamedTuple):
 
     @property
     def kind(self) -> str | None:
-        """The name of its spec."""
+        """The name of the encoder's spec: "own" for `OwnSpec`, "own-featurized" for `OwnFeaturizedSpec`."""
         return None if self.encoder is None else "own" if self.featurize is None else "own-featurized"
 
     @classmethod
     def from_factory(cls, name: str, dim: int, max_features: int, seed: int) -> OwnCode:
-        """Only a name that the user gives comes here, and never one from a file."""
-        sys.path.insert(0, str(Path.cwd()))  # As for python -m, which the installed command is not.
+        """Imports and calls the factory `name`, which is written module:factory.
+
+        That runs arbitrary code, so the name must come from the user, and never from a run folder.
+        """
+        # `python -m` can import from the working directory. The installed command needs this to do the same.
+        sys.path.insert(0, str(Path.cwd()))
         try:
             return cls._made_by(name, dim, max_features, seed)
         finally:

@@ -19,7 +19,10 @@ from hypdist.encoders.spec import EncoderSpec
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OwnSpec(FeaturesSpec):
-    """It gets hypdist's features of texts and sparse rows, an image's pixels, and anything else as it is."""
+    """The user's encoder, without a `featurize` function.
+
+    It is given texts and sparse rows as the bag's features, images as pixels, and anything else as it is.
+    """
 
     adapts = False
     arguments = ("encoder",)
@@ -49,7 +52,7 @@ class OwnSpec(FeaturesSpec):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OwnFeaturizedSpec(EncoderSpec):
-    """It gets what the user's `featurize` makes of texts."""
+    """The user's encoder, which is given what the user's `featurize` function makes of texts."""
 
     adapts = False
     arguments = ("encoder", "featurize")

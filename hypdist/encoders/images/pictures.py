@@ -35,12 +35,17 @@ class Pixels(NamedTuple):
 
     @classmethod
     def unpadded(cls, values: Array) -> Pixels:
+        """For inference, which does not read `real`, so that one entry does for a batch of any size."""
         return cls(values, np.ones(1, bool))
 
 
 @dataclasses.dataclass(frozen=True)
 class Pictures(Featurizer):
-    """An image's shorter side, or with `squash` each, is scaled, and the square in the middle is kept."""
+    """The featurizer of images, which makes each a square of `size` pixels a side.
+
+    An image is scaled until its shorter side, or with `squash` both sides, measure `size / kept`. The square
+    is then cut from its middle.
+    """
 
     size: int
     kept: float = 1.0
@@ -50,7 +55,7 @@ class Pictures(Featurizer):
     network: dict[str, Json] | None = None
     """The fields of a pretrained model's `VisionShape`."""
     bit_depth: int | None = dataclasses.field(default=16, kw_only=True)
-    """How many bits the training images used, of those that had more than 8. None if none had."""
+    """How many bits the training images used, such as 12 in files of 16. None if all files had only 8."""
     snapshot: str | None = None
     """name@commit, of a pretrained model from the Hub."""
 
@@ -102,10 +107,13 @@ class Pictures(Featurizer):
         return PictureRows(self, corpus.content).checked()
 
     def middle(self, image: Image) -> Image:
+        """The square from the middle of the scaled image, with no augmentation."""
         scaled, sides = round(self.size / self.kept), np.array(image.size)
         whole = np.array([scaled, scaled]) if self.squash else sides * scaled // sides.min()
         corner = (whole - self.size) // 2
-        if self.network and whole.max() <= 8 * scaled:  # In two steps, to round as its training did.
+        # A pretrained model's own preprocessor resizes and then crops, which rounds differently from doing
+        # both at once. We follow it, unless the image is so elongated that the resized copy would be huge.
+        if self.network and whole.max() <= 8 * scaled:
             left, top = corner.tolist()
             return image.resize(whole.tolist(), self.resample).crop(
                 (left, top, left + self.size, top + self.size)
@@ -117,7 +125,10 @@ class Pictures(Featurizer):
         return image.resize((self.size, self.size), self.resample, (left, top, right, bottom))
 
     def cropped(self, image: Image, draws: np.ndarray) -> Image:
-        """From 35% of the area up, at a ratio of sides within 4 to 3. `draws` are from −1 to 1."""
+        """A random crop of 35% to 100% of the area, with sides in a ratio of 3:4 to 4:3, perhaps mirrored.
+
+        `draws` are uniform from −1 to 1. They choose the area, the ratio, x, y, and whether to mirror.
+        """
         whole, area = np.array(image.size), image.width * image.height * (0.675 + 0.325 * draws[0])
         sides = np.minimum(np.sqrt(area * (4 / 3) ** np.array([draws[1], -draws[1]])), whole)
         image = self._part(image, (whole - sides) * (1 + draws[2:4]) / 2, sides)
@@ -125,9 +136,13 @@ class Pictures(Featurizer):
 
     def warped(self, image: Image, draws: np.ndarray) -> Image:
         """Each axis is stretched by up to 15%, tilted by up to 9° and shifted by up to 5%."""
-        image, half, (p, q, r, s, x, y) = self.middle(image), self.size / 2, draws.tolist()
-        a, b, d, e = math.exp(0.14 * p), 0.16 * q, 0.16 * r, math.exp(0.14 * s)
-        matrix = a, b, half * (1 - a - b + 0.1 * x), d, e, half * (1 - d - e + 0.1 * y)
+        image, half = self.middle(image), self.size / 2
+        stretch_x, tilt_x, tilt_y, stretch_y, shift_x, shift_y = draws.tolist()
+        # Pillow reads the pixel (x, y) from (a x + b y + c, d x + e y + f). With no shift, the centre stays.
+        a, b = math.exp(0.14 * stretch_x), 0.16 * tilt_x
+        d, e = 0.16 * tilt_y, math.exp(0.14 * stretch_y)
+        c, f = half * (1 - a - b + 0.1 * shift_x), half * (1 - d - e + 0.1 * shift_y)
+        matrix = a, b, c, d, e, f
         return image.transform(image.size, _AFFINE, matrix, _BILINEAR, fillcolor=image.getpixel((0, 0)))  # type: ignore[arg-type]
 
 
@@ -138,11 +153,13 @@ def suited_size(side: float) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class PictureRows:
+    """The `Features` of a set of images, which are decoded only when a batch is read."""
+
     pictures: Pictures
     sources: Ragged | Sequence[decoding.Source]
-    """Packed locators, or the user's own values."""
+    """Where each image is, as a packed `Locator`, or the values that the user gave in Python."""
     training: tuple[Augmentation, int] | None = None
-    """With the seed. Training's batches are made in workers, and any other on all cores."""
+    """In training, the augmentation and its seed. Batches are then made in workers, and need no threads."""
     bare: bool = False
     """Whether a batch is the array alone, for the user's encoder."""
 
@@ -155,6 +172,7 @@ class PictureRows:
         return Images(len(self.sources), self.source)
 
     def checked(self) -> PictureRows:
+        """Itself, unless a model trained on 8 bits would misread these images' range, which is an error."""
         if self.pictures.bit_depth is None:
             self.images().require_full_range()
         return self
@@ -163,15 +181,21 @@ class PictureRows:
         return self
 
     def square(self, row: int, draws: np.ndarray) -> np.ndarray:
-        pictures, (kind, _) = self.pictures, self.training or ("none", 0)
+        """One image's pixels, which in training are augmented by the random numbers in `draws`."""
+        pictures = self.pictures
+        kind = self.training[0] if self.training else "none"
         if kind == "none":
             return np.asarray(pictures.middle(decoding.decoded(self.source(row), None, pictures.bit_depth)))
         image = decoding.decoded(self.source(row), 2 * pictures.size, pictures.bit_depth)
         return np.asarray((pictures.warped if kind == "warp" else pictures.cropped)(image, draws))
 
     def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Pixels | np.ndarray:
-        """Every process draws for the whole batch, and opens only its own images."""
-        seed, mine = self.training[1] if self.training else 0, share.of(np.arange(size))
+        """This process's share of a batch. It opens only its own images.
+
+        Every process draws the whole batch's random numbers, so that augmentation is the same on any mesh.
+        """
+        seed = self.training[1] if self.training else 0
+        mine = share.of(np.arange(size))
         draws = np.random.RandomState([seed, epoch, rows[0]]).uniform(-1, 1, (len(rows), 6))
         values = np.zeros((len(mine), self.pictures.size, self.pictures.size, 3), np.uint8)
 
@@ -180,6 +204,7 @@ class PictureRows:
                 at = mine[place] % len(rows)
                 values[place] = self.square(int(rows[at]), draws[at])
 
+        # Padding stays black. A `bare` batch has no mask to tell it by, so there it repeats real images.
         places = np.flatnonzero((mine < len(rows)) | self.bare)
         if self.training or self.pictures.size < 64:  # With small images, threads only wait for each other.
             fill(places)

@@ -17,7 +17,7 @@ from hypdist.sharding import weights
 class Norm(nnx.Module):
     """Batch normalisation by the whole batch's real rows, so that it is the same on any mesh.
 
-    An epoch's last batch may have very few, and then has less say in the running statistics.
+    An epoch's last batch may have very few, and then moves the running statistics less.
     """
 
     def __init__(self, width: int) -> None:
@@ -31,9 +31,10 @@ class Norm(nnx.Module):
             rows = wide.reshape(len(x), -1, x.shape[-1])
             shares = real[:, None] / (jnp.maximum(real.sum(), 1) * rows.shape[1])
             mean, square = (jnp.sum(shares * one.sum(axis=1), axis=0) for one in (rows, rows * rows))
-            variance, say = jnp.maximum(square - mean * mean, 0), 0.1 * jnp.minimum(real.sum() / 32, 1)
-            self.mean[...] += say * (mean - self.mean[...])
-            self.variance[...] += say * (variance - self.variance[...])
+            variance = jnp.maximum(square - mean * mean, 0)
+            step_size = 0.1 * jnp.minimum(real.sum() / 32, 1)
+            self.mean[...] += step_size * (mean - self.mean[...])
+            self.variance[...] += step_size * (variance - self.variance[...])
             # A part of a batch may be all padding, which the layers would magnify until it overflows.
             variance = jnp.where(real.any(), variance, 1)
         factor = self.scale[...] * jax.lax.rsqrt(variance + 1e-5)
@@ -62,14 +63,21 @@ class Stage(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    """The last map is flattened and not pooled, as where a part lies tells identities apart."""
+    """A residual network whose output has length 1.
+
+    The last feature map is flattened and not pooled, since the position of a detail helps to tell classes
+    such as faces apart.
+    """
 
     radius = 1.0
 
     def __init__(self, size: int, dim: int, rngs: nnx.Rngs) -> None:
-        self.stem, size, widths = Convolution(3, 32, 5, 2, rngs), -(-size // 2), [32]
+        self.stem = Convolution(3, 32, 5, 2, rngs)
+        size, widths = -(-size // 2), [32]
+        # At least one stage. Each halves the side, rounding up, until that is 7 or less.
         while size > 7 or len(widths) == 1:
-            size, widths = -(-size // 2), [*widths, min(2 * widths[-1], 512)]
+            size = -(-size // 2)
+            widths.append(min(2 * widths[-1], 512))
         self.stages = nnx.List(Stage(*pair, rngs) for pair in itertools.pairwise(widths))
         self.projection = nnx.Linear(size * size * widths[-1], dim, use_bias=False, rngs=rngs)
         self.norm = Norm(dim)

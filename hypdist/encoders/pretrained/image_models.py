@@ -64,6 +64,8 @@ def _side(config: ConfigFile, key: str) -> int:
 
 
 def weights(tensors: Tensors, shape: VisionShape, size: int) -> Weights:
+    """The model's weights, with its position embeddings resampled for images of `size` pixels a side."""
+    # The first position is the class token's, and the others are the patches'.
     first, grid = np.split(tensors["embeddings.position_embeddings"][0], [1])
     if (old := math.isqrt(len(grid))) ** 2 != len(grid):
         raise UsageError(f"{tensors.path} has positions for {len(grid)} patches, which make no square")
@@ -80,7 +82,10 @@ def weights(tensors: Tensors, shape: VisionShape, size: int) -> Weights:
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:
-    """Keys' interpolation as a matrix, with a = −¾ as these models were trained. `jax.image` has −½."""
+    """The matrix (new, old) of cubic interpolation along one axis.
+
+    The cubic kernel's parameter is a = −¾, with which these models were trained. `jax.image` has −½.
+    """
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
     t, matrix = np.abs(taps - centres), np.zeros((new, old), np.float32)

@@ -29,12 +29,16 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
+    """The sizes and settings of a stack of transformer layers."""
+
     width: int
     inner: int
+    """The hidden width of the feed-forward block."""
     layers: int
     heads: int
     activation: str
     epsilon: float
+    """That of the layer norms."""
     unbiased: Sequence[str] = dataclasses.field(default=(), kw_only=True)
     """Which of a layer's linear maps have no bias, by name. "norm" stands for all norms."""
 
@@ -48,7 +52,11 @@ class Attention(NamedTuple):
 
 
 class Layer(nnx.Module):
-    """BERT's layer, with a norm after each residual. With `gated`, `up` also gives the gates."""
+    """BERT's layer, with a norm after each residual.
+
+    `mix` is attention's output projection, and `up` and `down` are the feed-forward block. With `gated`, `up`
+    also gives the gates.
+    """
 
     def __init__(self, shape: Stack, rngs: nnx.Rngs, gated: bool = False) -> None:
         def linear(name: str, inputs: int, outputs: int) -> nnx.Linear:
@@ -103,7 +111,10 @@ def through(layers: Iterable[Layer], x: Array, attention: Attention, dtype: DTyp
 
 
 def in_parts(function: Callable[..., Array], rows: tuple[Array, ...], parts: int) -> Array:
-    """`function(*rows)`, and then some padding, with the activations of one part at a time."""
+    """`function(*rows)`, in `parts` pieces, so that the activations of only one exist at a time.
+
+    The rows are padded to a multiple of `parts`, and the caller must cut the padding off the result.
+    """
     if parts == 1:
         return function(*rows)
     filled = (jnp.pad(one, [(0, -len(one) % parts)] + [(0, 0)] * (one.ndim - 1)) for one in rows)

@@ -22,7 +22,7 @@ from hypdist.sharding.gathering import from_host
 
 
 def describe(source: str) -> Tokenizer | Pictures:
-    """It needs none of the weights."""
+    """A model's featurizer, which also holds the shape of its network. It reads none of the weights."""
     folder = hub.folder_of(source, *hub.DESCRIPTIONS)
     try:
         model = _described(source, folder)
@@ -60,7 +60,7 @@ def _weights(source: str, model: Tokenizer | Pictures) -> tensors.Weights:
 
 
 def load_weights(body: nnx.Module, source: str, model: Tokenizer | Pictures) -> None:
-    """Each device takes its own slice of each."""
+    """Reads the pretrained weights into `body`, one array at a time. Each device takes only its own slice."""
     parameters = {".".join(map(str, path)): one for path, one in nnx.to_flat_state(nnx.state(body))}
     checksum = 0
     for name, array in _weights(source, model):

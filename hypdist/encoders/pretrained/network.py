@@ -54,6 +54,7 @@ def fit_projection(
     assert bias is not None
     if fresh:
         sample = unit_rows(outputs.values[:_FITTED_ROWS].astype(np.float64))
+        # Shrunk a little, so that the outputs are not left at zero if all the rows are alike.
         mean = sample.mean(axis=0) * len(sample) / (len(sample) + 1)
         axes = _principal_axes(sample - mean, kernel.shape[1])
         for parameter, value in (kernel, axes), (bias, -mean @ axes):

@@ -23,7 +23,7 @@ from hypdist.encoders.spec import EncoderSpec, Fitted, Matrix, Site
 from hypdist.parts import Statistics, Values
 
 _TUNED_WIDTH = 384
-"""That of the model that the encoder's learning rate was chosen on. A narrower one gets the same rate."""
+"""The width of the model that the encoder's learning rate was tuned on. A narrower one gets the same rate."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from hypdist.errors import UsageError
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 Weights = Iterator[tuple[str, np.ndarray]]
-"""By their paths in our network, one at a time."""
+"""Arrays, one at a time, each with the dotted path of its parameter in our network."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Tensors:
     path: Path
     """The file of weights, or the index of its shards."""
     places: Mapping[str, tuple[Any, str]]
-    """For each plain name, the open file and the tensor's name in it."""
+    """For each tensor's name as `_plain` simplifies it: the open file, and the name that it has there."""
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.places:
@@ -38,7 +38,10 @@ class Tensors:
         return file.get_tensor(stored).astype(np.float32)
 
     def module(self, ours: str, parts: Sequence[str], biased: bool = True) -> Weights:
-        """A norm, or linear maps side by side."""
+        """The weights of our module `ours`, from the model's modules that `parts` names.
+
+        That is one norm, or linear maps whose outputs we join, such as the query, the key and the value.
+        """
         weight = np.concatenate([self[f"{name}.weight"] for name in parts])
         if weight.ndim == 1:
             yield f"{ours}.scale", weight

@@ -81,6 +81,7 @@ class _Class(NamedTuple):
     """A tokenizer class of transformers."""
 
     steps: Callable[[Definition, ConfigFile], Definition]
+    """Makes its normalizer, pre-tokenizer and model, from tokenizer.json and tokenizer_config.json."""
     tokens: Mapping[str, str]
     """Its special tokens, where the files name no others."""
     ends: tuple[str, str] = ("cls_token", "sep_token")
@@ -166,21 +167,23 @@ def _side(config: ConfigFile, stored: Definition, step: str) -> Literal["left", 
     return side
 
 
-def _as_stored(stored: ConfigFile, config: ConfigFile, rows: int) -> Definition:
+def _as_stored(stored: ConfigFile, config: ConfigFile, vocab_size: int) -> Definition:
+    """The definition for the generic class: tokenizer.json, with the other files' added tokens."""
     if stored["model"].get("dropout"):
         raise UsageError(f"{stored.path} sets a dropout, with which a text's tokens are random; remove it")
     template = (stored.get("post_processor") or {}).get("single", ())
     if any(piece["type_id"] for item in template for piece in item.values()):
         raise UsageError(f"{stored.path} gives tokens a type_id other than 0, which hypdist does not have")
     tokens = [*stored.get("added_tokens", ()), *_listed_tokens(stored, config)]
-    return dict(stored) | {"added_tokens": _added_tokens(tokens, config, _vocabulary(stored), rows)}
+    return dict(stored) | {"added_tokens": _added_tokens(tokens, config, _vocabulary(stored), vocab_size)}
 
 
-def _rebuilt(kind: _Class, stored: Definition, config: ConfigFile, rows: int) -> Definition:
+def _rebuilt(kind: _Class, stored: Definition, config: ConfigFile, vocab_size: int) -> Definition:
+    """The definition for any other class: the stored vocabulary, with that class's own steps."""
     config = ConfigFile(config.path, {**kind.tokens, **config})
     steps = kind.steps(stored, config)
     vocabulary = _vocabulary(steps)
-    added = _added_tokens(_listed_tokens(stored, config), config, vocabulary, rows)
+    added = _added_tokens(_listed_tokens(stored, config), config, vocabulary, vocab_size)
     ids = vocabulary | {token["content"]: token["id"] for token in added}
     for key in kind.ends:
         if _content(config[key]) not in ids:
@@ -255,7 +258,7 @@ def _special_tokens(config: ConfigFile) -> Iterator[Json]:
 
 
 def _added_tokens(
-    listed: list[Json], config: ConfigFile, vocabulary: dict[str, int], rows: int
+    listed: list[Json], config: ConfigFile, vocabulary: dict[str, int], vocab_size: int
 ) -> list[Json]:
     """The tokens that are found in a text before it is split. One that is new takes the next free id."""
     tokens = {token["content"]: token for token in listed}
@@ -267,7 +270,7 @@ def _added_tokens(
     for text, token in tokens.items():
         if text in vocabulary:
             index = vocabulary[text]
-        elif text in listed_texts or free < rows:
+        elif text in listed_texts or free < vocab_size:
             index, free = free, free + 1
         else:  # A special token that the model was not trained with, such as a class's default mask.
             continue

@@ -25,6 +25,8 @@ from hypdist.sharding.processes import BatchShare
 
 
 class Tokens(NamedTuple):
+    """A batch of texts, packed several to a row. `positions` counts from the start of each text."""
+
     ids: np.ndarray | Array  # (rows, length) int32, like the next two
     positions: np.ndarray | Array
     owners: np.ndarray | Array
@@ -113,7 +115,7 @@ class Tokenizer(Featurizer):
         return found
 
     def features(self, cache: Cache, corpus: Corpus) -> TokenRows:
-        """Those of a corpus that is in the cache go there too."""
+        """The tokens of a corpus's texts. If the corpus is in the cache, they are cached too."""
         if corpus.key is None:
             return TokenRows(self.encode(corpus))
 
@@ -132,14 +134,20 @@ class Tokenizer(Featurizer):
 
 
 def rows_for(batch: int, mean: float, deviation: float, length: int) -> int:
-    """Enough for all but about one shuffled batch in a thousand."""
+    """How many rows of `length` tokens hold `batch` texts, in all but about one shuffled batch in a thousand.
+
+    `mean` and `deviation` are those of a text's count of tokens.
+    """
     return min(batch, math.ceil((mean * batch + 3 * deviation * batch**0.5) / length + 0.5))
 
 
 def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, int]:
-    """Where each text starts, among rows laid end to end; and how many rows. The longest go first."""
+    """Packs texts into rows of `length` tokens: the longest first, each into the smallest gap that fits it.
+
+    Returns where each text starts, with the rows laid end to end, and the count of rows.
+    """
     starts, count = np.zeros(len(lengths), np.int64), 0
-    gaps: list[tuple[int, int]] = []
+    gaps: list[tuple[int, int]] = []  # The free room at the end of each row, and that row, sorted.
     for text in np.argsort(-lengths, kind="stable").tolist():
         size = int(lengths[text])
         if (at := bisect.bisect_left(gaps, (size, 0))) < len(gaps):
@@ -153,11 +161,14 @@ def _packed(lengths: np.ndarray, length: int) -> tuple[np.ndarray, int]:
 
 @dataclasses.dataclass(frozen=True)
 class TokenRows:
-    """Batches are drawn as for any other features, and nearly all pack into one shape."""
+    """The `Features` of tokenised texts.
+
+    Batches are not grouped by length. They are packed into a shape that is large enough for nearly all.
+    """
 
     texts: Ragged
     least: tuple[int, int] = (0, 0)
-    """The fewest rows of a batch, and their least length."""
+    """The smallest shape (rows, length) of a packed batch, which `for_batches` sets."""
 
     @functools.cached_property
     def _sample(self) -> np.ndarray:
@@ -165,7 +176,7 @@ class TokenRows:
 
     @functools.cached_property
     def _length(self) -> int:
-        """Long enough for nearly every text, and for a few of the usual ones."""
+        """A packed row's length: enough for nearly any one text, and for a few of the usual ones together."""
         usual = min(3 * self._sample.mean(), self._sample.max())
         return power_of_two(math.ceil(max(32, usual, np.quantile(self._sample, 0.9995))))
 
@@ -182,14 +193,15 @@ class TokenRows:
 
     def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Tokens:
         lengths = self.texts.lengths(rows)
-        starts, needed = _packed(lengths, length := self._length_for(lengths))
+        length = self._length_for(lengths)
+        starts, needed = _packed(lengths, length)
         count = self.least[0] or rows_for(size, self._sample.mean(), self._sample.std(), length)
         while count < needed:
             count = math.ceil(1.25 * count)
         count = round_up(count, share.devices)
         owners, entries = self.texts.entries(rows)
         positions = entries - self.texts.starts[rows][owners]
-        arrays = np.zeros((3, count * length), np.int32)
+        arrays = np.zeros((3, count * length), np.int32)  # The ids, positions and owners of `Tokens`.
         arrays[2] = -1
         arrays[:, starts[owners] + positions] = self.texts.values[entries], positions, owners
         ids, places, texts = arrays.reshape(3, count, length)[:, share.of(np.arange(count))]

@@ -24,7 +24,10 @@ Pooling = Literal["mean", "cls", "max"]
 
 @dataclasses.dataclass(frozen=True)
 class TextShape(Stack):
-    """The defaults are BERT's, and what a run that stores no value was trained with."""
+    """The sizes and settings of a text model.
+
+    The defaults are BERT's. They must not change, as a stored run that lacks a field was trained with them.
+    """
 
     vocabulary: int
     positions: int

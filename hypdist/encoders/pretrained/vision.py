@@ -17,12 +17,15 @@ from hypdist.sharding.weights import gathered, shard_rows
 
 @dataclasses.dataclass(frozen=True)
 class VisionShape(Stack):
+    """The sizes and settings of an image model."""
+
     patch: int
+    """The side of a patch, in pixels."""
     scaled: bool
-    """Whether each residual has a learned factor."""
+    """Whether each residual branch is multiplied by a learned vector, as in DINOv2's LayerScale."""
     mean: Sequence[float]
     deviation: Sequence[float]
-    """Of each colour, from 0 to 1."""
+    """With `mean`, what each colour is standardised by, for pixels from 0 to 1."""
 
 
 class VisionLayer(Layer):
@@ -46,7 +49,7 @@ class VisionTransformer(nnx.Module):
         self.patches = nnx.Linear(
             3 * shape.patch**2, shape.width, kernel_init=nnx.initializers.zeros, rngs=rngs
         )
-        # The first position's holds the class token too.
+        # The class token's embedding is added into the first position's, so it needs no parameter.
         self.positions = nnx.Param(jnp.zeros((1 + (size // shape.patch) ** 2, shape.width)))
         self.layers = nnx.List(VisionLayer(shape, rngs) for _ in range(shape.layers))
         self.norm = layer_norm(shape, rngs)
