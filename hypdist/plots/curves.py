@@ -23,7 +23,10 @@ PANELS = {
 
 
 def draw(lines: Sequence[Mapping[str, float]]) -> Figure:
-    """Draws those of `PANELS` whose metrics were logged. `lines` are metrics.jsonl's, sorted by step."""
+    """Draws those of `PANELS` whose metrics were logged.
+
+    `lines` holds the parsed lines of metrics.jsonl, sorted by step. Each has a "step" and some metrics.
+    """
     logged = {name for line in lines for name in line}
     panels = {title: names for title, names in PANELS.items() if names[0] in logged}
     rows = math.ceil(len(panels) / 3)

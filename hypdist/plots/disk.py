@@ -34,8 +34,8 @@ _OTHERS_COLOUR = "silver"
 def draw(ranker: Ranker) -> Figure:
     """Draws a dot for each class, where `places` puts it, and labels the commonest classes.
 
-    With a hierarchy, a dot's colour shows its branch: its ancestor on the highest level at which the drawn
-    classes divide. The legend calls that the top-level ancestor.
+    With a hierarchy, a dot's colour shows the main branch that its class is in, such as animal or plant; see
+    `Hierarchy.tops`. The legend calls a branch a "top-level ancestor".
     """
     record = ranker.record
     total = len(record.classes)
@@ -55,7 +55,9 @@ def draw(ranker: Ranker) -> Figure:
     for radius in np.tanh(np.arange(1, 4) / 2):
         axes.add_patch(Circle((0, 0), radius, fill=False, color="0.88", linewidth=0.7, zorder=0))
 
-    colours = _colour_and_add_legend(figure, branches) if any(branches) else _COLOURS[:1] * len(ids)
+    colours = [_COLOURS[0]] * len(ids)  # One colour for all, unless some drawn class is in a branch.
+    if any(branches):
+        colours = _colour_and_add_legend(figure, branches)
     order = np.random.default_rng(0).permutation(len(ids))  # So that no colour covers the others.
     size = np.clip(30_000 / len(ids), 3, 40)
     x, y = points[order].T

@@ -46,9 +46,11 @@ def save_pictures(
 ) -> Iterator[epath.Path]:
     """Writes a run's learning curves and its picture of the classes, and yields each file's path.
 
-    The files go into `out`, by default the run's plots folder, in the format `kind`. An export has no log, so
-    it gets no curves. A run with a log but no checkpoint yet gets only curves. `ranker` loads the model, and
-    is called only if the classes are drawn.
+    The files go into `out`, by default the run's plots folder, in the format `kind`. `run_dir` may also be a
+    folder written by `hypdist export`, which has no metrics.jsonl and so gets no curves. A run with metrics
+    but no checkpoint yet gets only curves.
+
+    `ranker` is a function that loads the model. It is called only if the classes are drawn.
     """
     folder = RunFolder(run_dir)
     folder.read()  # Raises a helpful error if this is not a run folder.
@@ -60,7 +62,7 @@ def save_pictures(
         console().print(f"{folder.path} has no checkpoint yet, so its classes are not drawn")
     else:
         pictures["classes"] = functools.partial(disk.draw, ranker())
-    target = folder.path / "plots" if out is None else place(out)
+    target = folder.path / "plots" if out is None else place(out)  # `out` may be local or in a bucket.
     for name, draw in pictures.items():
         path = target / f"{name}.{kind}"
         # Every process draws, since fetching a sharded head's classes needs them all. Only one writes.
