@@ -48,6 +48,9 @@ def examine(
 ) -> Iterator[Check]:
     """Runs the checks in turn and yields each result. If there is no usable mesh, it stops at that.
 
+    Nothing is trained. The checkpoint check saves the initial state of `spec` and reads it back. On an
+    accelerator, the kernel and speed checks use the default precision of the head in `spec`.
+
     Args:
         make_mesh: Makes the mesh to check. It is called here, so that its errors are reported as a check.
         simulated: Whether the user asked for simulated CPU devices, so that running on a CPU is no fault.
@@ -66,7 +69,8 @@ def examine(
 
     def speed() -> str:
         with Autotuner(cache, afresh=True).active() as autotuner:
-            return f"{probes.speed(mesh, precision)}; the loss {autotuner.choice}"
+            timing = probes.speed(mesh, precision)  # Tracing the loss sets `autotuner.choice`.
+            return f"{timing}; the loss {autotuner.choice}"  # A choice prints as "runs on XLA: <reason>".
 
     report_it = "report it, with this output; until then "
     # Each is (name, check, remedy). A check returns a line that says what it found, or raises if it fails.
@@ -122,9 +126,10 @@ def _versions() -> str:
 
 
 def _collective(mesh: Mesh) -> str:
-    """Checks a sum over the mesh, to which the device at position i adds `numbers + i` (1 MiB)."""
-    numbers = np.arange(2**18, dtype=np.int32) % 1000
-    local_rows = np.stack([numbers + position for position in BatchShare.on(mesh).parts])
+    """Checks a `psum` over all devices, in which the mesh's i-th device holds the vector `numbers + i`."""
+    numbers = np.arange(2**18, dtype=np.int32) % 1000  # 1 MiB.
+    local_positions = BatchShare.on(mesh).parts  # Where this process's devices are in the mesh.
+    local_rows = np.stack([numbers + position for position in local_positions])
     expected = mesh.size * numbers + sum(range(mesh.size))
     summed = jax.shard_map(lambda x: lax.psum(x, mesh.axis_names), in_specs=P(mesh.axis_names), out_specs=P())
     for shard in jax.jit(summed)(to_devices(mesh, local_rows)).addressable_shards:
@@ -135,10 +140,13 @@ def _collective(mesh: Mesh) -> str:
 
 def _round_trip(mesh: Mesh, spec: RunSpec, out: Path) -> str:
     """Writes a checkpoint under `out` and reads it back. Then it removes it, and any folders made for it."""
-    root = RunFolder(out).path
-    new_folders = [path for path in (root, *root.parents) if RunFolder(out).local and not path.exists()]
+    out_folder = RunFolder(out)
+    root = out_folder.path
+    # The folders that writing will create, innermost first. Only a local disk has any to remove.
+    root_and_parents = (root, *root.parents) if out_folder.local else ()
+    new_folders = [path for path in root_and_parents if not path.exists()]
     folder = RunFolder(str(root / on_leader(lambda: f"doctor-{uuid.uuid4().hex[:8]}")))
-    # With one class extra, the shards of the head need padding.
+    # The + 1 makes the classes split unevenly over the head's shards, so that padding is checked too.
     record = abstract_run(spec, classes=1000 * mesh.size + 1, features=1)
     blueprint = training_blueprint(record, mesh)
 

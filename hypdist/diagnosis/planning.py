@@ -32,7 +32,10 @@ TOKENS_A_TEXT = 32
 """The default for `tokens`: the mean number of tokens in a text, for a pretrained encoder."""
 
 _ENCODER_WEIGHTS = re.compile(r"encoder\.(body|proj|stem|stages)")
-"""Matches the arrays of a pretrained encoder's `body`, a ResNet's `stem` and `stages`, and a `projection`."""
+"""Matches the names of the encoder arrays that `cost` counts although they are not tables.
+
+These are a pretrained encoder's `body`, a ResNet's `stem` and `stages`, and the `projection` of either.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +45,12 @@ class Cost:
     mesh: str
     """The mesh's shape as `--mesh` takes it, such as "2x4"."""
     parameters: int
+    """The arrays with a row for each class or feature, and the encoder's weights. Scalars and a few small
+    vectors are left out."""
     optimizer_state: int
+    """The optimizer's state for those parameters."""
     temporaries: int
+    """The scratch memory that XLA reserves for the step."""
     communicated: int
     """The summed size of the results of the step's collectives. It is not part of `total`."""
 
@@ -70,17 +77,19 @@ def compile_step(
         return cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
 
     assert record.featurizer is not None
-    features: EncoderInput = record.featurizer.outlined(BatchOutline(rows, tokens, mesh.size, placeholder))
+    # The featurizer knows which arrays its encoder takes, and builds them out of placeholders.
+    outline = BatchOutline(rows=rows, row_length=tokens, devices=mesh.size, array=placeholder)
+    features: EncoderInput = record.featurizer.outlined(outline)
     if record.spec.model.encoder.freeze_encoder:  # The step then takes the encoder's output, not its input.
         width = record.featurizer.output_width or record.spec.model.head.dim
         features = Encoded(placeholder((rows, width), jnp.float32))
     batch = Batch(features, labels=placeholder((rows, 1)))
-    signals = placeholder((mesh.size,))  # See `compiled_step`.
+    signals = placeholder((mesh.size,))  # For each device, the OS signal that its process caught, or 0.
     device = mesh.devices.flat[0]
-    # Here CPUs usually stand in for accelerators, so autotuning on them would waste time.
-    autotuner = Autotuner(
-        choice=Choice("xla", None, "a CPU only stands in") if device.platform == "cpu" else None
-    )
+    # A plan compiled for CPUs is usually an estimate for accelerators that this machine lacks. Timing the
+    # loss on the CPUs would say nothing about those, so fix the choice and skip autotuning.
+    untuned_xla = Choice("xla", tile=None, reason="a CPU only stands in")
+    autotuner = Autotuner(choice=untuned_xla if device.platform == "cpu" else None)
     # Mosaic, which compiles the Pallas GPU kernels, targets the architecture of the default device.
     with jax.set_mesh(mesh), jax.default_device(device), autotuner.active():
         blueprint = training_blueprint(record, mesh)
@@ -113,6 +122,9 @@ def cost(
 
 
 def suggest(costs: list[Cost], memory: float) -> Cost | None:
-    """Of those that leave a tenth of the memory free, the one that sends least."""
+    """The cost of the mesh that communicates least among those that fit, or None if none fits.
+
+    A mesh fits if it leaves a tenth of `memory` (each device's, in bytes) free.
+    """
     fitting = (cost for cost in costs if cost.total <= 0.9 * memory)
     return min(fitting, key=lambda cost: (cost.communicated, cost.total), default=None)

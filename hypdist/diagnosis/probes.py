@@ -29,6 +29,7 @@ from hypdist.sharding.mesh import DATA, MODEL
 
 HEAD, DIM = "poincare-busemann", 64
 TOLERANCE: dict[Precision, float] = {"highest": 1e-4, "bfloat16x3": 1e-3, "bfloat16": 3e-2}
+"""The largest relative error, of the loss or of a gradient, that `agreement` accepts at each precision."""
 
 
 def _inputs(batch: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -52,9 +53,11 @@ def _reference_loss(arrays: dict[str, np.ndarray], labels: np.ndarray) -> float:
     class is an ideal point ẑ, on the ball's boundary. Their Busemann function is ln(|ẑ − p|² / (1 − |p|²)).
     """
     length = np.linalg.norm(arrays["x"], axis=1, keepdims=True)
-    points, squares = np.tanh(length) / length * arrays["x"], np.tanh(length) ** 2
+    points = np.tanh(length) / length * arrays["x"]
+    squared_norms = np.tanh(length) ** 2  # |p|²
     ideal = arrays["kernel"] / np.linalg.norm(arrays["kernel"], axis=1, keepdims=True)
-    busemann = np.log((1 - 2 * points @ ideal.T + squares) / (1 - squares))
+    squared_distances = 1 - 2 * points @ ideal.T + squared_norms  # |ẑ − p|², since |ẑ| = 1.
+    busemann = np.log(squared_distances / (1 - squared_norms))
     logits = arrays["bias"] - np.exp(arrays["log_scale"]) * busemann
     return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(labels)), labels])
 
@@ -79,7 +82,8 @@ def agreement(mesh: Mesh, implementation: Implementation, precision: Precision) 
     rng = np.random.default_rng(1)
     for name, gradient in (d_head.get_weights() | {"x": on_host(d_x)}).items():
         # The reference has no gradients, so compare with its central difference along a random direction.
-        # Along a standard normal one, the slopes differ by about the norm of the gradient's error.
+        # If the gradient is off by a vector e, its slope along a direction v is off by e · v. For a standard
+        # normal v that is about |e|, so dividing by the gradient's norm estimates its relative error.
         step = 1e-6 * rng.normal(size=gradient.shape)
         up = _reference_loss(arrays | {name: arrays[name] + step}, labels)
         down = _reference_loss(arrays | {name: arrays[name] - step}, labels)
@@ -98,7 +102,7 @@ def speed(mesh: Mesh, precision: Precision) -> str:
     head, (x, labels) = build_head(HEAD, DIM, classes, rngs=nnx.Rngs(0)), _inputs(batch, classes)
 
     def dense(head: Head, x: Array, labels: Array) -> Array:
-        logits = products.product(x, head.kernel[...], (1, 1), precision, jnp.float32)
+        logits = products.product(x, head.kernel[...], (1, 1), precision, jnp.float32)  # x @ kernel.T
         logits = jax.lax.with_sharding_constraint(logits, P(DATA, MODEL))
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
