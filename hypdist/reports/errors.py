@@ -31,14 +31,16 @@ class Error(NamedTuple):
     """Its number among the file's rows, from 1."""
     labels: list[Label]
     predicted: Label | None
+    """The label of its best class, or None if the model ranked no class for it."""
     score: float
     text: str
+    """Its text or its image's path. Empty if the input is a vector of features."""
     columns: dict[str, Json]
-    """The others that the file has, such as an id."""
+    """The file's columns that are neither the label nor the input, such as an id."""
 
 
 def require_room(folder: Path) -> None:
-    """An earlier report may be replaced, but no one else's files."""
+    """Raises `UsageError` unless `folder` can take a report without overwriting any but an earlier one."""
     require_disk(folder, "--report")
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; --report takes a folder")
@@ -49,36 +51,45 @@ def require_room(folder: Path) -> None:
 
 
 class Report:
+    """Collects the rows that an evaluation gets wrong, and writes the folder of `eval --report`."""
+
     def __init__(self, evaluation: Evaluation) -> None:
         self._evaluation, self._classes = evaluation, evaluation.classes
         self._errors: list[Error] = []
         self._rows = 0
 
     def add(self, rows: Sequence[Row], dataset: Dataset, batches: list[Best]) -> None:
-        """For a part of the file, and what the evaluation found of it."""
+        """Records the errors in the next part of the file.
+
+        `dataset` was made from `rows`, and `batches` is what `Evaluation.add` returned for it.
+        """
         for best in batches:
-            for index, predicted, score in zip(*(one[~best.right].tolist() for one in best[:3]), strict=True):
-                row, declared = rows[index], rows[index].declared
-                labels = [dataset.names[name] for name in dataset.labels.part(index, index + 1).values]
-                others = [pair for pair in row.columns if pair[0] in declared.unread_columns]
+            wrong = ~best.right
+            indices, class_ids, scores = best.rows[wrong], best.ids[wrong], best.scores[wrong]
+            for index, class_id, score in zip(
+                indices.tolist(), class_ids.tolist(), scores.tolist(), strict=True
+            ):
+                row = rows[index]
+                name_ids = dataset.labels.part(index, index + 1).values
                 self._errors.append(
                     Error(
-                        self._rows + index + 1,
-                        labels,
-                        self._classes.labels[predicted] if predicted >= 0 else None,
-                        score,
-                        str(row.content) if isinstance(row.content, str | Locator) else "",
-                        input_columns(Row([], None, columns=others), dict.fromkeys(_ERROR_COLUMNS)),
+                        row=self._rows + index + 1,
+                        labels=[dataset.names[name_id] for name_id in name_ids],
+                        predicted=self._classes.labels[class_id] if class_id >= 0 else None,
+                        score=score,
+                        text=str(row.content) if isinstance(row.content, str | Locator) else "",
+                        columns=_other_columns(row),
                     )
                 )
         self._rows += len(rows)
 
     def write(self, folder: Path, title: str, metrics: dict[str, float], threshold: float | None) -> None:
-        """`threshold` is that of the decision rule, if it is one on the best class's score."""
+        """Writes the page and the two tables. `threshold` is the decision rule's, or None without a rule."""
         errors = sorted(self._errors, key=lambda error: -error.score)
         table, names = self._class_table(), _names(self._classes)
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            # All three files are written aside first, so that a failed write leaves an earlier report whole.
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
                 scratch = Path(name)
                 spreadsheets.write(scratch / "classes.csv", page.ClassRow._fields, self._all_classes(table))
@@ -91,31 +102,34 @@ class Report:
             raise UsageError(f"cannot write the report in {folder}: {error.strerror or error}") from None
 
     def _class_table(self) -> list[page.ClassRow]:
-        """Of the labels that a row has or is given, those with most rows first."""
+        """One entry for each label that is true or predicted at least once, those with most rows first."""
         counts, classes = self._evaluation.class_counts(), self._classes
         ids, f1 = classes.ids(counts.labels).tolist(), counts.f1.tolist()
-        rows, predicted, right = (column.tolist() for column in counts[1:])
+        rows, predicted, right = counts.rows.tolist(), counts.predicted.tolist(), counts.right.tolist()
         return [
             page.ClassRow(
-                counts.labels[at],
-                classes.texts[ids[at]] if classes.texts and ids[at] >= 0 else "",
-                rows[at],
-                predicted[at],
-                right[at],
-                right[at] / predicted[at] if predicted[at] else None,
-                right[at] / rows[at] if rows[at] else None,
-                f1[at],
-                self._training_rows(ids[at]),
+                label=counts.labels[at],
+                name=classes.texts[ids[at]] if classes.texts and ids[at] >= 0 else "",
+                rows=rows[at],
+                predicted=predicted[at],
+                right=right[at],
+                precision=right[at] / predicted[at] if predicted[at] else None,
+                recall=right[at] / rows[at] if rows[at] else None,
+                f1=f1[at],
+                training_rows=self._training_rows(ids[at]),
             )
             for at in np.argsort(-counts.rows, kind="stable").tolist()
         ]
 
-    def _training_rows(self, index: int) -> int | None:
+    def _training_rows(self, class_id: int) -> int | None:
+        """How many training rows had this class, or None if the run did not count them."""
+        if class_id < 0:  # The model does not have this label.
+            return 0
         counts = self._classes.counts
-        return 0 if index < 0 else None if counts is None else int(counts[index])
+        return None if counts is None else int(counts[class_id])
 
     def _all_classes(self, table: list[page.ClassRow]) -> Iterator[page.ClassRow]:
-        """Those, and then the model's other classes."""
+        """The rows of classes.csv: those of `table`, and then the model's other classes."""
         yield from table
         listed, texts = {row.label for row in table}, self._classes.texts
         for index, label in enumerate(self._classes.labels):
@@ -124,7 +138,14 @@ class Report:
                 yield page.ClassRow(label, name, 0, 0, 0, None, None, None, self._training_rows(index))
 
 
+def _other_columns(row: Row) -> dict[str, Json]:
+    """The columns that are neither label nor input. A name that errors.csv uses gets "input_" in front."""
+    unread = [(name, value) for name, value in row.columns if name in row.declared.unread_columns]
+    return input_columns(Row([], None, columns=unread), taken=dict.fromkeys(_ERROR_COLUMNS))
+
+
 def _names(classes: Classes) -> dict[Label | None, str]:
+    """Maps each label to its class's text, shown as its name. Empty if the classes have no texts."""
     return dict(zip(classes.labels, classes.texts, strict=True)) if classes.texts else {}
 
 

@@ -1,10 +1,11 @@
-// The table of classes. It draws only the rows that are asked for, and sets users' text as text.
+// The table of classes, with search and sorting. There may be very many, so it draws only the first matches.
+// Labels and names come from the user's data, so they are set with textContent and never parsed as HTML.
 const classes = JSON.parse(document.getElementById("data").textContent);
 const [search, count, more] = ["search", "count", "more"].map((id) => document.getElementById(id));
 const table = document.getElementById("classes");
 const FIRST_ROWS = 15;
 
-// Each column's value for a class. A ratio of no rows is NaN.
+// Each column's value for a class. A ratio is NaN where it would divide by zero.
 const columns = {
   label: (i) => classes.label[i],
   rows: (i) => classes.rows[i],
@@ -52,8 +53,10 @@ function sortBy(heading) {
   heading.setAttribute("aria-sort", ascending ? "ascending" : "descending");
   const values = classes.label.map((_, i) => columns[heading.dataset.column](i));
   const compare = (a, b) => (ascending ? 1 : -1) * ((a > b) - (a < b));
-  // Classes without a value come last. Among equals, those with most rows come first.
-  order.sort((i, j) => Number.isNaN(values[i]) - Number.isNaN(values[j]) || compare(values[i], values[j]) || i - j);
+  // Classes without a value come last. Among equals, those with most rows come first: the data is in
+  // that order, so comparing the indices does it.
+  const isMissing = (i) => Number.isNaN(values[i]);
+  order.sort((i, j) => isMissing(i) - isMissing(j) || compare(values[i], values[j]) || i - j);
   draw();
 }
 

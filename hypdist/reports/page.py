@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hypdist.reports.errors import Error
 
 SIGNATURE = '<meta name="generator" content="hypdist">'
+"""A line near the top of page.html, by which `require_room` recognises an earlier report."""
 _HEADLINES = {
     "p@1": "best label right",
     "r@5": "recall in the top 5",
@@ -28,13 +29,18 @@ _HEADLINES = {
     "accepted": "rows accepted",
     "accepted_precision": "decisions right",
 }
-_CONFUSIONS, _EXAMPLES, _CONFIDENT = 25, 3, 50
-"""How many the page shows."""
+_CONFUSIONS_SHOWN = 25
+_EXAMPLES_PER_CONFUSION = 3
+_CONFIDENT_ERRORS_SHOWN = 50
 _NAME_LENGTH = 120
 
 
 class ClassRow(NamedTuple):
-    """The columns of classes.csv."""
+    """One row of classes.csv, whose columns are these fields.
+
+    Of the evaluated file's rows, `rows` have the label, `predicted` are predicted to have it, and `right` are
+    both. A ratio is None where it would divide by zero.
+    """
 
     label: Label
     name: str
@@ -48,6 +54,8 @@ class ClassRow(NamedTuple):
 
 
 class Confusion(NamedTuple):
+    """A true label and a wrong prediction for it, with how many rows have the pair and a few of those."""
+
     label: Label
     predicted: Label | None
     rows: int
@@ -63,9 +71,15 @@ def render(
     errors: list[Error],
     names: Mapping[Label | None, str],
 ) -> str:
-    """`errors` come with the most confident first."""
+    """Returns the page's HTML. `errors` must be sorted with the most confident first.
+
+    `threshold` is the decision rule's, and is marked on the plot of precision and coverage. It is not
+    `evaluation.threshold`, which says which labels count as predicted in F1 and in the table of classes.
+    """
     files = importlib.resources.files("hypdist.reports")
     script, best = files.joinpath("page.js").read_text(encoding="utf-8"), evaluation.best()
+    # The table also lists labels that the model lacks, whose id is -1.
+    listed_model_classes = int(np.sum(evaluation.classes.ids([row.label for row in classes]) >= 0))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     return environment.from_string(files.joinpath("page.html").read_text(encoding="utf-8")).render(
@@ -82,31 +96,35 @@ def render(
             "name": [row.name[:_NAME_LENGTH] for row in classes],
             **{name: [getattr(row, name) for row in classes] for name in ("rows", "predicted", "right")},
         },
-        other_classes=len(evaluation.classes)
-        - int(np.sum(evaluation.classes.ids([row.label for row in classes]) >= 0)),
+        other_classes=len(evaluation.classes) - listed_model_classes,
         confusions=_confusions(errors),
-        confident=errors[:_CONFIDENT],
+        confident=errors[:_CONFIDENT_ERRORS_SHOWN],
         error_count=len(errors),
         names=names,
         script=script,
+        # The page's Content-Security-Policy lets only the script with this hash run.
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
 def _reliability(best: Best) -> list[tuple[float, float, int]]:
-    """For each bin that has rows: their mean score, their accuracy and their count."""
+    """The reliability plot: for each bin of scores that has rows, their mean score, accuracy and count."""
     bins = bins_of(best.scores)
-    counts, scores, right = (np.bincount(bins, weights, BINS) for weights in (None, best.scores, best.right))
+    counts = np.bincount(bins, minlength=BINS)
+    score_sums = np.bincount(bins, weights=best.scores, minlength=BINS)
+    right = np.bincount(bins, weights=best.right, minlength=BINS)
     return [
-        (scores[at] / counts[at], right[at] / counts[at], int(counts[at])) for at in np.flatnonzero(counts)
+        (score_sums[at] / counts[at], right[at] / counts[at], int(counts[at]))
+        for at in np.flatnonzero(counts)
     ]
 
 
 def _precision_by_coverage(best: Best) -> list[tuple[float, float]]:
-    """If the rows with the highest scores are accepted: their share, and how many of them are right."""
-    right = np.cumsum(best.right[np.argsort(-best.scores, kind="stable")])
-    counts = np.unique(np.ceil(np.arange(1, 101) / 100 * len(right)).astype(int))
-    return [(count / len(right), right[count - 1] / count) for count in counts]
+    """Points (coverage, precision) from accepting the 1%, 2%, ..., 100% of rows with the highest scores."""
+    right_so_far = np.cumsum(best.right[np.argsort(-best.scores, kind="stable")])
+    total = len(right_so_far)
+    accepted_counts = np.unique(np.ceil(np.arange(1, 101) / 100 * total).astype(int))
+    return [(count / total, right_so_far[count - 1] / count) for count in accepted_counts]
 
 
 def _confusions(errors: list[Error]) -> list[Confusion]:
@@ -114,5 +132,5 @@ def _confusions(errors: list[Error]) -> list[Confusion]:
     for error in errors:
         for label in error.labels:
             pairs[label, error.predicted].append(error)
-    commonest = sorted(pairs.items(), key=lambda pair: -len(pair[1]))[:_CONFUSIONS]
-    return [Confusion(*pair, len(found), found[:_EXAMPLES]) for pair, found in commonest]
+    commonest = sorted(pairs.items(), key=lambda pair: -len(pair[1]))[:_CONFUSIONS_SHOWN]
+    return [Confusion(*pair, len(found), found[:_EXAMPLES_PER_CONFUSION]) for pair, found in commonest]
