@@ -64,6 +64,7 @@ class Embed(Answering):
                     ids_file.write_text(json.dumps(ids, default=str))
             except OSError as error:
                 self.out.unlink(missing_ok=True)
+                ids_file.unlink(missing_ok=True)
                 raise UsageError(f"cannot write {self.out}: {error.strerror or error}") from None
 
         on_leader(write)

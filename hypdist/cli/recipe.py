@@ -152,7 +152,7 @@ def _report(recipe: RecipeSettings, task: Task, classifier: Classifier) -> None:
     if recipe.exclude_own_class:
         protocol += ", own class left out"
     write_result(f"{scores} on {len(held_out):,} unseen rows{protocol}")
-    shown = held_out[:: len(held_out) // 4]
+    shown = held_out[:: max(1, len(held_out) // 4)]
     for row, prediction in zip(shown, classifier.predict([row.text for row in shown], 3), strict=True):
         write_result(f"\n{row.text}  (under {row.label})")
         for label, score in zip(*prediction, strict=True):

@@ -74,7 +74,11 @@ def _converted(value: object, allowed: list[object], file: Path, where: str) -> 
         require_choice(where, value, choices)
         return value
     if Path in allowed and isinstance(value, str):
-        return Path(value) if value == "-" or "://" in value else file.parent / Path(value).expanduser()
+        if value == "-" or "://" in value:
+            return Path(value)
+        path = file.parent / Path(value).expanduser()
+        is_pattern = "*" in value and not path.exists()  # Then the folder's own name must not be one.
+        return Path(glob.escape(str(file.parent))) / Path(value).expanduser() if is_pattern else path
     if type(value) in allowed:
         return value
     if type(value) is int and float in allowed:

@@ -103,7 +103,7 @@ class Architecture:
     """What decides the shapes in a step."""
 
     encoder: Annotated[str | None, _ENCODER] = None
-    """bag sums features' embeddings, and resnet is for images. Or a pretrained model, or your own code."""
+    """bag sums features' embeddings, and resnet is for images. Or a pretrained MODEL[@REV], or your code."""
     image_size: int | None = None
     """The side of the square that the encoder sees. Default: a pretrained model's, or suited to the data."""
     max_tokens: int | None = None
@@ -127,11 +127,11 @@ class Architecture:
     negatives: int | None = None
     """Score the batch's labels and this many sampled classes, and update only their rows. Default: all."""
     optimizer: Optimizer = "adam"
-    """adagrad keeps one number a row, where adam keeps two a weight."""
+    """adagrad stores one number per row of a table, where adam stores two per weight."""
     table_dtype: TableType = "float32"
     """bfloat16 halves the class rows and their moments, and rounds them stochastically."""
     precision: Annotated[Precision | None, _BY_DEVICE] = None
-    """Of the batch x classes products in training."""
+    """The precision of the batch x classes matrix products in training."""
     implementation: Implementation = "auto"
     """The loss's backend. auto times several on this device, and takes the fastest that is right."""
 
@@ -182,7 +182,7 @@ class Settings(Placement, Architecture):
     margin_kind: MarginKind = "angular"
     """angular is on the angle (ArcFace), and additive on the cosine (CosFace) or the distance."""
     exclude_own_class: bool = False
-    """A row leaves out any class whose text is its own, in training and afterwards."""
+    """For each example, leave out any class whose text equals the example's, in training and prediction."""
     raw_scores: bool = False
     """Do not calibrate the scores, and so set no rows aside for that."""
 
@@ -230,7 +230,8 @@ class Settings(Placement, Architecture):
     def check(self) -> None:
         """Raises for a setting out of range."""
         for name, choices in _CHOICES.items():
-            if getattr(self, name) is not None or name not in ("head", "precision"):
+            is_open = name in ("head", "precision") and getattr(self, name) is None
+            if not is_open:
                 require_choice(name, getattr(self, name), get_args(choices))
         require_positive(**{name: getattr(self, name) for name in _POSITIVE.split()})
         require_fraction(feature_dropout=self.feature_dropout or 0, label_smoothing=self.label_smoothing or 0)
@@ -293,7 +294,7 @@ class Config(ReadingOptions, Settings):
     hierarchy: Path | None = None
     """A table of the labels' child and parent, to measure how far off the mistakes are."""
     class_texts: Path | None = None
-    """A table of each class's label and text. A class's row is then its encoded text, plus its own part."""
+    """A table of each class's label and text. A class's row is its encoded text plus a learned offset."""
 
     @classmethod
     def from_file(cls, path: Path | str, **overrides: object) -> Self:

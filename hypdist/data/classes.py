@@ -138,7 +138,7 @@ def _order(label: Label) -> tuple[bool, Label]:
 
 def _without_spelling(label: Label) -> object:
     value = number_of(label)
-    return _plain(str(label)).casefold() if value is None else value
+    return value if value is not None else _plain(unicodedata.normalize("NFKC", str(label))).casefold()
 
 
 def _plain(text: str) -> str:

@@ -135,6 +135,19 @@ class TextFile(NamedTuple):
     def filled_lines(self) -> Iterator[Line]:
         return (line for line in self.lines if line[1].strip())
 
+    def without_blank_end(self) -> TextFile:
+        """Without the empty lines that editors leave at the end. A pipe's cannot wait to see what follows."""
+
+        def lines() -> Iterator[Line]:
+            blank: list[Line] = []
+            for line in self.lines:
+                blank.append(line)
+                if line[1] != "\n":
+                    yield from blank
+                    blank.clear()
+
+        return self if self.is_piped else self._replace(lines=lines())
+
     def split_at_carriage_returns(self) -> TextFile:
         """The same file, if a carriage return ends a line too."""
 

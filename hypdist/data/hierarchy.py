@@ -50,8 +50,21 @@ class Hierarchy:
                 f"{where} has none of the classes: it has {self.names[0]!r} where they have "
                 f"{classes.labels[0]!r}"
             )
+        if not reading.exact_labels:
+            hierarchy._require_one_spelling(reading, where)
         hierarchy.require_upright(nodes[nodes >= 0], reading, where)
         return hierarchy
+
+    def _require_one_spelling(self, reading: Reading, where: str) -> None:
+        """A parent that is misspelled becomes a root of its own, and cuts its branch off."""
+        nodes = Classes(self.names)
+        for root in np.unique(self.parents.values[self.parents.lengths(self.parents.values) == 0]).tolist():
+            name = self.names[root]
+            if others := [one for one in nodes.lookalikes(name) if one != name]:
+                reading.doubt(
+                    f"{where} has the root {name!r} and the node {others[0]!r}; if they are one, write them "
+                    "alike, and if they are two, pass --exact-labels"
+                )
 
     def require_upright(self, classes: np.ndarray, reading: Reading, where: str) -> None:
         """Raises if the file's child and parent columns seem to be swapped, which turns leaves into roots.

@@ -140,7 +140,8 @@ class Metrics:
             truths = self._hierarchy.nodes(dataset.names[i] for i in name_ids[of_wrong_row])
             owners = (np.cumsum(wrong) - 1)[owners[of_wrong_row]]  # Now positions among the wrong rows.
             guesses = self._hierarchy.nodes(self._classes.labels[i] for i in ranked[wrong, 0])[owners]
-            placed = (truths >= 0) & (guesses >= 0)  # Both are in the hierarchy.
+            # Both are in the hierarchy. A row that excludes every class has no guess.
+            placed = (truths >= 0) & (guesses >= 0) & (ranked[wrong, 0] >= 0)[owners]
             nearest = np.full(wrong.sum(), np.inf)
             np.minimum.at(nearest, owners[placed], self._hierarchy.distances(truths[placed], guesses[placed]))
             measured = np.isfinite(nearest)

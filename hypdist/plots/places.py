@@ -101,7 +101,7 @@ def on_disk(found: Places, groups: Sequence[str | None] = ()) -> tuple[np.ndarra
         projected = directions @ top_two
         note = (
             f"Distance from the centre is exact. Angles are projected from dim {dim} onto {plane_name}, "
-            f"which keeps {np.sum(projected**2) / len(projected):.0%} of their spread."
+            f"which keeps {np.sum(projected**2) / len(projected):.0%} of their squared length."
         )
     angles = np.arctan2(projected[:, 1], projected[:, 0])
     return np.tanh(found.radii / 2)[:, None] * np.stack([np.cos(angles), np.sin(angles)], axis=1), note

@@ -253,7 +253,8 @@ class RunFolder:
             self.repeat.name,
         ]
         taken = [name for name in names if (self.path / name).exists()]
-        if taken and not ("config.json" in taken and "hypdist_format" in self._read_json("config.json")):
+        header = self._read_json("config.json", optional=True)
+        if taken and not (isinstance(header, dict) and "hypdist_format" in header):
             raise UsageError(f"{self.path} has a {taken[0]} that is not hypdist's; choose another --out")
         return None
 

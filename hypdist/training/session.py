@@ -27,7 +27,7 @@ from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import warn
 from hypdist.training import health
 from hypdist.training.backends import traced_step
-from hypdist.training.calibration import phases
+from hypdist.training.calibration import Calibrator, phases
 from hypdist.training.class_texts import Refresher
 from hypdist.training.initialise import initialise
 from hypdist.training.job import Job
@@ -101,8 +101,7 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         state = loop.state
         if not completed:
             del loop, state  # The best checkpoint needs their memory.
-            job, state = _back_to_the_best(job, blueprint, refresher, validation)
-            calibrator.finish(state, job.record.last_step)
+            job, state = _back_to_the_best(job, blueprint, refresher, validation, calibrator)
         _say_how_it_went(job, valid)
         return _with_scores(job, _ranker(job, blueprint, state))
 
@@ -155,7 +154,11 @@ def _finished(job: Job, blueprint: Blueprint) -> Ranker | None:
 
 
 def _back_to_the_best(
-    job: Job, blueprint: Blueprint, refresher: Refresher | None, validation: Validation | None
+    job: Job,
+    blueprint: Blueprint,
+    refresher: Refresher | None,
+    validation: Validation | None,
+    calibrator: Calibrator,
 ) -> tuple[Job, nnx.State]:
     """Ends a run that has stopped early at its best checkpoint."""
     folder, best = job.folder, on_leader(job.folder.best_step)
@@ -171,6 +174,7 @@ def _back_to_the_best(
         saver = checkpoints.Saver(folder, blueprint, job.logging.keep_checkpoints)
         saver.save(last, state)
         saver.wait()
+    calibrator.finish(state, last)  # First, as no command goes on with a run that is noted as stopped.
     job = dataclasses.replace(job, record=dataclasses.replace(job.record, stopped=last))
     on_leader(lambda: folder.write(job.record, job.repeat))
     on_leader(lambda: checkpoints.remove_after(folder, last))

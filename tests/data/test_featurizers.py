@@ -92,6 +92,15 @@ def test_an_outlier_does_not_flatten_its_feature(form, mark, count):
     assert found[count:, 0].std() > 0.4 * found[:, 1].std() and np.abs(found).max() < 6
 
 
+def test_a_feature_that_an_update_brings_is_clipped_too():
+    x = np.random.default_rng(0).normal(size=200)
+    old = Columns.fit(corpus(*[sparse({0: value}) for value in x]), 9, stays_sparse=True)
+    rows = corpus(*[sparse({0: 1.0, 1: value}) for value in [-9999, *x]])
+    both = old.extended(Columns.fit(rows, 9, stays_sparse=True))
+    first, outlier = both.encode(rows)[0].values[:2]
+    assert -10 < outlier / first < -1
+
+
 def test_the_symbol_of_character_ngrams_weighs_as_any_word():
     weights = bag(Vocabulary.fit(Cache(), corpus("# a"), 2, 2, 99), "# a")
     assert weights["#"] == weights["# a"] == weights["a"] == 2 * weights["#<a"]

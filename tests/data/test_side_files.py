@@ -43,6 +43,7 @@ def test_a_hierarchy(saved, content):
     [
         ("feline,cat\ncanine,dog\n", "seem to be reversed"),
         ("child,parent\npet,cat\npet,dog\n", "seem to be reversed"),
+        ("cat,pet\ndog,PET\n", "has the root 'pet' and the node 'PET'"),
         ("oak,tree\nelm,tree\n", "has none of the classes"),
     ],
 )

@@ -145,7 +145,7 @@ def test_the_columns_of_training_hold_for_later_files(saved):
     "content, name",
     [
         ("a\n\nb\n", "rows.txt"),
-        ("text\na\n\nb\n", "rows.csv"),
+        ("text\na\n\nb\n\n\n", "rows.csv"),
         ("id,text\n1,a\n,\n3,b\n", "rows.csv"),
         ("id,text\r\n1,a\r\n2, \r\n3,b\r\n", "rows.csv"),
         ('{"text": "a"}\n\n{"text": "b"}\n', "rows.jsonl"),

@@ -25,6 +25,7 @@ COMMANDS = {
     "1": f"{SHARED} --head poincare --learn-curvature",
     "2": f"{SHARED} --head distance --negatives 4 --max-features 60",
     "3": f"{SHARED} --head pv --loss binary --max-features 60 --table-dtype bfloat16",
+    "4": f"{SHARED} --head fgg --max-features 60 --hierarchy tree.tsv",
 }
 
 
@@ -47,14 +48,16 @@ def job(command):
 @pytest.mark.parametrize("saved, command", COMMANDS.items(), indirect=["saved"], ids=COMMANDS)
 @pytest.mark.slow
 def test_each_format_predicts_and_resumes_with_the_command_that_began_it(saved, command):
-    (prediction,) = hypdist.load("run").predict(["key3 noise1"], top_k=3)
-    assert prediction.labels == saved["labels"]
+    (prediction,) = hypdist.load("run").predict([saved.get("text", "key3 noise1")], top_k=3)
+    assert (prediction.labels, prediction.decision) == (saved["labels"], saved.get("decision"))
     np.testing.assert_allclose(prediction.scores, saved["scores"], rtol=1e-4)
     began = RunFolder("run").read().spec
     main(["train", *command.split()])
     np.testing.assert_allclose(logged(Path("run"), "loss"), saved["losses"], rtol=1e-4)
     assert job(command).record.spec == RunFolder("run").read().spec == began
-    assert Path("run/repeat.toml").exists() == (command == COMMANDS["3"])
+    was_calibrated = command == COMMANDS["4"]
+    assert (RunFolder("run").calibration() is not None) == was_calibrated
+    assert Path("run/repeat.toml").exists() == (command in (COMMANDS["3"], COMMANDS["4"]))
 
     before = snapshot(Path("run"))
     assert hypdist.train(parse(Train, command.split())).evaluate(["key3 noise1"], ["003"])["examples"] == 1
@@ -90,10 +93,10 @@ def test_a_recipes_run_keeps_the_defaults_that_its_release_had(saved, recipe):
     assert job_of(config).record.spec.settings().items() >= (began | {"steps": 6}).items()
 
 
-@pytest.mark.parametrize("saved", ["2", "3"], indirect=True)
+@pytest.mark.parametrize("saved", ["2", "3", "4"], indirect=True)
 def test_an_export_predicts(saved):
-    (prediction,) = hypdist.load("export").predict(["key3 noise1"], top_k=3)
-    assert prediction.labels == saved["labels"]
+    (prediction,) = hypdist.load("export").predict([saved.get("text", "key3 noise1")], top_k=3)
+    assert (prediction.labels, prediction.decision) == (saved["labels"], saved.get("decision"))
     np.testing.assert_allclose(prediction.scores, saved["scores"], rtol=1e-4)
     with pytest.raises(ValueError, match=r"checkpoint best has no effect.*is an export"):
         hypdist.load("export", checkpoint="best")

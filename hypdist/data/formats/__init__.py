@@ -142,6 +142,8 @@ def _read_file(path: Path, reading: Reading, labelled: bool) -> UnparsedRows:
         )
     if reading.inherited and chosen not in ("csv", "tsv") and numbered(reading.wanted(False)):
         reading = dataclasses.replace(reading, label_column=None, text_column=None, image_column=None)
+    if chosen in _WITH_COLUMNS:
+        file = file.without_blank_end()
     rows = _READERS[chosen](file, reading, labelled)
     if chosen in (*_WITH_COLUMNS, "npz") and labelled and not reading.exact_labels:
         rows = _with_lists_understood(path, rows)

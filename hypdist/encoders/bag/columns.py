@@ -129,12 +129,14 @@ class Columns(Featurizer):
         # The two fits' scales are not comparable. Their median ratio on shared features converts the new.
         factor = np.median([old[term] / new[term] for term in old.keys() & new.keys() if new[term]] or [1])
         terms = sorted(old.keys() | new.keys())
+        new_limits = [limits for limits in fitted.clipped or [] if limits[0] not in old]
         return dataclasses.replace(
             self,
             terms=terms,
             scale=[old[term] if term in old else float(factor * new[term]) for term in terms],
             span=self.span and max(self.span, fitted.span or 0),
             id_range=self.id_range and [min(self.id_range[0], terms[0]), max(self.id_range[1], terms[-1])],
+            clipped=sorted([*(self.clipped or []), *new_limits]) or None,
             added=[position for position, term in enumerate(terms) if term not in old],
         )
 
