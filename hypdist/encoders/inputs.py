@@ -57,8 +57,15 @@ def read_corpus(
 def shared_cache(folder: Path | None, sources: Sequence[Path | GrainDataset | None]) -> Cache:
     """For reading these sources along with the other processes that have the very same files."""
     paths = [Path(source) for source in sources if source is not None and is_path(source)]
+    for path in paths:
+        _require_readable_by_all(path)
     stamps = [(path.absolute(), file_stamps(formats.sources_of(path))) for path in paths]
     return Cache(folder).with_peers(stamps)
+
+
+def _require_readable_by_all(path: Path) -> None:
+    if peers.count() > 1 and path == files.STDIN:
+        raise UsageError("several processes cannot share standard input; name a file")
 
 
 class FilePart(NamedTuple):
@@ -206,8 +213,7 @@ class Inputs:
 
     def parts_of(self, path: Path, labelled: bool) -> Iterator[FilePart]:
         """Streams a file. With several processes, each reads all of it."""
-        if peers.count() > 1 and path == files.STDIN:
-            raise UsageError("several processes cannot share standard input; name a file")
+        _require_readable_by_all(path)
         rows = formats.read(path, self._reading, labelled=labelled)
         # Standard input may pause, and the rows that have arrived should not wait for the rest.
         arrivals = files.as_available(rows, 1024) if path == files.STDIN else [rows]

@@ -2,6 +2,7 @@ import concurrent.futures
 import os
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from hypdist.data import corpus, formats
 from hypdist.data.cache import Cache, Piece
 from hypdist.data.rows import Reading
 from hypdist.encoders.bag import featurizers
+from hypdist.encoders.inputs import shared_cache
+from hypdist.sharding import peers
 
 
 @pytest.fixture
@@ -98,3 +101,9 @@ def test_a_teams_pieces_come_back_as_they_were(tmp_path):
     pieces = [Piece(turn, {"values": np.array([turn])}) for turn in range(2)]
     arrays, _ = Cache(tmp_path, team=(0,)).get("key", "stamp", build, pieces)
     assert {name: array.tolist() for name, array in arrays.items()} == {"values": [0, 1]}
+
+
+def test_several_processes_cannot_train_on_standard_input(monkeypatch):
+    monkeypatch.setattr(peers, "count", lambda: 2)
+    with pytest.raises(ValueError, match="cannot share standard input"):
+        shared_cache(None, [Path("-")])
