@@ -25,7 +25,7 @@ _ERROR_COLUMNS = "row", "label", "label_name", "predicted", "predicted_name", "s
 
 
 class Error(NamedTuple):
-    """A row whose best class is not among its labels."""
+    """A misclassified row: its best (highest-ranked) class is not among its true labels."""
 
     row: int
     """Its number among the file's rows, from 1."""
@@ -33,6 +33,7 @@ class Error(NamedTuple):
     predicted: Label | None
     """The label of its best class, or None if the model ranked no class for it."""
     score: float
+    """The score of its best class."""
     text: str
     """Its text or its image's path. Empty if the input is a vector of features."""
     columns: dict[str, Json]
@@ -40,7 +41,10 @@ class Error(NamedTuple):
 
 
 def require_room(folder: Path) -> None:
-    """Raises `UsageError` unless `folder` can take a report without overwriting any but an earlier one."""
+    """Raises `UsageError` unless `folder` is a safe place to write a report.
+
+    It must be on a disk, and need not exist yet. Only an earlier report's files may be overwritten.
+    """
     require_disk(folder, "--report")
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; --report takes a folder")
@@ -56,7 +60,7 @@ class Report:
     def __init__(self, evaluation: Evaluation) -> None:
         self._evaluation, self._classes = evaluation, evaluation.classes
         self._errors: list[Error] = []
-        self._rows = 0
+        self._rows_seen = 0
 
     def add(self, rows: Sequence[Row], dataset: Dataset, batches: list[Best]) -> None:
         """Records the errors in the next part of the file.
@@ -70,26 +74,32 @@ class Report:
                 indices.tolist(), class_ids.tolist(), scores.tolist(), strict=True
             ):
                 row = rows[index]
-                name_ids = dataset.labels.part(index, index + 1).values
+                # A dataset stores each row's labels as indices into `dataset.names`. These are not class ids.
+                label_indices = dataset.labels.part(index, index + 1).values
                 self._errors.append(
                     Error(
-                        row=self._rows + index + 1,
-                        labels=[dataset.names[name_id] for name_id in name_ids],
+                        row=self._rows_seen + index + 1,
+                        labels=[dataset.names[label_index] for label_index in label_indices],
                         predicted=self._classes.labels[class_id] if class_id >= 0 else None,
                         score=score,
                         text=str(row.content) if isinstance(row.content, str | Locator) else "",
                         columns=_other_columns(row),
                     )
                 )
-        self._rows += len(rows)
+        self._rows_seen += len(rows)
 
     def write(self, folder: Path, title: str, metrics: dict[str, float], threshold: float | None) -> None:
-        """Writes the page and the two tables. `threshold` is the decision rule's, or None without a rule."""
+        """Writes index.html, classes.csv and errors.csv in `folder`.
+
+        `threshold` is the score from which the model's decision rule accepts a prediction, or None if the
+        model has no such rule.
+        """
         errors = sorted(self._errors, key=lambda error: -error.score)
-        table, names = self._class_table(), _names(self._classes)
+        table = self._class_table()
+        names = _names(self._classes)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            # All three files are written aside first, so that a failed write leaves an earlier report whole.
+            # The files go to a temporary folder first, so that a failed write leaves an earlier report whole.
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
                 scratch = Path(name)
                 spreadsheets.write(scratch / "classes.csv", page.ClassRow._fields, self._all_classes(table))
@@ -103,20 +113,22 @@ class Report:
 
     def _class_table(self) -> list[page.ClassRow]:
         """One entry for each label that is true or predicted at least once, those with most rows first."""
-        counts, classes = self._evaluation.class_counts(), self._classes
-        ids, f1 = classes.ids(counts.labels).tolist(), counts.f1.tolist()
+        counts = self._evaluation.class_counts()
+        texts = self._classes.texts
+        class_ids = self._classes.ids(counts.labels).tolist()  # -1 for a label that the model lacks.
+        f1 = counts.f1.tolist()
         rows, predicted, right = counts.rows.tolist(), counts.predicted.tolist(), counts.right.tolist()
         return [
             page.ClassRow(
                 label=counts.labels[at],
-                name=classes.texts[ids[at]] if classes.texts and ids[at] >= 0 else "",
+                name=texts[class_ids[at]] if texts and class_ids[at] >= 0 else "",
                 rows=rows[at],
                 predicted=predicted[at],
                 right=right[at],
                 precision=right[at] / predicted[at] if predicted[at] else None,
                 recall=right[at] / rows[at] if rows[at] else None,
                 f1=f1[at],
-                training_rows=self._training_rows(ids[at]),
+                training_rows=self._training_rows(class_ids[at]),
             )
             for at in np.argsort(-counts.rows, kind="stable").tolist()
         ]
@@ -132,16 +144,27 @@ class Report:
         """The rows of classes.csv: those of `table`, and then the model's other classes."""
         yield from table
         listed, texts = {row.label for row in table}, self._classes.texts
-        for index, label in enumerate(self._classes.labels):
+        for class_id, label in enumerate(self._classes.labels):
             if label not in listed:
-                name = texts[index] if texts else ""
-                yield page.ClassRow(label, name, 0, 0, 0, None, None, None, self._training_rows(index))
+                yield page.ClassRow(
+                    label=label,
+                    name=texts[class_id] if texts else "",
+                    rows=0,
+                    predicted=0,
+                    right=0,
+                    precision=None,
+                    recall=None,
+                    f1=None,
+                    training_rows=self._training_rows(class_id),
+                )
 
 
 def _other_columns(row: Row) -> dict[str, Json]:
     """The columns that are neither label nor input. A name that errors.csv uses gets "input_" in front."""
     unread = [(name, value) for name, value in row.columns if name in row.declared.unread_columns]
-    return input_columns(Row([], None, columns=unread), taken=dict.fromkeys(_ERROR_COLUMNS))
+    # `input_columns` does the renaming. It takes a whole row, so it gets one that holds only these columns.
+    stripped_row = Row(labels=[], content=None, columns=unread)
+    return input_columns(stripped_row, taken=dict.fromkeys(_ERROR_COLUMNS))
 
 
 def _names(classes: Classes) -> dict[Label | None, str]:

@@ -16,7 +16,7 @@ const columns = {
 };
 const order = classes.label.map((_, i) => i);
 let shown = FIRST_ROWS;
-let searchable = null;
+let searchable = null; // Each class's label and name in lower case, built at the first search.
 
 function matches() {
   const query = search.value.trim().toLowerCase();

@@ -73,11 +73,15 @@ def render(
 ) -> str:
     """Returns the page's HTML. `errors` must be sorted with the most confident first.
 
-    `threshold` is the decision rule's, and is marked on the plot of precision and coverage. It is not
-    `evaluation.threshold`, which says which labels count as predicted in F1 and in the table of classes.
+    `classes` holds the rows of the table of classes. `names` maps a label to the text shown beside it.
+
+    `threshold` is the score from which the model's decision rule accepts a prediction, and is marked on the
+    plot of precision and coverage. It is not `evaluation.threshold`, which says which labels count as
+    predicted in F1 and in the table of classes.
     """
     files = importlib.resources.files("hypdist.reports")
-    script, best = files.joinpath("page.js").read_text(encoding="utf-8"), evaluation.best()
+    script = files.joinpath("page.js").read_text(encoding="utf-8")
+    best = evaluation.best()
     # The table also lists labels that the model lacks, whose id is -1.
     listed_model_classes = int(np.sum(evaluation.classes.ids([row.label for row in classes]) >= 0))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
@@ -90,7 +94,7 @@ def render(
         reliability=_reliability(best),
         coverage=_precision_by_coverage(best),
         rule_coverage=None if threshold is None else float(np.mean(best.scores >= threshold)),
-        # The script draws only the rows in view, from these columns.
+        # The page embeds these columns as JSON, and page.js builds the table of classes from them.
         classes={
             "label": [str(row.label) for row in classes],
             "name": [row.name[:_NAME_LENGTH] for row in classes],
@@ -128,9 +132,13 @@ def _precision_by_coverage(best: Best) -> list[tuple[float, float]]:
 
 
 def _confusions(errors: list[Error]) -> list[Confusion]:
-    pairs: dict[tuple[Label, Label | None], list[Error]] = collections.defaultdict(list)
+    """The commonest pairs of a true label and a wrong prediction. A row counts for each of its labels."""
+    errors_by_pair: dict[tuple[Label, Label | None], list[Error]] = collections.defaultdict(list)
     for error in errors:
         for label in error.labels:
-            pairs[label, error.predicted].append(error)
-    commonest = sorted(pairs.items(), key=lambda pair: -len(pair[1]))[:_CONFUSIONS_SHOWN]
-    return [Confusion(*pair, len(found), found[:_EXAMPLES_PER_CONFUSION]) for pair, found in commonest]
+            errors_by_pair[label, error.predicted].append(error)
+    commonest = sorted(errors_by_pair.items(), key=lambda item: -len(item[1]))[:_CONFUSIONS_SHOWN]
+    return [
+        Confusion(label, predicted, rows=len(found), examples=found[:_EXAMPLES_PER_CONFUSION])
+        for (label, predicted), found in commonest
+    ]
