@@ -1,10 +1,13 @@
-"""The `hypdist` command: one module a verb. A verb imports JAX only when it runs, so `--help` is quick."""
+"""The `hypdist` command. Each subcommand, or verb, has a module of its own.
+
+A verb is a dataclass with a `run` method. tyro turns its fields into options, and their docstrings into help.
+A verb imports JAX only when it runs, so `--help` is quick.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Protocol
 
 import tyro
@@ -57,5 +60,8 @@ def main(args: Sequence[str] | None = None) -> None:
                 VERBS, prog="hypdist", description=description, args=args
             )
         # doctor joins the other processes by itself, so that it can report a failure as one of its checks.
-        with joined(verb) if isinstance(verb, Placement) and not isinstance(verb, Doctor) else nullcontext():
+        if isinstance(verb, Placement) and not isinstance(verb, Doctor):
+            with joined(verb):
+                verb.run()
+        else:
             verb.run()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Run = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="RUN")]
 File = Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FILE")]
 Flag = tyro.conf.FlagCreatePairsOff[bool]
+"""A switch such as --json, for which tyro adds no --no-json."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class Trained(Placement):
     encoder: str | None = None
     """module:factory, if the run was trained with your own encoder."""
     add_classes: Path | None = None
-    """A table of new classes, with columns label and text. Each is embedded from its text, untrained."""
+    """A table of new classes, with columns label and text. Each is placed by its text, with no training."""
 
     def load(self, *, head_only: bool = False) -> Ranker:
         """Loads the model. `head_only` skips the encoder, unless it is needed to embed added classes."""
@@ -40,7 +41,7 @@ class Trained(Placement):
         from hypdist.encoders.custom.code import OwnCode
         from hypdist.inference.loading import Checkpoint, open_head, open_run
 
-        start(self, getattr(self, "cache", None))
+        start(self, getattr(self, "cache", None))  # Only the `Querying` verbs have --cache.
         checkpoint = cast(
             Checkpoint, int(self.checkpoint) if self.checkpoint.isdecimal() else self.checkpoint
         )
@@ -85,11 +86,12 @@ class Querying(ReadingOptions, Trained):
         """How to read `file`: as the training file was read (`trained`), except for the options given."""
         given = {name: value for name, value in values_of(ReadingOptions, self).items() if value}
         given["format"] = self.format  # Even if None: this file's format need not be the training file's.
-        is_inherited = not (self.text_column or self.image_column)
-        if not is_inherited:  # Naming either column replaces the run's choice of both.
+        names_a_column = bool(self.text_column or self.image_column)
+        if names_a_column:  # Naming either column replaces the run's choice of both.
             trained = dataclasses.replace(trained, text_column=None, image_column=None)
+        # An `inherited` reading's columns are the run's choice, and so need not apply to this file.
         # A `vetted` reading skips checks that the training rows have passed. This file has not passed them.
-        return dataclasses.replace(trained, **given, inherited=is_inherited, vetted=False)
+        return dataclasses.replace(trained, **given, inherited=not names_a_column, vetted=False)
 
     def inputs(self, ranker: Ranker) -> Inputs:
         from hypdist.data.cache import Cache

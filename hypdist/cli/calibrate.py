@@ -18,7 +18,7 @@ class Calibrate(Querying, WithHierarchy):
     target_precision: float | None = None
     """The share of accepted answers that must be right, such as 0.95. predict then says which it accepts."""
     back_off: Flag = False
-    """Where no class is sure enough, answer with the deepest ancestor that is. Default target: 0.95."""
+    """If no class is likely enough, answer with the deepest ancestor that is. Default precision: 0.95."""
     json: Flag = False
     """Print one JSON object."""
 

@@ -31,6 +31,7 @@ class Doctor(Placement):
         from hypdist.diagnosis.checkup import examine
 
         logging.set_verbosity(logging.FATAL)  # Orbax logs tracebacks for faults that are reported anyway.
+        # `main` does not run this verb inside `joined`. `examine` joins the processes by calling `make_mesh`.
         if self.coordinator or self.cluster:
             reserve_standard_output()
         start(self, self.cache)

@@ -32,7 +32,7 @@ class Evaluate(Querying, WithHierarchy):
     k: tuple[int, ...] = RANKS
     """The ranks of precision, recall and nDCG."""
     threshold: float | None = None
-    """The least score at which F1 counts a label. Default: 0.5 for multi-label data, else the top label."""
+    """F1 counts labels that score at least this. Default: 0.5 if multi-label, else each row's top label."""
     filter: Path | None = None
     """A file of labels to leave out of rows' rankings. Each line has a row number, from 0, and a label."""
     open_set: Flag = False
@@ -75,7 +75,8 @@ class Evaluate(Querying, WithHierarchy):
             on_leader(lambda: require_room(folder))
         inputs = self.inputs(ranker)
         evaluation = Evaluation(ranker, self.k, self.threshold)
-        # The file is streamed once. The filter takes only its datasets, and the report needs the rows too.
+        # The file is streamed once, in parts. --filter needs each part's dataset, and --report its rows too.
+        # The two copies stay in step: labelled input has no blank rows, so every part has a dataset.
         parts, same_parts = itertools.tee(inputs.parts_of(self.file, labelled=True))
         datasets: Iterator[Dataset] = (part.dataset for part in same_parts if part.dataset is not None)
         if excluded:
@@ -87,7 +88,7 @@ class Evaluate(Querying, WithHierarchy):
             if folder:
                 report.add(rows, dataset, found)
         metrics = evaluation.result()
-        rule = ranker.answerer.rule
+        rule = ranker.answerer.rule  # Which answers to accept, if calibration has chosen that.
         if folder:
             title = f"{self.run_dir.resolve().name} on {self.file.name}"
             threshold = rule.threshold if rule else None

@@ -90,7 +90,7 @@ class Launch:
             "partition": self.partition,
             "account": self.account,
             "open-mode": "append",
-            "signal": f"B:USR1@{self.save_seconds}",
+            "signal": f"B:USR1@{self.save_seconds}",  # Warns the batch shell (B) before the time limit.
         }
         lines = [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
         command = shlex.join([sys.executable, "-m", "hypdist", "train", *self.training])

@@ -1,4 +1,4 @@
-"""Options from flags, over those from a file."""
+"""Parses training options from the command line and from a --config file."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ Options = TypeVar("Options", bound=FromFile)
 def parse(kind: type[Options], args: Sequence[str] | None = None, prog: str | None = None) -> Options:
     """Parses the command line into the dataclass `kind`.
 
-    Flags override the --config file, and both override a recipe's presets (its own defaults). The result's
-    `presets` keeps only those that the user did not give. An option given as None counts as given.
+    Flags override the --config file, and both override a recipe's presets (its own defaults). A preset is
+    applied later, to an option that is still None. So the result's `presets` drops every option that the user
+    gave, which lets `--negatives None` turn a preset off.
     """
     presets = _presets(kind)
     # A flag for either epochs or steps overrides both in the file, so `files.read` must know of them.
@@ -50,6 +51,7 @@ def parse(kind: type[Options], args: Sequence[str] | None = None, prog: str | No
 
 
 def _presets(kind: type[FromFile]) -> Values:
+    """The default of `kind`'s `presets` field, which is empty unless `kind` is a recipe's settings."""
     (field,) = (field for field in dataclasses.fields(kind) if field.name == "presets")
     assert callable(field.default_factory)
     return dict(field.default_factory())
@@ -60,8 +62,12 @@ def _is_required(field: dataclasses.Field[Any]) -> bool:
 
 
 def _flags_among(names: Sequence[str], args: Sequence[str] | None, prog: str | None) -> dict[str, Any]:
-    """Those of these options that are on the command line. tyro cannot tell a given value from a default."""
+    """Finds which of the options `names` are on the command line, and returns them with their raw values.
+
+    This takes a pass of its own, because tyro's result does not tell a given value from a default.
+    """
     scan = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
     for name in set(names):
-        scan.add_argument(*{f"--{name}", f"--{name.replace('_', '-')}"}, nargs="?", default=argparse.SUPPRESS)
+        spellings = {f"--{name}", f"--{name.replace('_', '-')}"}
+        scan.add_argument(*spellings, nargs="?", default=argparse.SUPPRESS)
     return vars(scan.parse_known_args(args)[0])

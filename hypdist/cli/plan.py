@@ -24,15 +24,15 @@ class Plan(Architecture):
     batch_size: int = 512
     """Examples a step, over all devices."""
     features: int = 1
-    """How many features the encoder has. With 1, the figures are the head's alone."""
+    """How many input features a bag encoder embeds. With 1, it adds next to nothing to the head's figures."""
     tokens: int = 32
     """How many tokens a text has on average, for a pretrained encoder."""
     mesh: str | None = None
-    """DATAxMODEL."""
+    """DATAxMODEL: how many ways to split the batch and the classes."""
     devices: int | None = None
     """Compare all meshes of this many devices, instead."""
     device: CardName | None = None
-    """Compile for this card, which need not be here. It takes JAX's CUDA plugin."""
+    """Compile for this GPU model, which this machine need not have. Needs JAX's CUDA plugin."""
     memory: float | None = None
     """GiB on each device, to suggest a mesh that fits. Default: that of --device."""
     json: Flag = False
@@ -48,12 +48,12 @@ class Plan(Architecture):
         )
         if self.mesh and self.devices not in (None, math.prod(mesh_shape(self.mesh))):
             raise UsageError(f"mesh {self.mesh} does not have {self.devices} devices; give one of the two")
-        count = math.prod(mesh_shape(self.mesh)) if self.mesh else self.devices or 1
-        shapes = (
-            [mesh_shape(self.mesh)]
-            if self.mesh
-            else [(n, count // n) for n in range(1, count + 1) if count % n == 0]
-        )
+        if self.mesh:
+            shapes = [mesh_shape(self.mesh)]
+            count = math.prod(shapes[0])
+        else:
+            count = self.devices or 1
+            shapes = [(n, count // n) for n in range(1, count + 1) if count % n == 0]
 
         from hypdist.config.resolution import planned
         from hypdist.diagnosis import planning
@@ -84,6 +84,7 @@ class Plan(Architecture):
             {"mesh": cost.mesh} | {f"{name}_bytes": getattr(cost, name) for name in _COLUMNS}
             for cost in costs
         ]
+        # Without the CUDA plugin, the step was compiled for some other device than --device.
         on_another_card = bool(self.device and devices[0].device_kind != cards.CARDS[self.device].kind)
         only_mesh = meshes[0] if len(meshes) == 1 else {}  # Its figures are repeated at the top level.
         answer = only_mesh | {

@@ -27,13 +27,14 @@ class _Source(NamedTuple):
 
     answerer: Answerer
     class_texts: Callable[[], Sequence[str] | None]
+    """Fetches each class's text. Only --output needs them, so they are not read otherwise."""
     groups: Iterator[tuple[list[Row], Iterable[Prediction]]]
     """Rows, with the predictions for those that are not blank."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Predict(Answering):
-    """Write a JSON line for each row or plain line, with its best labels and their probabilities."""
+    """Write a JSON line for each row or line of text, with its best labels and their probabilities."""
 
     top_k: int = 5
     """How many labels to give."""
@@ -56,12 +57,11 @@ class Predict(Answering):
             output.require_new(self.output)
         answerer, class_texts, groups = self._by_shortcut() or self._on_devices()
         texts = class_texts() if self.output else None
-        names = (
-            {label: text for label, text in zip(answerer.labels, texts, strict=True) if text}
-            if texts
-            else None
-        )
-        layout = output.Layout(min(self.top_k, len(answerer.labels)), answerer.rule is not None, names)
+        names = None
+        if texts:
+            names = {label: text for label, text in zip(answerer.labels, texts, strict=True) if text}
+        top_k = min(self.top_k, len(answerer.labels))
+        layout = output.Layout(top_k, has_decision=answerer.rule is not None, names=names)
         answered = (_with_blanks(rows, predictions) for rows, predictions in groups)
         if not self.output:
             for group in answered:

@@ -29,7 +29,7 @@ class RecipeSettings(FromFile):
     tune: bool = False
     """For choosing settings: hold out a second tenth of the rows and evaluate on it, not the test tenth."""
     class_texts: bool = False
-    """Use what the classes are called. Add --exclude-own-class where a class's text is also a row."""
+    """Train with the classes' names or texts. Add --exclude-own-class if a class's text is also a row."""
 
 
 class Row(NamedTuple):
@@ -39,6 +39,8 @@ class Row(NamedTuple):
 
 
 class Task(NamedTuple):
+    """A recipe's data, before it is split and written to files."""
+
     rows: list[Row]
     edges: list[tuple[str, str]]
     """The hierarchy's (child, parent) pairs."""
@@ -106,7 +108,7 @@ def data_folder(recipe: Settings, name: str) -> Path:
 def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Config:
     """Writes the task's files into its `data_folder`, and returns the config that trains on them.
 
-    `epochs` is the recipe's default. A small dim needs more, so it is multiplied by `epoch_factor`.
+    `epochs` is the recipe's default. It is multiplied by `epoch_factor`, since a small `dim` needs more.
     """
     from hypdist.encoders.schedules import epoch_factor
 
@@ -129,14 +131,14 @@ def configure(recipe: RecipeSettings, name: str, task: Task, epochs: int) -> Con
 
 
 def run(recipe: RecipeSettings, name: str, make_task: Callable[[], Task], epochs: int) -> None:
-    """Trains as `configure` says, and shows the score and some predictions, and draws the run."""
+    """Runs a recipe: trains on its task, prints the score and a few predictions, and saves plots."""
     import_trainer()
     from hypdist.trainer import train
 
     with joined(recipe):
         recipe.check()  # Bad options are reported before any file is written.
         start(recipe, recipe.cache)
-        recipe.make_mesh()
+        recipe.make_mesh()  # Only to report a bad mesh now, before the data is prepared.
         task = make_task()
         _report(recipe, task, train(configure(recipe, name, task, epochs)))
 

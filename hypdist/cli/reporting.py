@@ -20,9 +20,10 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except (UsageError, DivergedError, PeerError) as error:
-        message, status = printable(f"error: {error}"), 2 if isinstance(error, UsageError) else 1
+        message = printable(f"error: {error}")
+        status = 2 if isinstance(error, UsageError) else 1
         if (peers := sys.modules.get("hypdist.sharding.peers")) and peers.count() > 1:
-            peers.leave(message, status)
+            peers.leave(message, status)  # Prints and exits, together with the other processes.
         print(message, file=sys.stderr)
         sys.exit(status)
     except KeyboardInterrupt:
@@ -49,7 +50,7 @@ def reserve_standard_output() -> None:
 
 
 def write_result(text: str) -> None:
-    """A line of standard output, from the leader alone, and in UTF-8 under any locale."""
+    """Prints `text` in UTF-8, whatever the locale. Of several processes, only the first (the leader) does."""
     if not (peers := sys.modules.get("hypdist.sharding.peers")) or peers.is_leader():
         try:
             sys.stdout.buffer.write(f"{printable(text)}\n".encode())

@@ -1,7 +1,8 @@
 #!/bin/bash
 # sbatch tools/slurm.sbatch python recipes/geonames.py --out /shared/runs/geonames --cache /shared/cache
 #
-# For any command, such as a recipe; `hypdist launch slurm` writes one for `train`. There is a process a GPU.
+# Runs any command, such as a recipe, with one process for each GPU. For `hypdist train`,
+# `hypdist launch slurm` writes a script like this one.
 # The job takes what nodes it can get, and a requeued job resumes on them.
 #SBATCH --job-name=hypdist
 #SBATCH --nodes=1-4
@@ -26,6 +27,7 @@ while wait $tasks; status=$?; kill -0 $tasks 2>/dev/null; do :; done
 # or a dead node. A cancelled job is not RUNNING, and one that failed by itself would only fail again.
 read -r state preempted < <(squeue --noheader --job="$SLURM_JOB_ID" --Format=State,PreemptTime)
 if ((status > 128 && ${SLURM_RESTART_COUNT:-0} < 50)) && [[ $state == RUNNING ]]; then
+    # If a trivial command cannot run on every node, one of them is dead.
     every_node=(--overlap --nodes="$SLURM_NNODES" --ntasks="$SLURM_NNODES" --ntasks-per-node=1)
     if [[ $requeue || $preempted == [0-9]* ]] || ! timeout 60 srun "${every_node[@]}" true; then
         scontrol requeue "$SLURM_JOB_ID"

@@ -23,7 +23,7 @@ def joined(placement: Placement) -> Iterator[None]:
     """
     several = placement.coordinator or placement.cluster
     if not (several or "jax" in sys.modules):  # A command that is on its own may never need JAX.
-        placement.join()
+        placement.join()  # With no others to join, this only checks the options.
         yield
         return
 
@@ -38,7 +38,7 @@ def joined(placement: Placement) -> Iterator[None]:
 
 
 def import_trainer() -> None:
-    """Imports it with the garbage collector paused, and exempts all that then exists from collection.
+    """Imports `hypdist.trainer` with garbage collection paused, and exempts all objects so far from it.
 
     Modules live as long as the process. Searching their objects for cycles, again and again and once more
     at exit, would cost a short job more than a second.
@@ -59,7 +59,8 @@ def start(placement: Placement, cache: Path | None) -> None:
     from hypdist.training.programs import keep_programs
 
     require_disk(cache, "--cache")
-    # Several processes may share their cores, and must agree on the devices that each has.
+    # One CPU device for each core suits only a lone process: several may share their cores, and must agree
+    # on how many devices each has. --simulate sets that number itself.
     if not (placement.simulate or placement.coordinator or placement.cluster):
         with contextlib.suppress(UsageError):  # Too late if the calling program has started JAX already.
             use_cpu_cores()
