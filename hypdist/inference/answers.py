@@ -19,7 +19,7 @@ LEAST_RANKED = 5
 MOST_LABELS = 32
 """How many of a row's best classes may be among its labels, where it may have several."""
 SUMMED = 50
-"""How many of a row's best classes count towards an ancestor's score."""
+"""How many of a row's best classes have their scores summed into those of their ancestors, for back-off."""
 
 Decision = Label | list[Label] | None
 
@@ -28,7 +28,7 @@ class Ranked(NamedTuple):
     """Some rows' k best classes, best first, with all that their scores and decisions depend on."""
 
     log_p: np.ndarray
-    """(rows, k): the log-softmax of the logits times the sharpness, which is the inverse temperature."""
+    """(rows, k): log_softmax(sharpness · logits) at these classes. Sharpness is the inverse temperature."""
     ids: np.ndarray
     """(rows, k): the class ids, padded with −1 where exclusions leave fewer than k."""
     logsumexp: np.ndarray
@@ -36,7 +36,7 @@ class Ranked(NamedTuple):
     familiarity: np.ndarray
     """(rows,): how much of each row's input the model knows, from `KNOWN_NOTHING` to `KNOWN_WORDS`."""
     has_own_class: np.ndarray
-    """(rows,): whether --exclude-own-class left out a class whose text is the row's own."""
+    """(rows,): whether --exclude-own-class left a class out because it has the same text as the row."""
 
     @property
     def evidence(self) -> Evidence:
@@ -69,7 +69,7 @@ class Candidates(NamedTuple):
     rows: np.ndarray
     """The position of each entry's row among the rows that were ranked, not its index in the data set."""
     answers: np.ndarray
-    """A class's id, or ~node for a node of the hierarchy."""
+    """A class's id, or for an ancestor ~node: the bitwise not of its node's id, and so a negative number."""
     low: np.ndarray
     """For an ancestor, the best score of the answers that are preferred to it. For a class, −1."""
     high: np.ndarray
@@ -135,7 +135,9 @@ class Answerer:
             rows, answers, *_ = self.accepted(ranked, scores, self.rule)
             for row, answer in zip(rows.tolist(), answers.tolist(), strict=True):
                 accepted[row].append(self.label_of(answer))
-        return [(labels if self.several_labels else labels[0]) if labels else None for labels in accepted]
+        if self.several_labels:
+            return [labels or None for labels in accepted]
+        return [labels[0] if labels else None for labels in accepted]
 
     def accepted(self, ranked: Ranked, scores: np.ndarray, rule: DecisionRule) -> Candidates:
         """The candidates at the rule's threshold, for the rows whose input is familiar enough."""
@@ -186,13 +188,8 @@ class Answerer:
         order = order[is_above_a_class[order] & ~self._covers_all_classes[nodes[order]]]
         rows, nodes, sums = rows[order], nodes[order], sums[order]
 
-        # A node answers only at thresholds above the scores of all that its row prefers, so find the best of
-        # the earlier nodes. Adding twice the row's number makes one running maximum start anew in each row.
-        places = np.arange(len(rows))
-        is_new_maximum = np.diff(np.maximum.accumulate(sums + 2 * rows), prepend=-1) > 0
-        best_earlier = np.roll(np.maximum.accumulate(np.where(is_new_maximum, places, 0)), 1)
-        has_earlier = (places > 0) & (rows[best_earlier] == rows)
-        low = np.maximum(scores[rows, 0], np.where(has_earlier, sums[best_earlier], 0))
+        # A node answers only at thresholds that neither its row's best class nor an earlier node reaches.
+        low = np.maximum(scores[rows, 0], _highest_earlier(sums, rows))
         return Candidates(rows, ~nodes, low, sums).where(low < sums)
 
     @functools.cached_property
@@ -211,3 +208,15 @@ class Answerer:
         assert self.hierarchy is not None
         nodes = self._nodes[self._nodes >= 0]
         return np.bincount(self.hierarchy.climb(nodes)[1], minlength=len(self.hierarchy.names)) == len(nodes)
+
+
+def _highest_earlier(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """For each entry, the highest score of the entries before it in its row, or 0. `rows` is ascending."""
+    places = np.arange(len(rows))
+    # The scores are below 2, so adding twice the row's number makes one running maximum restart in each row.
+    running_maximum = np.maximum.accumulate(scores + 2 * rows)
+    is_new_maximum = np.diff(running_maximum, prepend=-1) > 0
+    place_of_maximum = np.maximum.accumulate(np.where(is_new_maximum, places, 0))
+    best_earlier = np.roll(place_of_maximum, 1)
+    has_earlier = (places > 0) & (rows[best_earlier] == rows)
+    return np.where(has_earlier, scores[best_earlier], 0)

@@ -45,6 +45,7 @@ def fit(ranker: Ranker, datasets: Sequence[Dataset], prepared: bool = True) -> C
                 hits.append(hits_of(dataset, rows, ranked.ids))
         return Ranked.joined(parts), np.concatenate(hits)
 
+    # `_sharpness` fits a softmax, which assumes one right label a row.
     sharpness = 1.0 if several else _sharpness(*rank(1.0))
     unknown = sum(map(_unknown_labels, datasets))
     return fitted(*rank(sharpness), sharpness, several, unknown, ranker.record.step)
@@ -67,13 +68,15 @@ def fitted(
     evidence = Evidence(*(column[is_usable] for column in ranked.evidence))
     hits, is_other = hits[is_usable], ranked.ids[is_usable] >= 0
     is_other[:, 0] = False
-    # With the `usual` weights, the regression gives the softmax's own odds.
-    best = _logistic(np.hstack(best_features(evidence)), hits[:, 0], usual=[1, 1, 0, 0, 0], rising=2)
+    # The first two features add up to the softmax's own log-odds, so this prior leaves its score as it is.
+    best = _logistic(np.hstack(best_features(evidence)), hits[:, 0], prior=[1, 1, 0, 0, 0], nonnegative=2)
     if several:
         columns = np.broadcast_arrays(*other_features(evidence))
-        others = _logistic(np.stack(columns, axis=-1)[is_other], hits[is_other], usual=[1, 0, 0], rising=1)
+        features = np.stack(columns, axis=-1)[is_other]
+        others = _logistic(features, hits[is_other], prior=[1, 0, 0], nonnegative=1)
     else:
-        # The share of the mistakes in which the right label is another class, and not one the model lacks.
+        # Where the best class is wrong, the right label is either another class or one that the model lacks.
+        # The other classes get only the first case's share of the remaining probability.
         mistakes = int(np.sum(~hits[:, 0]))
         others = [max(0.0, 1 - unknown / max(1, mistakes))]
     return Calibration(sharpness, best, others, several, len(hits), step)
@@ -97,24 +100,24 @@ def _sharpness(ranked: Ranked, hits: np.ndarray) -> float:
     return float(f"{np.exp(best):.2g}")  # More digits would only vary with the mesh.
 
 
-def _logistic(features: np.ndarray, hits: np.ndarray, usual: list[float], rising: int) -> list[float]:
-    """The intercept and the weights of a logistic regression. The first `rising` weights are not negative.
+def _logistic(features: np.ndarray, hits: np.ndarray, prior: list[float], nonnegative: int) -> list[float]:
+    """The intercept and the weights of a logistic regression. The first `nonnegative` weights are ≥ 0.
 
-    A normal prior pulls the weights towards `usual`, and the intercept, more weakly, towards 0.
+    A normal prior pulls the weights towards `prior`, and the intercept, more weakly, towards 0.
     """
     if not len(hits):
-        return [0.0, *usual]
+        return [0.0, *prior]
     means, spreads = features.mean(axis=0), np.maximum(features.std(axis=0), 0.1)
     x = np.column_stack([np.ones(len(hits)), (features - means) / spreads])
-    centre = np.append(means @ usual, usual * spreads)  # The prior's mean, for standardised features.
-    precisions = np.append(0.1, np.full(len(usual), _PRIOR))
+    centre = np.append(means @ prior, prior * spreads)  # The prior's mean, for standardised features.
+    precisions = np.append(0.1, np.full(len(prior), _PRIOR))
 
     def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
         logits, offsets = x @ weights, weights - centre
         value = np.sum(np.logaddexp(0, logits) - hits * logits) + precisions @ offsets**2 / 2
         return value, x.T @ (sigmoid(logits) - hits) + precisions * offsets
 
-    bounds = [(0 if 0 < at <= rising else None, None) for at in range(len(centre))]
+    bounds = [(0 if 0 < at <= nonnegative else None, None) for at in range(len(centre))]
     found = scipy.optimize.minimize(cost, centre, jac=True, bounds=bounds, options={"ftol": 1e-14}).x
     weights = found[1:] / spreads
     return [float(found[0] - means @ weights), *weights.tolist()]

@@ -29,7 +29,10 @@ from hypdist.sharding import peers
 from hypdist.sharding.mesh import make_mesh
 
 Examples = Any
-"""A list of texts, images or a Grain data set's features; or a NumPy or SciPy matrix, or a data frame."""
+"""A model's input: a NumPy or SciPy matrix, a data frame, or a list with an item for each example.
+
+An item is a text, an image, or the features of one element of a Grain data set.
+"""
 
 
 class Classifier:

@@ -47,7 +47,7 @@ def calibrated(ranker: Ranker, datasets: Sequence[Dataset], target: float | None
         raise UsageError(f"target_precision must be above 0 and below 1, such as 0.95, not {target}")
     if back_off and ranker.record.hierarchy is None:
         raise UsageError("back-off needs a hierarchy, and this model has none; pass --hierarchy")
-    # A range stands for numbered labels, and may hold many that no row has.
+    # Numbered labels are not checked: their `names` are a range, which may hold many that no row has.
     if not any(isinstance(dataset.names, range) for dataset in datasets):
         names = {name for dataset in datasets for name in dataset.names}
         require_known(names, ranker.record.classes, "the rows to calibrate on")
@@ -67,7 +67,8 @@ def calibrated(ranker: Ranker, datasets: Sequence[Dataset], target: float | None
         }
     if calibration.several_labels:
         summary["f1_threshold"], summary["f1/micro"] = outcomes.best_for_f1()
-    points = map(eligible.point, sorted({*_SHOWN, rule.threshold if rule else _SHOWN[0]}, reverse=True))
+    shown = {*_SHOWN, rule.threshold} if rule else set(_SHOWN)
+    points = map(eligible.point, sorted(shown, reverse=True))
     summary["table"] = [point._asdict() for point in points if not math.isnan(point.precision)]
     return Result(_with(ranker, dataclasses.replace(calibration, rule=rule)), summary)
 

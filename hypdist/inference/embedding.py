@@ -21,11 +21,15 @@ from hypdist.manifolds.vectors import norm
 
 
 def embedded(ranker: Ranker, dataset: Dataset, tangent: bool) -> Iterator[np.ndarray]:
-    """Each batch's points. A `tangent` vector has the point's direction, and its distance from the origin."""
-    model = ranker.snapshot
+    """Yields the points that the head scores, a batch at a time.
+
+    With `tangent` it yields vectors at the origin instead. Each has its point's direction, and is as long as
+    the point is far from the origin. For a cosine head, both have length 1.
+    """
+    snapshot = ranker.snapshot
     for rows, features, _ in ranker.batches(dataset):
         with jax.set_mesh(ranker.mesh):
-            points = np.asarray(_embed(model.structure, tangent, model.arrays, features))[: len(rows)]
+            points = np.asarray(_embed(snapshot.structure, tangent, snapshot.arrays, features))[: len(rows)]
         if not np.isfinite(points).all():
             raise UsageError("an embedding is not finite; look for huge or missing values among the features")
         yield points

@@ -60,8 +60,9 @@ class Evaluation:
         self._metrics = Metrics(self.classes, ranker.record.hierarchy, ranks=ranks)
         self.threshold = 0.5 if threshold is None and self.classes.several_a_row else threshold
         self._depth = max(*ranks, 1 if self.threshold is None else MOST_LABELS)
+        # For each class, the three counts of `ClassCounts`.
         self._rows, self._predicted, self._right = np.zeros((3, len(self.classes)), np.int64)
-        self._unknown = collections.Counter[str]()
+        self._unknown = collections.Counter[str]()  # For each label that the model lacks, its count of rows.
         self._decisions = collections.Counter[str]()
         self._best: list[Best] = []
 
@@ -69,7 +70,8 @@ class Evaluation:
         """Measures the labelled rows, and returns their best classes, batch by batch."""
         dataset = dataset.labelled()
         self._metrics.skip(dataset.unlabelled)
-        self._best += (found := list(self._batches(dataset)))
+        found = list(self._batches(dataset))
+        self._best += found
         return found
 
     def _batches(self, dataset: Dataset) -> Iterator[Best]:

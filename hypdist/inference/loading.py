@@ -53,10 +53,8 @@ def open_run(
         own = OwnCode.from_factory(factory, record.spec.model.head.dim, features, record.spec.data.seed)
     if any(getattr(own, name) is None for name in needed) or (own.encoder is not None and not needed):
         given = " and ".join(f"{name}=" for name in needed) or "no encoder"
-        raise UsageError(
-            f"open {folder.path} as it was trained: hypdist.load with {given}"
-            + ", or a command with --encoder module:factory" * bool(needed)
-        )
+        or_command = ", or a command with --encoder module:factory" if needed else ""
+        raise UsageError(f"open {folder.path} as it was trained: hypdist.load with {given}{or_command}")
     return _open(folder, record, mesh, own, checkpoint)
 
 
@@ -71,7 +69,7 @@ def _open(folder: RunFolder, record: Record, mesh: Mesh, own: OwnCode, checkpoin
     exported, mesh = folder.is_export, with_auto_axes(mesh)
     # All processes must have opened the same model.
     labels = digest(stored_names(record.classes.labels))[:12] if count() > 1 else None
-    checksum = folder.checksum() if exported else False
+    checksum = folder.checksum() if exported else False  # Not None, which is an export with no checksum.
     require_same(record.spec.settings() | {"labels": labels, "checkpoint": checkpoint, "export": checksum})
     if exported and checkpoint != "latest":
         raise UsageError(
@@ -102,8 +100,8 @@ def _restore(folder: RunFolder, blueprint: Blueprint, checkpoint: Checkpoint) ->
         )
     if not steps:
         raise UsageError(f"{folder.path} has no checkpoint yet; repeat its train command")
-    # `best` is a step only if "best" was asked for, and the run has one.
-    step = steps[-1] if checkpoint == "latest" else best or checkpoint
+    # `best` is False unless "best" was asked for. So `best or checkpoint` is that step, or the one given.
+    step = steps[-1] if checkpoint == "latest" else (best or checkpoint)
     if step not in steps:
         raise UsageError(
             f"{folder.path} has no checkpoint {checkpoint!r}; choose latest, best or one of {steps}"

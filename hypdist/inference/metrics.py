@@ -28,11 +28,12 @@ def inverse_propensity(counts: np.ndarray, rows: int, a: float = 0.55, b: float 
 
 def hits_of(dataset: Dataset, rows: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """Which of these rows' class ids, (rows, k), are among their labels."""
+    # For each true label: `owners` has its row's position in `rows`, and `truths` its class id, or −1.
     owners, entries = dataset.labels.entries(rows)
     truths = dataset.class_ids[dataset.labels.values[entries]]
-    labels, places = np.nonzero((truths[:, None] == ids[owners]) & (truths[:, None] >= 0))
+    matched, places = np.nonzero((truths[:, None] == ids[owners]) & (truths[:, None] >= 0))
     hits = np.zeros(ids.shape, bool)
-    hits[owners[labels], places] = True
+    hits[owners[matched], places] = True
     return hits
 
 
@@ -87,8 +88,9 @@ class Metrics:
         self._ranks = sorted(set(ranks))
         self._ratios: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
         self._counts = collections.Counter({"examples": 0, "unseen_labels": 0, "unlabelled": 0})
+        # Until some label is a class of the model, the labels are kept for the error of `require_known`.
         self._knows_a_label = False
-        self._some_labels: set[Label] = set()
+        self._unknown_labels: set[Label] = set()
 
     def add(self, dataset: Dataset, rows: np.ndarray, ranked: np.ndarray) -> None:
         """`ranked` has the best class ids for each of these rows of `dataset`, which all have a label."""
@@ -98,24 +100,25 @@ class Metrics:
         name_ids = dataset.labels.values[entries]
         labels = dataset.class_ids[name_ids]
         has_counts = self._classes.counts is not None
+        # How many training rows had each label: 0 if it is no class, and 1 if they were not counted.
         counts = np.where(labels >= 0, 1 if self._classes.counts is None else self._classes.counts[labels], 0)
         # A label with no training row counts as unseen, unless its class was placed by its text.
-        untrained = (labels >= 0) & (counts == 0) & self._classes.has_text[labels]
-        labels[(counts == 0) & ~untrained] = -2  # Matches nothing, not even a ranking's padding of −1.
+        placed_by_text = (labels >= 0) & (counts == 0) & self._classes.has_text[labels]
+        labels[(counts == 0) & ~placed_by_text] = -2  # Matches nothing, not even a ranking's padding of −1.
         if self._classes.texts is not None:
-            self._counts.update(labels_without_rows=int(untrained.sum()))
+            self._counts.update(labels_without_rows=int(placed_by_text.sum()))
         if dataset.excluded is not None:
             self._counts.update(excluded_pairs=int(dataset.excluded.lengths(rows).sum()))
         self._counts.update(examples=len(rows), unseen_labels=int(np.sum(labels < 0)))
         self._knows_a_label |= bool((dataset.class_ids[name_ids] >= 0).any())
         if not self._knows_a_label:
-            self._some_labels.update(dataset.names[index] for index in name_ids)
+            self._unknown_labels.update(dataset.names[index] for index in name_ids)
         matches = labels[:, None] == ranked[owners]
         rank = np.where(matches.any(axis=1), matches.argmax(axis=1), np.inf)  # Of each label, from 0.
         weights = inverse_propensity(counts, max(self._classes.rows, 3), *self._propensity)
         # The best possible psp@k takes each row's k heaviest labels: `heaviest[places < k]`.
-        heaviest = weights[np.lexsort((-weights, owners))]
-        places = entries - dataset.labels.starts[rows][owners]
+        heaviest = weights[np.lexsort((-weights, owners))]  # Row by row, and descending within each.
+        places = entries - dataset.labels.starts[rows][owners]  # 0, 1, 2, … within each row.
 
         for k in self._ranks:
             hits = rank < k
@@ -175,7 +178,7 @@ class Metrics:
         if not self._counts["examples"]:
             raise UsageError("no row to evaluate on has a label")
         if not self._knows_a_label:
-            require_known(self._some_labels, self._classes, "the rows to evaluate on")
+            require_known(self._unknown_labels, self._classes, "the rows to evaluate on")
         names = sorted(self._ratios, key=lambda name: _ORDER.index(name[:2]))
         sums = ((name, self._ratios[name]) for name in names)
         return {name: float(total / count) for name, (total, count) in sums if count} | dict(self._counts)

@@ -32,15 +32,17 @@ def evaluate(
     labels: list[list[int]] = []
     for dataset in map(Dataset.labelled, datasets):
         vectors += embedded(ranker, dataset, tangent=True)
-        rows = filter(len, np.split(dataset.labels.values, dataset.labels.starts[1:-1]))
-        labels += (names(dataset.names[index] for index in row) for row in rows)
+        # Each data set numbers its labels in its own way, so `names` numbers them anew for all.
+        for row in np.split(dataset.labels.values, dataset.labels.starts[1:-1]):
+            if len(row):  # A row with no label was not embedded.
+                labels.append(names(dataset.names[index] for index in row))
         unlabelled += dataset.unlabelled
     if not labels:
         raise UsageError("no row to evaluate on has a label")
     starts = np.cumsum([0, *map(len, labels)])
-    marks = scipy.sparse.csr_array((np.ones(starts[-1], bool), np.concatenate(labels), starts))
+    has_label = scipy.sparse.csr_array((np.ones(starts[-1], bool), np.concatenate(labels), starts))
     c = 0 if isinstance(ranker.model.head, EuclideanHead) else float(np.asarray(ranker.model.c()))
-    return Gallery(np.concatenate(vectors).astype(np.float64), marks, c).scores(far) | {
+    return Gallery(np.concatenate(vectors).astype(np.float64), has_label, c).scores(far) | {
         "examples": len(labels),
         "unlabelled": unlabelled,
         "classes": len(names.labels),
@@ -99,9 +101,12 @@ class Gallery:
         second pass counts the mates within each limit.
         """
         count = len(self.vectors)
-        needed = int(max(far, default=0) * count**2 / 2) + 1  # Of the strangers' distances, at most.
+        # A rate's limit is that quantile of the distances between strangers, of which there are fewer than
+        # count² / 2. So only the smallest `needed` matter. `nearest` keeps them, and none beyond `cutoff`.
+        needed = int(max(far, default=0) * count**2 / 2) + 1
+        nearest, cutoff = np.empty(0, np.float32), np.inf
         mate_pairs, strangers = 0, 0
-        ranks, nearest, cutoff = [], np.empty(0, np.float32), np.inf
+        ranks = []
         for apart, mates, later in self._blocks():
             nearest_mate = np.where(mates, apart, np.inf).min(axis=1, keepdims=True)
             has_mate = np.isfinite(nearest_mate[:, 0])

@@ -25,12 +25,12 @@ Record = dict[str, Json]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What an answer consists of."""
+    """Which columns a prediction gets in the output. `nested` and `flat` give their values."""
 
     top_k: int
     has_decision: bool
     names: Mapping[Label, str] | None
-    """Of the classes, if any has one."""
+    """The name to show beside each label, or None if no class has one."""
 
     def nested(self, prediction: Prediction) -> Record:
         """With a list of the labels, and one of their scores."""
@@ -46,7 +46,8 @@ class Layout:
             for name, value in self._decision(prediction).items()
         }
         for rank in range(self.top_k):
-            label, score = (one[rank] if rank < len(one) else None for one in prediction)
+            label = prediction.labels[rank] if rank < len(prediction.labels) else None
+            score = prediction.scores[rank] if rank < len(prediction.scores) else None
             answer[f"label_{rank + 1}"] = label
             if self.names is not None:
                 answer[f"name_{rank + 1}"] = self.names.get(label)  # type: ignore[arg-type]

@@ -21,7 +21,7 @@ from hypdist.losses.ranking import normalized_top_k
 from hypdist.model.module import Model
 
 _MOST_PREPARED = 2**27
-"""The most entries of a head's table, on each device, for which its planes are kept: they are as large."""
+"""The largest head (classes × dim, on each device) whose `Planes` are kept. They double its memory."""
 
 
 @dataclasses.dataclass(frozen=True)

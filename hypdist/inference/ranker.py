@@ -76,7 +76,7 @@ class Ranker:
         new weights, and make each later call quicker.
         """
         sharpness = self.answerer.score_map.sharpness if sharpness is None else sharpness
-        started = itertools.starmap(self._started, self._calls(dataset, k, sharpness, prepared))
+        started = itertools.starmap(self._dispatch, self._calls(dataset, k, sharpness, prepared))
         featurizer = self.record.featurizer or Featurizer()
         # `pairwise` starts the next batch before this one's results are read, so the devices work while the
         # host does. The dummy at the end gives the last batch a pair.
@@ -87,7 +87,8 @@ class Ranker:
             )
             yield rows, Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows), has_own)
 
-    def _started(self, rows: np.ndarray, arguments: tuple[Any, ...]) -> Any:
+    def _dispatch(self, rows: np.ndarray, arguments: tuple[Any, ...]) -> Any:
+        """Starts ranking one batch on the devices, and does not wait for the result."""
         with jax.set_mesh(self.mesh):
             return rows, rank_batch(*arguments)
 
@@ -111,7 +112,7 @@ class Ranker:
         return Ranker(model, record, record.inputs(self.inputs.featurize, self.inputs.cache), self.mesh)
 
     def trace_ranking(self, dataset: Dataset, k: int = LEAST_RANKED) -> jax.stages.Traced:
-        """The program that ranks it in training."""
+        """Traces the program with which training will rank `dataset`, so that it can be compiled early."""
         return rank_batch.trace(*next(self._calls(dataset.labelled(), k, 1.0, prepared=False))[1])
 
     @property
@@ -138,12 +139,13 @@ class Ranker:
         Each shape is compiled anew, so batches are padded to one of three sizes: one row, small or full.
         """
         share, count, store = self._share, len(dataset), dataset.features
-        if self.model.spec.encoder.cheap:
-            most = max(self.record.spec.data.batch_size, 256)
-            size = 1 if count == 1 else 16 if count <= 64 else most
-        else:  # Where a row is costly, few may be padding.
-            most = self.record.spec.data.batch_size
-            size = 1 if count == 1 else min(8, most) if count <= 4 * most else most
+        full = self.record.spec.data.batch_size
+        if count == 1:
+            size = 1
+        elif self.model.spec.encoder.cheap:
+            size = 16 if count <= 64 else max(full, 256)
+        else:  # Padding costs as much to encode as real rows, so small batches serve up to 4 full ones' rows.
+            size = min(8, full) if count <= 4 * full else full
         size = round_up(size, share.devices)
         batches = [
             dataset.rows(np.arange(start, min(start + size, count))) for start in range(0, count, size)

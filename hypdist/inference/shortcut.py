@@ -43,22 +43,25 @@ class Shortcut:
         self._folder = folder
         header, features, labels = map(self._json, ("config", "features", "labels"))
         if not (folder / checksums.NAME).is_file():
-            raise ValueError(checksums.NAME)
+            raise ValueError(checksums.NAME)  # The files cannot be verified.
         checksums.verify(folder)
         header = upgraded(header, features)
         files = {
             name: safetensors.numpy.load_file(folder / f"{name}.safetensors")
             for name in ("model", "shortcut")
         }
-        if (step := header.get("step")) and step < (header["stopped"] or header["spec"]["schedule"]["steps"]):
-            raise ValueError("unfinished")  # The usual way of loading says so.
+        if step := header.get("step"):
+            last_step = header["stopped"] or header["spec"]["schedule"]["steps"]
+            if step < last_step:
+                raise ValueError("unfinished")  # Left to `loading.open_run`, which warns of it.
         self.reading = Reading(**header["origin"]["reading"])
         self._has_texts = header.get("class_texts")
         labels = range(labels["count"]) if isinstance(labels, dict) else labels
         with safetensors.safe_open(folder / "shortcut.safetensors", "numpy") as file:
             self._link = _LINKS[file.metadata()["link"]]
             raw = Sigmoid(unlikely(len(labels))) if file.metadata()["loss"] == "binary" else Softmax()
-        self._bias = raw.bias if isinstance(raw, Sigmoid) else 0.0  # The file's offsets include it.
+        # The file's offsets include the binary loss's bias. Score maps take logits without it.
+        self._bias = raw.bias if isinstance(raw, Sigmoid) else 0.0
         calibration = hierarchy = None
         if (folder / "calibration.json").exists():
             calibration = Calibration.from_json(self._json("calibration"))
@@ -78,7 +81,10 @@ class Shortcut:
 
     @classmethod
     def of(cls, folder: Path) -> Shortcut | None:
-        """None without one, or if anything is amiss: the usual way of loading then says what."""
+        """The folder's shortcut, or None if it has none or it cannot be used.
+
+        The caller then loads the model with JAX, which reports whatever is wrong with the folder.
+        """
         try:
             return cls(folder) if (folder / "shortcut.safetensors").is_file() else None
         except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError):
@@ -109,6 +115,7 @@ class Shortcut:
     def _logits(self, sums: np.ndarray) -> np.ndarray:
         """scale · link(u · space + time) + offset, where u is the direction of a row's summed embeddings.
 
+        `space`, `time`, `scale` and `offset` are the file's arrays: the terms of each class's `Planes`.
         A text with no known term has no direction. It lies at the origin, and takes `time_of_empty`.
         """
         head, lengths = self._head, np.linalg.norm(sums, axis=1, keepdims=True)

@@ -118,8 +118,9 @@ class Outcomes:
     def _lowest_threshold(self, target: float) -> float | None:
         """By Learn-then-Test (Angelopoulos et al. 2021), with a fixed sequence of exact binomial tests.
 
-        The threshold is lowered until a test fails. At the very top too few answers are accepted for a test
-        to pass, so it starts where the scores themselves promise the clearest pass.
+        It lowers the threshold until a test fails, and gives the last one that passed, or None. The highest
+        thresholds accept too few answers to pass, so it starts where a pass is likeliest if the scores are
+        true probabilities. That choice does not look at the labels, so the tests stay valid.
         """
         thresholds = self.thresholds()
         accepted, right = self.counts(thresholds)

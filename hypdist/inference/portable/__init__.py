@@ -27,7 +27,8 @@ def export(ranker: Ranker, out: Path | str, to: Runtime, k: int) -> None:
         f"`{name}`, {dtype} ({', '.join(map(str, shape))})"
         for name, (dtype, shape) in function.inputs.items()
     ]
-    inputs = ["the arrays of `weights.safetensors`"] * (to == "stablehlo") + inputs
+    if to == "stablehlo":
+        inputs.insert(0, "the arrays of `weights.safetensors`")
     usage = (
         f"`model.{to}` takes {'; '.join(inputs)}. "
         f"It gives `{'` and `'.join(OUTPUTS)}`, (batch, {function.k}) each. A class is a position in "

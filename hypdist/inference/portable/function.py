@@ -69,6 +69,7 @@ class Function:
 
     def __call__(self, weights: Mapping[str, Array], *arrays: Array) -> tuple[Array, Array]:
         leaves, tree = jax.tree.flatten(self.state)
+        # A leaf that is not in `weights`, such as the head's or an integer one, keeps its value in `state`.
         leaves = [weights.get(name, leaf) for name, leaf in zip(self.names, leaves, strict=False)]
         model = nnx.merge(self.graph, jax.tree.unflatten(tree, leaves))
         given = dict(zip(self.inputs, arrays, strict=True))

@@ -48,7 +48,8 @@ def write(function: Function, folder: Path) -> None:
             tensor = model.graph.initializer.add(
                 name=name, dims=array.shape, data_type=kind, data_location=onnx.TensorProto.EXTERNAL
             )
-            offset = file.seek(file.tell() + -file.tell() % _ALIGNMENT)
+            padding = -file.tell() % _ALIGNMENT  # Each array starts at a multiple of the alignment.
+            offset = file.seek(file.tell() + padding)
             for key, value in {"location": data.name, "offset": offset, "length": array.nbytes}.items():
                 tensor.external_data.add(key=key, value=str(value))
             array.tofile(file)
