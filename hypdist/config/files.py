@@ -29,6 +29,9 @@ def read(path: Path, kind: type, overridden: Collection[str] = ()) -> dict[str, 
 
     A relative path starts from the file's folder. `overridden` names the options that the caller sets itself.
     If epochs or steps is among them, both come back as None, since a run may be given only one of the two.
+
+    `encoder` may be a pretrained model's folder beside the file. It may not be MODULE:FACTORY, since reading
+    someone's settings must not run their code.
     """
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -55,8 +58,9 @@ def read(path: Path, kind: type, overridden: Collection[str] = ()) -> dict[str, 
             )
         if is_model(encoder) and (path.parent / encoder).is_dir():
             values["encoder"] = str(path.parent / encoder)
-    length = {"epochs", "steps"}
-    return values if length.isdisjoint(overridden) else values | dict.fromkeys(length)
+    if "epochs" in overridden or "steps" in overridden:
+        values |= {"epochs": None, "steps": None}
+    return values
 
 
 def _alternatives(hint: object) -> Iterator[object]:
@@ -77,8 +81,10 @@ def _converted(value: object, allowed: list[object], file: Path, where: str) -> 
         if value == "-" or "://" in value:
             return Path(value)
         path = file.parent / Path(value).expanduser()
-        is_pattern = "*" in value and not path.exists()  # Then the folder's own name must not be one.
-        return Path(glob.escape(str(file.parent))) / Path(value).expanduser() if is_pattern else path
+        if "*" in value and not path.exists():
+            # The value is a glob. Wildcards in the name of the file's folder must match only themselves.
+            return Path(glob.escape(str(file.parent))) / Path(value).expanduser()
+        return path
     if type(value) in allowed:
         return value
     if type(value) is int and float in allowed:
@@ -100,7 +106,7 @@ def located(path: Path | str) -> str:
     return str(Path(here if Path(path).exists() else glob.escape(here)) / path)
 
 
-def repeating(values: Mapping[str, object]) -> str:
+def repeat_toml(values: Mapping[str, object]) -> str:
     """The text of a run's repeat.toml: these values, with `out` as the folder that holds the file."""
     table = {name: _NONE if value is None else value for name, value in values.items()}
     advice = "# To repeat this run: hypdist train --config THIS-FILE --out ANOTHER-FOLDER\n"

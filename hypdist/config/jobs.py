@@ -1,4 +1,4 @@
-"""From a `Config` to a job: its rows are read and measured, and its settings resolved. Nothing is written."""
+"""Makes a `Job` from a `Config`: reads the rows and resolves the settings. The run folder is not written."""
 
 from __future__ import annotations
 
@@ -49,6 +49,9 @@ def job_of(
 
     Up to two stored runs take part. `saved` is the run in --out, which resumes. `parent` is the run in
     --init-from, which is read only if nothing resumes.
+
+    The other arguments are what a Python caller passed to `hypdist.train`: `own` has their encoder and
+    featurize function, `classes` the labels of a Grain data set, and `hooks` their optimizer and callbacks.
     """
     own, hooks, folder = own or OwnCode(), hooks or Hooks(), RunFolder(config.out)
     _agree_on_settings(config, own)
@@ -66,6 +69,7 @@ def job_of(
     rows = prepare.read(cache, config.train, reading, own, classes, run_path, resumes=bool(saved))
     reading = _with_trained_columns(reading, rows)
     earlier_classes = 0
+    # A `vetted` run resumes from an older version of hypdist, and its rows are read as they were then.
     if earlier and not reading.vetted and classes is None:
         rows, earlier_classes = inheritance.with_earlier_classes(rows, earlier, reading, resumes=bool(saved))
     if config.class_texts or rows.classes.texts:
@@ -75,8 +79,10 @@ def job_of(
     if config.hierarchy:
         hierarchy = read_hierarchy(Path(config.hierarchy), reading, rows.classes)
     if peers.count() > 1:
-        tree = hierarchy and digest(hierarchy.edges())[:12]
-        peers.require_same({"the training rows or their order": rows.digest[:12], "the hierarchy": tree})
+        hierarchy_digest = hierarchy and digest(hierarchy.edges())[:12]
+        peers.require_same(
+            {"the training rows or their order": rows.digest[:12], "the hierarchy": hierarchy_digest}
+        )
 
     statistics = dataclasses.replace(rows.statistics, width=width, classes=len(rows.classes))
     context = Context(
@@ -137,19 +143,22 @@ def _reading(config: Config, saved: Record | None, earlier: Record | None) -> Re
     reading = dataclasses.replace(reading, exact_labels=exact_labels, vetted=vetted)
     if earlier is None or not is_path(config.train) or any(getattr(config, name) for name in _COLUMN_OPTIONS):
         return reading
-    options = {
-        name: getattr(stored[-1], name) for name in (*_COLUMN_OPTIONS, "trained_label", "trained_content")
-    }
-    inherited = dataclasses.replace(reading, **options)
-    if not (path := formats.paths_of(Path(config.train))[0]).is_file():
+    column_fields = (*_COLUMN_OPTIONS, "trained_label", "trained_content")
+    earlier_columns = {name: getattr(earlier.origin.reading, name) for name in column_fields}
+    inherited = dataclasses.replace(reading, **earlier_columns)
+    path = formats.paths_of(Path(config.train))[0]
+    if not path.is_file():
         return reading
+    # A table's header has not been found yet, so several rows may be it. A format without columns has none.
     possible_headers = [set(map(column_name, row)) for row in formats.column_names(path, reading)]
 
     def has_columns(one: Reading) -> bool:
-        wanted = [set(map(column_name, options)) for options in one.wanted(labelled=True)]
+        """Whether some header has every column that `one` reads, under any of that column's names."""
+        wanted = [set(map(column_name, names)) for names in one.wanted(labelled=True)]
         return any(all(header & names for names in wanted) for header in possible_headers)
 
-    # Column numbers cannot be looked up in a header, so they apply unless the file has the default names.
+    # If the earlier run gave its columns by number, no header can confirm them. They then apply unless this
+    # file has a header with the default column names.
     by_number = numbered(inherited.wanted(labelled=True))
     fits = not has_columns(reading) if by_number else has_columns(inherited)
     return inherited if fits and possible_headers else reading
@@ -176,10 +185,14 @@ def _encoder(
         refuse_unused(config, {"encoder": "your own encoder is passed to train"}, saved)
         return own, None
     if config.encoder and is_factory(config.encoder):
-        run, given = saved or parent, given_values(Config, config)
-        earlier: dict[str, Any] = FALLBACKS | config.presets | (run.spec.settings() if run else {})
-        dim, max_features = (given[name] or earlier[name] for name in ("dim", "max_features"))
+        # The factory needs its sizes now, before `resolve` can choose those that are open.
+        run = saved or parent
+        given = given_values(Config, config)
+        defaults: dict[str, Any] = FALLBACKS | config.presets | (run.spec.settings() if run else {})
+        dim = given["dim"] or defaults["dim"]
+        max_features = given["max_features"] or defaults["max_features"]
         return OwnCode.from_factory(config.encoder, dim, max_features, given["seed"]), None
+    # Only a pretrained encoder has a featurizer before any row is read, and that knows the output's width.
     if run := earlier_encoder(config, saved, parent):
         featurizer = run.featurizer
     else:
@@ -229,7 +242,10 @@ def _parent_paths(parent: Path | None) -> set[str]:
 
 
 def _origin(config: Config, reading: Reading, saved: Record | None) -> Origin:
-    """What a later command needs in order to resume this run, added to what `saved` already records."""
+    """What a later command needs in order to resume this run, added to what `saved` already records.
+
+    That is which settings hypdist chose, the spellings of --init-from, and how the rows are read.
+    """
     earlier = saved.origin if saved else Origin()
     chosen = open_settings(config).union(earlier.chosen)
     parent = _parent_paths(config.init_from).union(earlier.parent)
@@ -262,7 +278,7 @@ def _repeat_toml(config: Config, spec: RunSpec, pinned_source: str | None) -> st
     values |= {name: options[name] for name in others}
     values["encoder"] = pinned_source or values.get("source", values["encoder"])
     # Only options go into the file. None is written only where it differs from the default, as for max_norm.
-    return files.repeating(
+    return files.repeat_toml(
         {
             name: value
             for name, value in values.items()

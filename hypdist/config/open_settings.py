@@ -36,11 +36,14 @@ NEUTRAL: Values = {
     for field in dataclasses.fields(Config)
     if field.default is not dataclasses.MISSING
 } | FALLBACKS
-"""Each option's fallback, or else its default. Giving it is no error, even where the option has no effect."""
+"""Each option's fallback, or else its default.
+
+An option that has no effect on a run is normally refused, but a user may always give it this value.
+"""
 
 
 def given_values(kind: type, config: object) -> dict[str, Any]:
-    """`values_of`, with NumPy's scalars as Python's own, which go through JSON."""
+    """`values_of`, with NumPy scalars made Python's so that JSON can store them. Open settings stay None."""
 
     def plain(value: Any) -> object:
         if getattr(value, "shape", None) != ():

@@ -52,10 +52,10 @@ class Context(NamedTuple):
 
     data: Statistics
     digest: str
-    """A hash of the training rows. `DataSpec` describes the other two digests."""
+    """A hash of the training rows. `DataSpec` describes `texts_digest` and `features_digest`."""
     platform: str
     own_encoder: str | None = None
-    """The kind of the user's encoder."""
+    """`OwnCode.kind`: "own" or "own-featurized" if the user supplies the encoder, else None."""
     saved: Record | None = None
     """The run that resumes."""
     parent: Record | None = None
@@ -68,7 +68,7 @@ class Context(NamedTuple):
     earlier_classes: int = 0
     """How many classes come from the parent in an update (a run on new and corrected rows only), else 0."""
     sets_rows_aside: bool = False
-    """Whether training rows may be held out to calibrate on: there is no --valid, and labels are counted."""
+    """Whether training rows may be held out to calibrate on: no --valid, and each class's count is known."""
 
 
 @dataclasses.dataclass
@@ -137,14 +137,16 @@ def resolve(config: Settings, context: Context) -> RunSpec:
         for part in parent.spec.model.parts.values():
             draft.settle({name: getattr(part, name) for name in part.inherited})
 
-    # An update leaves a deep encoder's weights as they are.
+    # An update (see `Context.earlier_classes`) freezes any encoder but the bag, which alone is `cheap`.
     if context.earlier_classes and not draft.model.encoder.cheap:
         draft.overrule({"freeze_encoder": True})
-    adapts = draft.model.encoder.adapts  # False for the user's own encoder, whose run takes the fallbacks.
+    # With the user's own encoder, no default is suited to the data: open settings keep their fallbacks.
+    adapts = draft.model.encoder.adapts
     if adapts:
-        draft.settle({"dim": data.width or 128})
+        draft.settle({"dim": data.width or 128})  # Only a pretrained encoder has a width.
     unused = _unused(draft.model, data)
     refuse_unused(config, unused, saved)
+    # A setting without effect is fixed at its saved or neutral value, so that it cannot make specs differ.
     draft.overrule({name: earlier.get(name, NEUTRAL[name]) for name in unused})
     if adapts:
         _adapt(draft, config, context)
@@ -153,6 +155,8 @@ def resolve(config: Settings, context: Context) -> RunSpec:
     if draft.values["steps"] is None:
         draft.overrule({"steps": _steps(draft, config, data.rows)})
     draft.settle({"warmup": draft.model.encoder.default_warmup(Schedule.of(draft.values).steps)})
+
+    # A run that began with --raw-scores keeps it. A new run may plan to hold out rows to calibrate scores on.
     if saved:
         draft.overrule({"raw_scores": config.raw_scores or saved.spec.data.raw_scores})
     elif context.sets_rows_aside and not (config.raw_scores or context.earlier_classes):
@@ -169,9 +173,10 @@ def _adapt(draft: _Draft, config: Settings, context: Context) -> None:
     )
     # Some of these values have no option, such as the bag's radius. Trained weights depend on them, so they
     # come from the earlier run if there is one.
+    without_option = suited.keys() - NEUTRAL.keys()
     run = context.saved or context.parent
     source = run.spec.settings() if run else suited
-    draft.overrule({name: source.get(name) for name in suited.keys() - NEUTRAL.keys()})
+    draft.overrule({name: source.get(name) for name in without_option})
     draft.settle(suited)
     for part in model.parts.values():
         draft.settle(part.defaults(context.data))
@@ -195,7 +200,9 @@ def _precision(model: ModelSpec, batch: int, context: Context) -> Precision:
     if fast != "bfloat16" or model.head.dim < NARROW or context.bfloat16_pays is None:
         return "highest"
     sampled = model.loss.sampled_classes
-    logits = Shape(min(batch, data.rows), min(data.classes, sampled + batch) if sampled else data.classes)
+    # With --negatives, a step scores only the sampled classes and the batch's own labels.
+    scored_classes = min(data.classes, sampled + batch) if sampled else data.classes
+    logits = Shape(min(batch, data.rows), scored_classes)
     return fast if context.bfloat16_pays(logits, model.head.dim) else "highest"
 
 
@@ -224,13 +231,14 @@ def _unused(model: ModelSpec, data: Statistics) -> dict[str, str]:
     Either the setting belongs to another kind of encoder, head or loss, or the chosen kind reports it unused.
     """
     reasons: dict[str, str] = {}
-    taken = {name for part in model.parts.values() for name in part.settings()}
-    for kinds in PARTS:
-        owners: dict[str, list[str]] = {}
-        for kind, spec in kinds.items():
-            for field in dataclasses.fields(spec):
+    in_model = {name for part in model.parts.values() for name in part.settings()}
+    options_not_in_model = NEUTRAL.keys() - in_model
+    for kinds in PARTS:  # One table each for the encoders, the heads and the losses.
+        owners: dict[str, list[str]] = {}  # For each setting, the kinds that have it.
+        for kind, spec_class in kinds.items():
+            for field in dataclasses.fields(spec_class):
                 owners.setdefault(field.name, []).append(kind)
-        for name in owners.keys() & (NEUTRAL.keys() - taken):
+        for name in owners.keys() & options_not_in_model:
             here = f"{kinds.option} {model.names[kinds.option]}"
             reasons[name] = f"{here} has no such setting, which is for {', '.join(owners[name])}"
         reasons |= model.parts[kinds.option].unused(data)

@@ -57,7 +57,7 @@ class Placement:
     """Where to run. Results do not depend on it, beyond rounding."""
 
     mesh: str | None = None
-    """DATAxMODEL: how many ways to split the batch and the classes. Default: 1 x all devices, or cores."""
+    """DATAxMODEL: how many ways to split the batch and the classes. Default: 1 x all devices (CPU: cores)."""
     simulate: int | None = None
     """Run on this many simulated CPU devices in each process."""
     coordinator: str | None = None
@@ -86,7 +86,7 @@ class Placement:
             processes.start(*by_hand, self.cluster, self.peer_timeout)
 
     def make_mesh(self) -> Mesh:
-        """Also joins the other processes, so call it before any JAX operation."""
+        """Makes the mesh of devices. It first joins the other processes: call it before any JAX operation."""
         from hypdist.sharding import mesh, peers, processes
 
         self.join()
@@ -109,15 +109,15 @@ class Architecture:
     max_tokens: int | None = None
     """Where a pretrained encoder cuts a text off. Default: the model's own limit."""
     freeze_encoder: bool = False
-    """Train only the head, and a pretrained encoder's projection. The outputs are computed once."""
+    """Train only the head and a pretrained encoder's projection. Each example is then encoded only once."""
     activations: Activations = "float32"
     """The type that the encoder computes in. Its weights stay float32."""
     remat: bool = False
     """Recompute the encoder's activations for the backward pass, which saves their memory."""
     accumulate: int = 1
-    """Take one step for this many batches, with the encoder's memory of one."""
+    """Take one step for this many batches. To save memory, the encoder runs on one batch at a time."""
     clip_norm: float | None = None
-    """Scale the whole gradient down to this length. The step then holds a gradient of the head."""
+    """Clip the gradient to this global norm. That takes memory, as the head's whole gradient is stored."""
     head: Annotated[HeadName | None, _default("hyperboloid-busemann")] = None
     """The classifier head."""
     dim: Annotated[int | None, _ADAPTS] = None
@@ -143,9 +143,9 @@ class Settings(Placement, Architecture):
     out: Path
     """The run folder. If it holds this run already, training resumes."""
     init_from: Path | None = None
-    """Go on from this run, with its classes, features, class texts and hierarchy. New rows alone will do."""
+    """Start from this run's weights, classes, features, class texts and hierarchy. Old rows are optional."""
     forget: bool = False
-    """With init_from, take only its weights: drop the classes that the rows lack, and train all the rest."""
+    """With init_from, take only its weights, and train them all. Classes that the rows lack are dropped."""
 
     curvature: float = 1.0
     """c, where the curvature is -c."""
@@ -178,9 +178,9 @@ class Settings(Placement, Architecture):
     loss: LossName = "softmax"
     """binary scores each class on its own, with a sigmoid."""
     margin: Annotated[float | None, _default("0.3 with resnet, else 0")] = None
-    """A handicap on the logit of a row's own class, in training."""
+    """In training, lower the logit of each example's own class by this margin; see margin_kind."""
     margin_kind: MarginKind = "angular"
-    """angular is on the angle (ArcFace), and additive on the cosine (CosFace) or the distance."""
+    """angular adds the margin to the angle (ArcFace). additive shifts the cosine (CosFace) or distance."""
     exclude_own_class: bool = False
     """For each example, leave out any class whose text equals the example's, in training and prediction."""
     raw_scores: bool = False
@@ -195,7 +195,7 @@ class Settings(Placement, Architecture):
     encoder_rate: float | None = None
     """The encoder's own peak learning rate. Default: suited to a pretrained one, or else the same."""
     warmup: int | None = None
-    """Steps over which the learning rates rise from zero. Default: a twentieth for a deep encoder."""
+    """Steps of rising learning rates. Default: 1/20 of all steps for resnet or a pretrained model, else 0."""
     schedule: Decay = "linear"
     """How the learning rates then fall to zero, if they do."""
     patience: int | None = None
@@ -216,7 +216,7 @@ class Settings(Placement, Architecture):
     profile: str | None = None
     """FIRST:LAST: trace these steps with jax.profiler, into the run folder."""
     workers: int = 0
-    """How many of Grain's processes make batches, beside each of the run's. With 0, one thread does."""
+    """Grain worker processes that make batches, for each training process. With 0, one thread makes them."""
     cache: Path | None = None
     """Where prepared data and compiled programs are kept. Default: hypdist, in your user's cache folder."""
 
@@ -250,6 +250,7 @@ class Settings(Placement, Architecture):
         self.profiled_steps()
 
     def profiled_steps(self) -> range:
+        """The steps that `profile` names, or an empty range. Raises if it is malformed."""
         window = re.fullmatch(r"(\d+):(\d+)", self.profile or "")
         if self.profile is not None and not (window and 0 < int(window[1]) <= int(window[2])):
             raise UsageError(f"profile must look like 10:20 (the first and last step), not {self.profile!r}")
@@ -278,7 +279,8 @@ _POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale in
 class Config(ReadingOptions, Settings):
     """A whole training run. It has a field for each option of `hypdist train`.
 
-    A field that is None is open: `train` gives it a value that suits the data, and stores that in the run.
+    A setting such as `dim` or `learning_rate` is open if it is left as None: `train` gives it a value that
+    suits the data, and stores that in the run. For others, such as `negatives` or `valid`, None means off.
 
     Example:
         >>> import hypdist
