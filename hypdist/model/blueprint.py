@@ -1,4 +1,4 @@
-"""A model's arrays, with or without its optimizer's: their names, shapes and shardings before any exists."""
+"""Works out the names, shapes and shardings of a model's and optimizer's arrays before allocating them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Blueprint:
         own: The user's own encoder, if any.
         rule: The optimizer. Without one, the state is only the model, in evaluation mode.
         texts: Whether training also keeps the table "texts": for each class, the part of its row in the head
-            that came from encoding the class's text.
+            that came from encoding the class's text (see hypdist.training.class_texts).
     """
 
     def __init__(
@@ -177,13 +177,17 @@ class Blueprint:
         return frozenset(f"model.encoder.{name}" for name in given if not finite[name])
 
     def inspect(self, arrays: Arrays) -> tuple[bool, dict[str, int]]:
-        """Whether training has kept all values finite, and for each array a checksum without its padding."""
+        """Returns whether training has kept all values finite, and a checksum for each array.
+
+        The checksums leave out the padding, so they are the same on any mesh.
+        """
         finite, sums = jax.device_get(_inspect(arrays, tuple(self.row_axes.items())))
         sound = all(finite[name] or name in self._given_non_finite for name in arrays)
         return sound, {name: int(total) for name, total in sums.items()}
 
 
 def is_trained(_: object, variable: object) -> bool:
+    """An nnx filter, of (path, variable), for the parameters that the optimizer updates: those not frozen."""
     return isinstance(variable, nnx.Param) and not variable.get_metadata().get("frozen")
 
 
@@ -207,7 +211,10 @@ def frozen_layers(encoder: nnx.Module) -> int:
 
 
 def _fit_to_mesh(table: ShardedTable, mesh: Mesh) -> None:
-    """Pads and annotates its parameters, which may have been made under no mesh, or another."""
+    """Pads a table's class axis to split evenly over this mesh, and records its sharding and true length.
+
+    The table may have been built under no mesh, or under one that pads differently.
+    """
     shards = Layout.on(mesh.abstract_mesh, table.class_axis).class_shards
     for name, dim in table.class_dims.items():
         parameter = getattr(table, name)
@@ -219,7 +226,10 @@ def _fit_to_mesh(table: ShardedTable, mesh: Mesh) -> None:
 
 
 def _annotations(state: nnx.State) -> list[dict[str, Any]]:
-    """The metadata of each leaf's variable. nnx gives an optimizer's moments that of their parameter."""
+    """For each of `jax.tree.leaves(state)`, the metadata of the variable that holds it.
+
+    nnx copies a parameter's metadata to the optimizer's moments for it, so they are sharded alike.
+    """
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return [
         node.get_metadata() if isinstance(node, nnx.Variable) else {}
@@ -229,7 +239,7 @@ def _annotations(state: nnx.State) -> list[dict[str, Any]]:
 
 
 def _usable_axes(variable: nnx.Variable, mesh: Mesh) -> tuple[Axes, ...]:
-    """Of its annotation, the axes that this mesh has and that split it evenly."""
+    """A variable's `out_sharding`, without the axes that this mesh lacks or that would split it unevenly."""
     spec: list[Axes] = []
     for size, axes in zip(variable.shape, variable.get_metadata("out_sharding"), strict=False):
         names = tuple(name for name in axis_names(axes) if name in mesh.axis_names)
@@ -238,6 +248,7 @@ def _usable_axes(variable: nnx.Variable, mesh: Mesh) -> tuple[Axes, ...]:
 
 
 def names_of(state: nnx.State) -> list[str]:
+    """The dotted path of each of `jax.tree.leaves(state)`, such as "model.head.kernel"."""
     paths = (path for path, _ in jax.tree.leaves_with_path(state))
     return [jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value") for path in paths]
 
@@ -253,18 +264,23 @@ def arrays_of(state: nnx.State) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _inspect(arrays: Arrays, row_axes: tuple[tuple[str, RowAxis], ...]) -> tuple[Arrays, Arrays]:
-    """Two dicts: whether each array is all finite, and the wrapping sum of its float32 bits, less padding."""
+    """Returns two dicts, replicated: whether each array is all finite, and its checksum.
 
-    def sums(name: str, x: Array) -> tuple[Array, Array]:
+    The checksum is the sum, modulo 2³², of the bits of the values as float32. It leaves out the padding.
+    """
+
+    def checksum_and_non_finite(name: str, x: Array) -> tuple[Array, Array]:
         x = x.astype(jnp.float32)
         bits = lax.bitcast_convert_type(x, jnp.uint32)
         if axis := dict(row_axes).get(name):
             bits = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis.dim) < axis.length, bits, 0)
-        # As one reduction of two operands. For a plain sum, XLA's CPU compiler would store a whole table.
+        # One reduction gives both results. With a plain sum, XLA's CPU compiler would store a temporary as
+        # large as the array.
         zero, axes = jnp.uint32(0), tuple(range(x.ndim))
         operands = bits, (~jnp.isfinite(x)).astype(jnp.uint32)
         return lax.reduce(operands, (zero, zero), lambda a, b: (a[0] + b[0], a[1] | b[1]), axes)
 
-    found = {name: sums(name, x) for name, x in arrays.items()}
-    finite = {name: bad == 0 for name, (_, bad) in found.items()}
-    return lax.with_sharding_constraint((finite, {name: total for name, (total, _) in found.items()}), P())
+    found = {name: checksum_and_non_finite(name, x) for name, x in arrays.items()}
+    finite = {name: non_finite == 0 for name, (_, non_finite) in found.items()}
+    checksums = {name: checksum for name, (checksum, _) in found.items()}
+    return lax.with_sharding_constraint((finite, checksums), P())

@@ -75,14 +75,15 @@ IMPLIED_ENCODERS = ("pretrained", "own", "own-featurized")
 
 
 def is_factory(encoder: str | None) -> bool:
-    """Whether it names the user's code, as module:factory."""
+    """Whether this value of --encoder names the user's code, as module:factory."""
     return bool(encoder and re.fullmatch(r"\w[\w.]*:\w[\w.]*", encoder))
 
 
 def is_model(encoder: str | None) -> bool:
     """Whether this value of --encoder names a pretrained model.
 
-    Anything does that is neither a factory nor a kind that the option can name. So "own" is a model's name.
+    Every value counts as one, except module:factory and the kinds that the option can name, such as "bag".
+    The `IMPLIED_ENCODERS` are not reserved: `--encoder own` looks for a pretrained model called "own".
     """
     if encoder is None or is_factory(encoder):
         return False
@@ -90,7 +91,10 @@ def is_model(encoder: str | None) -> bool:
 
 
 def encoder_settings(encoder: str | None, rows: RowKind | None = None) -> Values:
-    """Turns a value of --encoder, other than module:factory, into the settings for `ENCODERS.spec`."""
+    """Turns a value of --encoder, other than module:factory, into the settings for `ENCODERS.spec`.
+
+    `rows` is the kind of training data, which picks the default when `encoder` is None.
+    """
     if encoder is None:
         return {"encoder": "resnet" if rows == "image" else "bag"}
     if is_model(encoder):
@@ -127,6 +131,6 @@ PARTS = ENCODERS, HEADS, LOSSES
 
 
 def build_head(name: str, dim: int, classes: int, *, rngs: nnx.Rngs, **settings: object) -> Head:
-    """The named head as the trainer builds it, with those of the settings that it has."""
+    """Builds the named head as the trainer would. Settings that its spec lacks are ignored."""
     spec = HEADS.spec({"head": name, "dim": dim, **settings})
     return spec.build(classes, spec.new_curvature(), rngs)

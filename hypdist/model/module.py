@@ -37,9 +37,14 @@ def exact_products() -> AbstractContextManager[None]:
 class Model(nnx.Module):
     """An encoder, a head and their curvature.
 
-    The encoder's `body` turns features into `encoded`, and the rest of it turns those into `activations`, of
-    shape (batch, dim). `lifted` makes them the head's input. Outside training, `inferred` takes the place of
-    `encoded`, and `embedded` that of `activations`.
+    An encoder is a `body`, which may be followed by more layers, such as a projection. Each method below
+    gives the output of one stage:
+
+        stage                               in training     outside training
+        the body                            `encoded`       `inferred`
+        the whole encoder, (batch, dim)     `activations`   `embedded`
+
+    `lifted` then turns the whole encoder's output into the head's input.
 
     Build it under a mesh with Auto axes, so that an encoder needs to know nothing of sharding.
     """
@@ -54,6 +59,7 @@ class Model(nnx.Module):
         self.encoder = spec.encoder.build(spec.site(featurizer), rngs) if own is None else own
 
     def c(self) -> ArrayLike:
+        """The current value of c, whether it is fixed or learned. The curvature is −c."""
         return self.curvature() if callable(self.curvature) else self.curvature
 
     @property
@@ -95,6 +101,7 @@ class Model(nnx.Module):
             )
         scale, max_norm = self.spec.head.input_scale, self.spec.head.max_norm
         distance = scale * norm(h.astype(jnp.float32))[:, 0]
+        # The cap here is only for the report. Besides `max_norm`, hyperbolic heads have float32's limit.
         cap: ArrayLike = max_norm or jnp.inf
         if not isinstance(self.head, EuclideanHead):
             cap = jnp.minimum(cap, MAX_RADIUS / jnp.sqrt(self.c()))

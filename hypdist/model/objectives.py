@@ -29,8 +29,10 @@ class LossInputs:
     inputs: tuple[Head, Array, Array, ArrayLike]
     """The head, its input, the labels and c."""
     sample: Sample | None
+    """The classes drawn for this step, or None to score all classes."""
     implementation: Implementation
     exclude: Array | None = None
+    """For each row, the classes to leave out of its loss."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,10 +53,11 @@ class LossSpec(Part):
         raise NotImplementedError
 
     def in_parts(self, owners: Array, labels: Array, rows: int) -> tuple[Array, Array, Array]:
-        """Weights the parts of rows that have more labels than fit the batch's width.
+        """Gives the weights that combine the losses of a row's parts into the loss of the whole row.
 
-        Each part is scored like a row of its own. Here its weight is its share of the row's labels, which is
-        right for any loss that is a mean over those labels.
+        A batch's array of labels has a fixed width. A row with more labels than that is cut into parts, which
+        share its input and are each scored like a row. By default a part's weight is its share of the row's
+        labels, which is right for any loss that is a mean over those labels.
 
         Args:
             owners: (parts,), the row of the batch that each part belongs to.
@@ -70,7 +73,7 @@ class LossSpec(Part):
         return owners, labels, counts / jnp.maximum(row_counts, 1)[owners]
 
     def raw_scores(self, head: Head) -> ScoreMap:
-        """A run's scores until it is calibrated."""
+        """How predictions turn logits into scores when the run has no calibration."""
         return Softmax()
 
 
@@ -126,11 +129,13 @@ class BinarySpec(LossSpec):
         )
 
     def in_parts(self, owners: Array, labels: Array, rows: int) -> tuple[Array, Array, Array]:
-        """This loss is a sum over all classes, so each overflow part would count the negatives again.
+        """Like `LossSpec.in_parts`, for a loss that is a sum over all classes.
 
-        To cancel that, each gets a twin with no labels and the weight −1.
+        A part's loss is that of a row with no labels, plus one term for each of its labels. Adding up the
+        parts would count the former once for each part. So each overflow part gets a copy with no labels and
+        the weight −1, which leaves only its labels' terms.
         """
-        weights = (labels[:, 0] >= 0).astype(jnp.float32)
+        weights = (labels[:, 0] >= 0).astype(jnp.float32)  # 0 for a part that is padding.
         return (
             jnp.concatenate([owners, owners[rows:]]),
             jnp.concatenate([labels, jnp.full_like(labels[rows:], -1)]),

@@ -46,13 +46,14 @@ def place_at(
     rows: np.ndarray,
     mesh: jax.sharding.Mesh,
 ) -> None:
-    """Points the class `ids[i]` along the encoder's output for the example `rows[i]` of `features`.
+    """Sets the head's parameters for the classes `ids`, in place, from one example each.
 
-    The length of its vector, and its scalars such as the bias, are the means over the rarest trained classes,
-    since a class without training examples is most like those.
+    The vector of class `ids[i]` (see `HeadSpec.vectors`) gets the direction of the encoder's output for the
+    example `rows[i]` of `features`. Its length, and the class's scalars such as the bias, are the means over
+    the rarest trained classes, since a class without training examples is most like those.
     """
     counts = np.ones(len(classes)) if classes.counts is None else classes.counts.copy()
-    counts[ids] = 0
+    counts[ids] = 0  # The classes being placed must not count as trained.
     trained = np.flatnonzero(counts)
     rarest_first = trained[np.argsort(counts[trained], kind="stable")]
     exemplars = rarest_first[: min(_MAX_EXEMPLARS, 1 + len(trained) // 2)]
@@ -63,25 +64,29 @@ def place_at(
     features = features.for_batches([rows[batch] for batch in batches])
     for batch in batches:
         inputs = to_devices(mesh, features.read(rows[batch], size, share))
-        placed = _like(*nnx.split(model), exemplars, inputs)
+        placed = _new_class_rows(*nnx.split(model), exemplars, inputs)
         padded_ids = np.pad(ids[batch], (0, size - len(batch)), constant_values=-1)
         put_classes(model.head, padded_ids, placed)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _like(graph: nnx.GraphDef, state: nnx.State, exemplars: Array, features: EncoderInput) -> Rows:
+def _new_class_rows(graph: nnx.GraphDef, state: nnx.State, exemplars: Array, features: EncoderInput) -> Rows:
     """New class rows that point along the encoded `features`, and otherwise resemble the `exemplars`."""
     model: Model = nnx.merge(graph, state)
     head, spec = model.head, model.spec.head
     h = model.embedded(features)
-    padded = head.classes_first(pad_rows(exemplars, head.layout().class_shards, -1))
-    rows = {name: values[: len(exemplars)] for name, values in padded.items()}
-    mean_length = norm(spec.vectors(head, rows, model.c())).mean()
+    # `classes_first` needs a number of ids that the class shards divide, so pad them and trim the result.
+    padded_ids = pad_rows(exemplars, head.layout().class_shards, -1)
+    exemplar_rows = {
+        name: values[: len(exemplars)] for name, values in head.classes_first(padded_ids).items()
+    }
+    mean_length = norm(spec.vectors(head, exemplar_rows, model.c())).mean()
     placed = spec.rows_pointing_at(head, mean_length * h / norm(h), model.c())
-    # Of the parameters that a vector does not determine, those with one number a class get the mean.
-    undetermined = set(rows) - set(spec.rows_of_vectors(head, h, model.c()))
-    scalars = [name for name in undetermined if rows[name].size == len(exemplars)]
-    return placed | {name: placed[name] + rows[name].mean() for name in scalars}
+    # Parameters that a vector does not determine are zero in `placed`. Those with one number for each class,
+    # such as the bias, get the exemplars' mean instead.
+    undetermined = set(exemplar_rows) - set(spec.rows_of_vectors(head, h, model.c()))
+    scalars = [name for name in undetermined if exemplar_rows[name].size == len(exemplars)]
+    return placed | {name: placed[name] + exemplar_rows[name].mean() for name in scalars}
 
 
 def grown(model: Model, count: int) -> Model:

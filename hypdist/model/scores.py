@@ -22,14 +22,14 @@ Floats = Any
 _LEAST_REST = 1e-3
 """A floor for 1 − p, of which float32 keeps few digits where p is near 1."""
 _LEAST_LOG = -40.0
-"""For the log-probability of an excluded class."""
+"""A floor for log-probabilities, which keeps that of an excluded class finite."""
 
 
 class Evidence(NamedTuple):
-    """All that some rows' scores depend on."""
+    """A summary of each row's logits, from which a `ScoreMap` computes the row's scores."""
 
     log_p: Floats
-    """(rows, k), descending: the best log-probabilities, in the softmax of the logits times the sharpness."""
+    """(rows, k): the k highest entries of log_softmax(`ScoreMap.sharpness` · logits), in descending order."""
     logsumexp: Floats
     """(rows, 1), of those scaled logits."""
     has_own_class: Floats
@@ -76,29 +76,36 @@ class DecisionRule:
     """Which answers are accepted without review."""
 
     threshold: float
+    """The lowest score that is accepted."""
     target_precision: float
+    """The share of accepted answers that should be right. The threshold was chosen to reach it."""
     back_off: bool = False
     """Whether an ancestor in the hierarchy answers where no class is sure enough."""
     accepts_unknown_words: bool = False
-    """Whether a text may be accepted by its character n-grams alone."""
+    """Whether to accept answers for a text in which the model knows no word, only character n-grams."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Calibration:
-    """Each score is the probability that its label is right. docs/decisions.md has the formulas."""
+    """A `ScoreMap` fitted to labelled rows, so that each score is the probability that its label is right.
+
+    docs/decisions.md has the formulas.
+    """
 
     sharpness: float
     """The inverse of the temperature."""
     best: Sequence[float]
-    """A logistic regression's weights for `best_features`."""
+    """Scores the top label: a logistic regression's intercept, then its weights for `best_features`."""
     others: Sequence[float]
-    """With several labels a row, the same for `other_features`. With one, a single number: how much of the
-    best label's doubt goes to the other classes, and not to a label that the model lacks."""
+    """Scores the other labels. With `several_labels`, it is like `best`, for `other_features`. Otherwise it
+    holds one number: when the top label is wrong, the probability that the right one is another of the
+    model's classes, and not a label that the model lacks."""
     several_labels: bool
+    """Whether a row may have more than one right label."""
     rows: int
-    """How many it was fitted on."""
+    """How many rows it was fitted on."""
     step: int | None = None
-    """That of the weights that it was fitted to."""
+    """The training step of the weights that it was fitted to."""
     rule: DecisionRule | None = None
 
     @classmethod
@@ -152,9 +159,10 @@ def _shares_of_the_rest(log_p: Floats, xp: Any = np) -> Floats:
 
 
 def sigmoid(x: Floats, xp: Any = np) -> Floats:
-    return 1 / (1 + xp.exp(xp.minimum(-x, 80)))
+    return 1 / (1 + xp.exp(xp.minimum(-x, 80)))  # The cap keeps exp from overflowing float32.
 
 
 def _weighted(weights: Sequence[float], features: list[Floats]) -> Floats:
-    """The first weight is the intercept."""
-    return sum((weight * feature for weight, feature in zip(weights[1:], features, strict=True)), weights[0])
+    """A regression's log-odds: the intercept `weights[0]`, plus the weighted sum of the features."""
+    terms = (weight * feature for weight, feature in zip(weights[1:], features, strict=True))
+    return sum(terms, start=weights[0])

@@ -33,12 +33,12 @@ class ModelSpec:
 
     @property
     def parts(self) -> dict[str, Part]:
-        """By the option that chooses each."""
+        """The three specs, keyed by the name of the option that chooses each."""
         return {"encoder": self.encoder, "head": self.head, "loss": self.loss}
 
     @property
     def names(self) -> Values:
-        """The value of each of those options."""
+        """The values of --encoder, --head and --loss, such as "bag", "poincare" and "softmax"."""
         return {
             "encoder": ENCODERS.name_of(self.encoder),
             "head": HEADS.name_of(self.head),
