@@ -52,6 +52,7 @@ def traced_step(
     here = {"device": device.device_kind, "jax": jax.__version__}
     earlier = job.saved.backend if job.saved else None
     autotuner = Autotuner(job.logging.cache, settle=settle)
+    # `earlier` holds the choice together with the `here` of the session that made it.
     if job.implementation == "auto" and earlier and here.items() <= earlier.items():
         autotuner.choice = Choice.from_json(earlier, "so it did before")
     step = compiled_step(blueprint, job.record.spec, job.implementation, rehearsal)

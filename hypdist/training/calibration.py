@@ -73,7 +73,11 @@ class Chosen:
 
 
 def phases(spec: DataSpec, data: Source, steps: range) -> Iterator[tuple[Source, range]]:
-    """The source of each part of these steps."""
+    """Splits `steps` into phases, and yields each one's source of batches and its steps.
+
+    Training first goes without the rows that are set aside, and then has `REPEATS` copies of each. Steps past
+    `repeated_until`, as in a run that was extended, use the data as it is.
+    """
     if not spec.aside_rows:
         yield data, steps
         return
@@ -94,6 +98,8 @@ def phases(spec: DataSpec, data: Source, steps: range) -> Iterator[tuple[Source,
 
 @dataclasses.dataclass(frozen=True)
 class Calibrator:
+    """Fits a run's calibration and writes it to the folder: in `take_rows_back`, or in `finish`."""
+
     job: Job
     blueprint: Blueprint
     data: Source
@@ -120,10 +126,10 @@ class Calibrator:
         """
         aside, classes = self.aside(), self.job.record.classes
         assert aside is not None and aside.kept is not None and classes.counts is not None
+        # For each label of these rows: the position of its row in `aside.kept`, and its class.
         owners, entries = aside.labels.entries(aside.kept)
-        ids, first, counts = np.unique(
-            aside.class_ids[aside.labels.values[entries]], return_index=True, return_counts=True
-        )
+        label_classes = aside.class_ids[aside.labels.values[entries]]
+        ids, first, counts = np.unique(label_classes, return_index=True, return_counts=True)
         is_unseen = (counts == classes.counts[ids]) & ~classes.has_text[ids]
         # The fit counts those classes as unknown labels (−1), which the model will also meet in use.
         known = np.where(np.isin(aside.class_ids, ids[is_unseen]), -1, aside.class_ids)
@@ -131,8 +137,8 @@ class Calibrator:
         if not is_unseen.any():
             return state
         parts = nnx.merge(self.blueprint.graph, state)
-        rows = aside.kept[owners[first[is_unseen]]]
-        place_at(parts["model"], classes, ids[is_unseen], aside.features, rows, self.blueprint.mesh)
+        first_rows = aside.kept[owners[first[is_unseen]]]
+        place_at(parts["model"], classes, ids[is_unseen], aside.features, first_rows, self.blueprint.mesh)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)
 
     def finish(self, state: nnx.State, step: int) -> None:

@@ -1,8 +1,9 @@
-"""Class rows that follow their texts.
+"""Training with a text, such as a name or a description, for each class.
 
-The head always holds whole rows, so the losses, checkpoints and exports know nothing of texts. Beside it, the
-table `texts` has the part of each row that its text gave when it was last encoded. Encoding the text again
-moves the row by the difference.
+Here a "row" is a class's vector in the head. It "follows" its text if it is the sum of a learned part and the
+encoder's output for that text. The head stores the sum, so the losses, checkpoints and exports know nothing
+of texts. Beside it, the table `texts` has each row's text part as it was last encoded. Encoding the text
+again moves the row by the difference.
 """
 
 from __future__ import annotations
@@ -32,7 +33,11 @@ from hypdist.sharding.table import Embedding
 from hypdist.terminal import progress
 
 TEXTS_WORTH = 5
-"""The weight of a class's text at the end of training, in examples. The learned row's is its examples + 2."""
+"""How many examples a class's text counts for in `Refresher.finish`.
+
+For a class with n examples, it mixes the directions of the text and of the learned row with the weights
+`TEXTS_WORTH` and n + 2.
+"""
 
 
 class TextParts(NamedTuple):
@@ -80,7 +85,9 @@ class Refresher:
     blueprint: Blueprint
     source: WithTexts
     size: int
+    """How many texts are encoded at a time."""
     follow: bool
+    """As `RunSpec.rows_follow_texts`: whether training steps encode texts too, and move the rows to match."""
     finishes: np.ndarray | bool = True
     """For each class, whether `finish` changes it. An update leaves the earlier run's classes alone."""
 

@@ -1,4 +1,4 @@
-"""A new class's first row, which points to the mean direction of its training rows."""
+"""Initialises each new class in the head to the mean direction of the encoder's outputs for its examples."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _ROWS_AT_A_TIME, _CLASSES_AT_A_TIME = 2**15, 2**14
 
 
 def members_of(data: Dataset, classes: int, without: np.ndarray) -> scipy.sparse.csr_array:
-    """Classes × rows, with 1 where the row has the class, but for the rows `without`."""
+    """A (classes, training rows) matrix, 1 where the row has the class. The rows in `without` are all 0."""
     rows = np.repeat(np.arange(len(data.labels), dtype=np.int32), data.labels.lengths())
     kept = ~np.isin(rows, without)
     marks = np.ones(kept.sum(), np.float32), (data.class_ids[data.labels.values[kept]], rows[kept])

@@ -36,7 +36,8 @@ def finding(record: Record, lines: list[dict[str, float]], valid: Dataset | None
             "model knew. Start a new run with a lower --encoder-rate or --learning-rate"
         )
     shares = counts[counts > 0] / counts.sum()
-    entropy, softmax = -np.sum(shares * np.log(shares)), record.spec.model.names["loss"] == "softmax"
+    entropy = -np.sum(shares * np.log(shares))  # The softmax loss of the guess.
+    softmax = record.spec.model.names["loss"] == "softmax"
     fitted = losses[-1] < (entropy if softmax else losses[0]) * 0.7
     if valid is not None and scores:
         guess = np.sum(valid.class_ids[valid.labels.values] == counts.argmax()) / len(valid.labelled())
@@ -47,11 +48,10 @@ def finding(record: Record, lines: list[dict[str, float]], valid: Dataset | None
         found = f"its loss is {losses[-1]:.3g}, and the classes' frequencies alone give {entropy:.3g}"
     else:
         return None
-    cause = (
-        "It fits its training rows, so check that the validation rows are of the same kind"
-        if fitted
-        else "The loss has risen, so try a lower --learning-rate or --encoder-rate"
-        if losses[-1] > 1.1 * min(losses)
-        else "The loss has hardly fallen, so check the columns, and try more --epochs or another rate"
-    )
+    if fitted:
+        cause = "It fits its training rows, so check that the validation rows are of the same kind"
+    elif losses[-1] > 1.1 * min(losses):
+        cause = "The loss has risen, so try a lower --learning-rate or --encoder-rate"
+    else:
+        cause = "The loss has hardly fallen, so check the columns, and try more --epochs or another rate"
     return f"the run is no better than guessing the commonest class: {found}. {cause}"

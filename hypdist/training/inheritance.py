@@ -34,16 +34,18 @@ def with_earlier_classes(
     old, new = earlier.classes, _spelled_as(rows.classes, earlier.classes, reading)
     assert new.counts is not None
     old_counts = np.ones(len(old), np.int64) if old.counts is None else old.counts
-    positions, counts = old.ids(new.labels), np.zeros(len(old), np.int64)
+    positions = old.ids(new.labels)
+    counts = np.zeros(len(old), np.int64)  # How many of the new rows each earlier class has.
     is_known = positions >= 0
     counts[positions[is_known]] = new.counts[is_known]
     lacking = np.count_nonzero((old_counts > 0) & (counts == 0))
     if lacking <= _FEW * np.count_nonzero(old_counts) and 2 * new.rows >= old.rows:
-        # A full training set. It keeps the texts of the classes that it has, and those that never had a row.
+        # A full training set. A class keeps its earlier text if it has rows now, or never had any.
         kept = np.flatnonzero(old.has_text & ((counts > 0) | (old_counts == 0))).tolist()
         texts = {old.labels[index]: (old.texts or ())[index] for index in kept}
         return _with_classes(rows, new.with_texts(texts) if texts else new, reading), 0
 
+    # An update. The classes that it adds have no text yet.
     added = [new.labels[index] for index in np.flatnonzero(~is_known).tolist()]
     labels = [*old.labels, *added] if added else old.labels
     if isinstance(old.labels, range) and isinstance(new.labels, range):

@@ -57,7 +57,7 @@ def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[
     if rows_to_fit is not None and not job.saved and (state.is_new & (classes.counts != 0)).any():
         state.rows_to_fit = rows_to_fit
         if encoder.fits_to == "outputs":
-            state()  # Makes it now, so that damaged pretrained weights raise before anything is written.
+            state.get()  # Makes it now, so that damaged pretrained weights raise before anything is written.
     # A Grain data set that is read as it is needed may be augmented anew in each epoch.
     if encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements):
         sources = _encoded_once(job, blueprint, sources, state)
@@ -69,20 +69,21 @@ def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[
         )
         sources = sources._replace(data=dataclasses.replace(data, features=features))
     if sources.texts is None:
-        return Initialised(state, sources.data, sources.valid, None, calibrator)
+        return Initialised(state.get, sources.data, sources.valid, None, calibrator)
 
     refresher = _refresher(job, blueprint, sources)
     if not refresher.follow:
-        return Initialised(state, sources.data, sources.valid, refresher, calibrator)
-    if not job.saved:  # A row that starts at the mean of its examples keeps half of that.
+        return Initialised(state.get, sources.data, sources.valid, refresher, calibrator)
+    if not job.saved:
+        # A new class starts at its text's encoding, or halfway there if it was pointed at its examples.
         starts_at_mean = (rows_to_fit is not None) & (classes.counts != 0)
         pull = state.is_new * np.where(starts_at_mean, 0.5, 1)
-        state.made = refresher(state(), pull)
-    return Initialised(state, refresher.source, sources.valid, refresher, calibrator)
+        state.made = refresher(state.get(), pull)
+    return Initialised(state.get, refresher.source, sources.valid, refresher, calibrator)
 
 
 class _FirstState:
-    """A state that is made at the first call, so that this work can overlap with compiling the step."""
+    """A state that is made at the first `get`, so that this work can overlap with compiling the step."""
 
     def __init__(self, job: Job, blueprint: Blueprint) -> None:
         self._job, self._blueprint = job, blueprint
@@ -102,7 +103,7 @@ class _FirstState:
         say(f"starting from {job.parent}; {summary}")
         self.is_new = parent.record.classes.ids(job.record.classes.labels) < 0
 
-    def __call__(self) -> nnx.State:
+    def get(self) -> nnx.State:
         fresh = self.made is None
         if self.made is None:
             self.made = self._blueprint.initial()
@@ -129,7 +130,7 @@ class _FirstState:
 
 def _encoded_once(job: Job, blueprint: Blueprint, sources: Sources, state: _FirstState) -> Sources:
     """With a frozen encoder's outputs in place of the features."""
-    weights = _any_checkpoint(job, blueprint) if job.saved else state()
+    weights = _any_checkpoint(job, blueprint) if job.saved else state.get()
 
     def encoded(rows: Dataset | None) -> Dataset | None:
         return None if rows is None else outputs.encoded(job, rows, blueprint, weights)

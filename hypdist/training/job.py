@@ -44,10 +44,13 @@ class Sources(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
+    """All that `session.run` needs to start or resume a run."""
+
     record: Record
     rows: TrainingRows
     valid: Path | GrainDataset | None
     own: OwnCode
+    """The user's own encoder and featurize function, if any."""
     hooks: Hooks
     folder: RunFolder
     saved: Record | None
@@ -63,12 +66,13 @@ class Job:
 
     @property
     def inputs(self) -> Inputs:
-        """Turns rows into features in this process alone. `_preparing` shares that work with the others."""
+        """Turns rows into features in this process alone."""
         inputs = self.record.inputs(self.own.featurize, Cache(self.logging.cache))
         return dataclasses.replace(inputs, reading=self.record.origin.reading)
 
     @property
-    def _preparing(self) -> Inputs:
+    def _shared_inputs(self) -> Inputs:
+        """As `inputs`, but the processes share the work, through `cache`."""
         return dataclasses.replace(self.inputs, cache=self.cache)
 
     def sources(self) -> Sources:
@@ -78,7 +82,7 @@ class Job:
         """The labelled training rows. Their features are made here, which takes time."""
         content = self.rows.content
         return (
-            self._preparing.of_corpus(content, "training").labelled()
+            self._shared_inputs.of_corpus(content, "training").labelled()
             if isinstance(content, Corpus)
             else content
         )
@@ -92,9 +96,10 @@ class Job:
     def validation_data(self) -> Dataset | None:
         if self.valid is None:
             return None
-        dataset = self._preparing.of_source(self.valid, "validation")
+        dataset = self._shared_inputs.of_source(self.valid, "validation")
         if not len(dataset.labelled()):
             raise UsageError(f"no row of {name_of(self.valid)} has a label")
+        # A run resumed from an older version (`vetted`) skips this check, as do labels that are a range.
         if not self.inputs.reading.vetted and not isinstance(dataset.names, range):
             require_known(dataset.names, self.record.classes, name_of(self.valid))
         return dataset

@@ -28,7 +28,10 @@ from hypdist.training.validation import Scores, Validation
 from hypdist.training.window import Window
 
 Advance = Callable[..., tuple[nnx.State, Report]]
-"""As `compiled_step` gives it."""
+"""The jitted step, from `compiled_step`: it maps (state, batch, signals) to (state, `Report`)."""
+
+_SETTLING_STEPS = 100
+"""The steps that a session takes before it may warn of slow batches. Workers need time to start."""
 
 
 class Loop(contextlib.ExitStack):
@@ -54,7 +57,8 @@ class Loop(contextlib.ExitStack):
         self._window = Window()
         self._local_devices = len(BatchShare.on(blueprint.mesh).parts)
         self._previous: Report | None = None
-        self._is_warned = job.record.spec.data.is_update  # Its few rows may well be alike.
+        # An update trains on a few new rows, whose outputs may be alike without any collapse.
+        self._may_warn_of_collapse = not job.record.spec.data.is_update
 
     def run(self, batches: Iterator[Batch], earlier: dict[int, Scores]) -> bool:
         """Takes a step for each batch. Returns False if it stops early, as validation no longer improves.
@@ -70,7 +74,8 @@ class Loop(contextlib.ExitStack):
                 self.state = self._calibrator.take_rows_back(self.state)
             is_last = self.step == self._last_step
             saves = bool(signal) or is_last or self.step % self._job.logging.checkpoint_every == 0
-            if not saves and self.step % self._job.logging.log_every:
+            logs = saves or self.step % self._job.logging.log_every == 0
+            if not logs:
                 continue
             self._log()
             if is_last:
@@ -143,11 +148,11 @@ class Loop(contextlib.ExitStack):
         if self._logs is None:
             return
         self._logs.training(self.step, metrics)
-        has_warmed_up = self.step >= self._first_step + 99
-        if self._job.rows.are_slow_to_read and has_warmed_up and metrics["data_wait"] > 0.3:
+        has_settled = self.step - self._first_step + 1 >= _SETTLING_STEPS
+        if self._job.rows.are_slow_to_read and has_settled and metrics["data_wait"] > 0.3:
             warn("the devices often wait for their batches; more --workers would make them sooner")
-        if not self._is_warned and self._window.spread() < health.COLLAPSED:
-            self._is_warned = True
+        if self._may_warn_of_collapse and self._window.spread() < health.COLLAPSED:
+            self._may_warn_of_collapse = False
             warn(health.collapse(self._job.record, self.step))
 
     def _checkpoint(self) -> None:

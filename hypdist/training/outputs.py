@@ -39,7 +39,8 @@ def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) 
         size = round_up(min(job.record.spec.data.batch_size, count), share.devices)
         with progress(count) as report:
             for start in range(0, count, size):
-                features = dataset.features.read(rows := order[start : start + size], size, share)
+                rows = order[start : start + size]
+                features = dataset.features.read(rows, size, share)
                 append(output=np.asarray(_encode(graph, weights, to_devices(mesh, features)))[: len(rows)])
                 report(start + len(rows), f"encoding: {start + len(rows):,} of {count:,} rows")
 
@@ -49,7 +50,8 @@ def encoded(job: Job, dataset: Dataset, blueprint: Blueprint, state: nnx.State) 
         _, checksums = blueprint.inspect(arrays_of(nnx.state(model.body)))
         stamp = [checksums, digest(featurizer.stored()), model.spec.encoder.activations]
     arrays, _ = Cache(job.cache.folder).get(["outputs", dataset.fingerprint], stamp, build)
-    return dataclasses.replace(dataset, features=Outputs(arrays["output"], np.argsort(order)))
+    places = np.argsort(order)  # Where each row is among the shuffled outputs.
+    return dataclasses.replace(dataset, features=Outputs(arrays["output"], places))
 
 
 @functools.partial(jax.jit, static_argnums=0)

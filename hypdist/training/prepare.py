@@ -59,10 +59,11 @@ class TrainingRows(NamedTuple):
         if not isinstance(corpus := self.content, Corpus):
             return Statistics(None, len(self.content))
         rows = int(np.count_nonzero(corpus.labels.lengths()))
-        size = (
+        row_size = (
             usual_side(corpus.content) if corpus.kind == "image" else len(corpus.content.values) / len(corpus)
         )
-        return Statistics(corpus.kind, rows, size, labels_per_row=len(corpus.labels.values) / max(rows, 1))
+        labels_per_row = len(corpus.labels.values) / max(rows, 1)
+        return Statistics(corpus.kind, rows, row_size, labels_per_row=labels_per_row)
 
 
 def read(
@@ -89,8 +90,10 @@ def read(
     else:
         corpus = read_corpus(cache, source, reading, "training", key)
         rows = TrainingRows(corpus, Classes.fit(corpus.names, corpus.labels), corpus.digest)
-        one_a_cell = corpus.labels.lengths().max() == 1 and not corpus.declared.numbered
-        spelling.refuse_doubtful(rows.classes, reading, corpus.source, one_a_cell and corpus.kind != "image")
+        # If no row has several labels, then one such as "a;b" may be a list whose separator was not given.
+        single_labels = corpus.labels.lengths().max() == 1
+        may_hide_lists = single_labels and not corpus.declared.numbered and corpus.kind != "image"
+        spelling.refuse_doubtful(rows.classes, reading, corpus.source, may_hide_lists)
     if not (rows.classes.rows if isinstance(rows.content, Corpus) else len(rows.content)):
         raise UsageError(f"no row of {name_of(source)} has a label; name their column with --label-column")
     return rows
@@ -152,12 +155,16 @@ def featurizer_for(
         return None
     if earlier and spec.data.is_update:
         return encoder.extended(cache, rows.content, earlier)
-    fitted = encoder.reordered(model.site(encoder.fit(cache, rows.content)))
+    fitted = encoder.fit(cache, rows.content)
+    fitted = encoder.reordered(model.site(fitted))  # A sharded table wants its features in another order.
     return fitted and fitted.for_range_of(rows.content)
 
 
 def require_room(classes: int, spec: RunSpec) -> None:
-    """A wrong count in a header should end in a message, and not in the system's out-of-memory killer."""
+    """Raises if a head of this many classes, with Adam's two moments if it has them, cannot fit in memory.
+
+    A wrong class count in a file's header should end in a message, and not in the out-of-memory killer.
+    """
     head, copies = spec.model.head, 3 if spec.optimizer.optimizer == "adam" else 1
     needed = jnp.dtype(head.table_dtype).itemsize * classes * head.dim * copies
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

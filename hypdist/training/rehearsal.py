@@ -47,7 +47,7 @@ class Rehearsal:
     class_shares: np.ndarray
     """For each class, the share of a step that it takes."""
     added_rows: dict[str, list[int]]
-    """As `EncoderSpec.added_rows`."""
+    """For each of the encoder's tables, by name, the rows of the features that this update adds."""
 
     @classmethod
     def of(cls, record: Record, data: Source) -> Rehearsal | None:
@@ -92,7 +92,10 @@ class Rehearsal:
         return jax.tree.unflatten(structure, leaves)
 
     def _shares(self, blueprint: Blueprint, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-        """Of an array's rows, in a shape that broadcasts to it. None if all of it stays."""
+        """The share of a step that each row of the array `name` takes, shaped to broadcast to `shape`.
+
+        None if the array is not a table of classes or features, and so does not move at all.
+        """
         if name not in blueprint.row_axes:
             return None
         dim, length = blueprint.row_axes[name]

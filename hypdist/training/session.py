@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Generator
+from typing import Any
 
 import jax
 import numpy as np
@@ -40,13 +41,15 @@ from hypdist.training.validation import Validation, revisit
 
 
 def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
+    """Starts or resumes the job's run, trains it to its end, and returns the trained model."""
     spec = job.record.spec
     with contextlib.ExitStack() as stack:
         ahead = stack.enter_context(Ahead())
         with jax.set_mesh(mesh):
             blueprint = training_blueprint(job.record, mesh, job.own.encoder, job.hooks.optimizer)
-            for traced in () if job.saved else blueprint.trace_initial():
-                ahead.compile(traced)
+            if not job.saved:  # The weights' initialisers compile while the features are made.
+                for traced in blueprint.trace_initial():
+                    ahead.compile(traced)
         sources = job.sources()
 
         stack.enter_context(jax.set_mesh(mesh))
@@ -55,7 +58,8 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         del sources
         validation = None if valid is None else Validation(job, mesh, valid)
         batch_size = min(spec.data.step_rows, len(data))
-        example = batch_of(data, batch_size, share, 0, spec.data.seed), np.zeros(len(share.parts), np.int32)
+        no_signals = np.zeros(len(share.parts), np.int32)
+        example = (batch_of(data, batch_size, share, 0, spec.data.seed), no_signals)
         # Tracing raises any error of shape before anything is written.
         step = traced_step(job, blueprint, to_devices(mesh, example), ahead.wait, rehearsal)
         job = dataclasses.replace(job, record=dataclasses.replace(job.record, backend=step.backend))
@@ -70,7 +74,8 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
         all_gather(None)  # A barrier: no process goes on before all have seen the lock.
 
         ahead.compile(step.traced)
-        earlier = validation.missing() if validation else {}  # Before the state takes its memory.
+        # Scoring loads old checkpoints, so it comes before the training state takes up the memory.
+        earlier_scores = validation.missing() if validation else {}
         if valid is not None:
             ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_ranking(valid))
         if (aside := calibrator.aside()) is not None and not job.saved:
@@ -92,7 +97,7 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
 
         try:
             with loop:
-                completed = loop.run(stream, earlier)
+                completed = loop.run(stream, earlier_scores)
         except DivergedError as error:
             advice = "Repeat the command with a lower --learning-rate"
             raise DivergedError(
@@ -137,12 +142,17 @@ def _with_scores(job: Job, ranker: Ranker) -> Ranker:
     """
     step = job.record.last_step
     scores = on_leader(lambda: job.folder.validation(step))
-    stored = on_leader(lambda: (found := job.folder.calibration()) and dataclasses.asdict(found))
+
+    def calibration_as_json() -> dict[str, Any] | None:
+        found = job.folder.calibration()
+        return dataclasses.asdict(found) if found else None
+
+    stored = on_leader(calibration_as_json)
     calibration = Calibration.from_json(stored) if stored else None
     record = dataclasses.replace(job.record, scores=scores, step=step, calibration=calibration)
-    return dataclasses.replace(
-        ranker, record=record if stored and stored["step"] == step else record.with_other_weights()
-    )
+    if not stored or stored["step"] != step:
+        record = record.with_other_weights()
+    return dataclasses.replace(ranker, record=record)
 
 
 def _finished(job: Job, blueprint: Blueprint) -> Ranker | None:
@@ -160,11 +170,12 @@ def _back_to_the_best(
     validation: Validation | None,
     calibrator: Calibrator,
 ) -> tuple[Job, nnx.State]:
-    """Ends a run that has stopped early at its best checkpoint."""
+    """After early stopping, makes the best checkpoint the run's last. Gives the updated job and the state."""
     folder, best = job.folder, on_leader(job.folder.best_step)
     say(f"{job.record.spec.schedule.patience} evaluations did not beat step {best}, so it ends there")
     last, state = best, checkpoints.restore(folder, best, blueprint)
-    if refresher and validation:  # The last turn towards the class texts counts as one more step.
+    if refresher and validation:
+        # `refresher.finish` changes the weights, so they are validated and saved as one more step.
         on_leader(lambda: checkpoints.remove_after(folder, best))
         last, state = best + 1, refresher.finish(state)
         scores = validation(blueprint.model(state))
@@ -174,7 +185,8 @@ def _back_to_the_best(
         saver = checkpoints.Saver(folder, blueprint, job.logging.keep_checkpoints)
         saver.save(last, state)
         saver.wait()
-    calibrator.finish(state, last)  # First, as no command goes on with a run that is noted as stopped.
+    # Calibrate first: once the record says `stopped`, repeating the command would not get here again.
+    calibrator.finish(state, last)
     job = dataclasses.replace(job, record=dataclasses.replace(job.record, stopped=last))
     on_leader(lambda: folder.write(job.record, job.repeat))
     on_leader(lambda: checkpoints.remove_after(folder, last))

@@ -32,15 +32,17 @@ def training_blueprint(
     own: nnx.Module | None = None,
     rule: optax.GradientTransformation | None = None,
 ) -> Blueprint:
-    """`rule` is the user's own optimizer."""
+    """Describes the state that training updates: the model, its optimizer, and any table for class texts.
+
+    `own` is the user's own encoder and `rule` their own optimizer, if they gave them.
+    """
 
     def new_model(own: nnx.Module | None) -> Model:
         _annotate(model := record.new_model(own), record.spec)
         return model
 
-    blueprint = Blueprint(
-        new_model, mesh, own, rule or _rule(record.spec), bool(record.spec.data.texts_digest)
-    )
+    has_texts = bool(record.spec.data.texts_digest)
+    blueprint = Blueprint(new_model, mesh, own, rule or _optimizer(record.spec), texts=has_texts)
     nodes = jax.tree.leaves(blueprint.shapes["model"], is_leaf=lambda node: isinstance(node, nnx.Variable))
     if rule and any(isinstance(node, ManifoldParam) for node in nodes) and not is_riemannian(blueprint):
         raise UsageError(
@@ -68,7 +70,7 @@ def rates(schedule: Schedule) -> optax.Schedule:
     return optax.join_schedules([rising, falling], [warmup]) if rising else falling
 
 
-def _rule(spec: RunSpec) -> optax.GradientTransformation:
+def _optimizer(spec: RunSpec) -> optax.GradientTransformation:
     rule = getattr(optim, f"riemannian_{spec.optimizer.optimizer}")(
         rates(spec.schedule),
         weight_decay=spec.optimizer.weight_decay,

@@ -42,6 +42,7 @@ class Report(NamedTuple):
     """How many rows hit the cap on that distance."""
     gradient_norm: Array
     c: Array
+    """The model's curvature, which may be learned."""
     spread: Array
     """The variance of the encoder's output across rows, over its mean square. 0 if all rows get the same."""
     signal: Array
@@ -61,6 +62,7 @@ class _ScoredRows(NamedTuple):
     """For each part, the batch's row that it belongs to. None if no row is cut."""
     labels: Array
     excluded: Array | None
+    """The classes that each part leaves out of its loss, padded with −1."""
     shares: Array
     """Each part's share of its row's loss."""
     weights: Array
@@ -94,7 +96,8 @@ class _ScoredRows(NamedTuple):
             weights=jnp.append(self.weights, jnp.full(len(labels), weight / len(labels))),
         )
 
-    def of_parts(self, x: Array) -> Array:
+    def for_each_part(self, x: Array) -> Array:
+        """Given an entry for each of the batch's rows, gives each part its row's entry."""
         return x if self.owners is None else x[self.owners]
 
 
@@ -156,7 +159,7 @@ def compiled_step(
             of_rows, of_texts = outputs[: len(rows.real)], outputs[len(rows.real) :]
             moved = None if texts is None else texts.moved(model, of_texts)
             lifted = model.lifted(of_rows)
-            x = rows.of_parts(lifted.x)
+            x = rows.for_each_part(lifted.x)
             if rehearsal:
                 x = jnp.concatenate([x, model.lifted(made_up.as_long_as(of_rows, rows.real)).x])
             scoring_head = model.head if moved is None else moved[0]
@@ -205,7 +208,10 @@ def _spread(outputs: Array, real: Array) -> Array:
 
 
 def _squared_length(grads: nnx.State, without: dict[str, ShardedTable | None]) -> Array:
-    """The tables that were updated in place have gradients of zeros, which XLA would write out to measure."""
+    """The gradient's squared norm, leaving out the tables in `without`, which were updated in place.
+
+    Their gradients here are all zeros, which XLA would write to memory just to measure them.
+    """
     paths = {(name, parameter) for name, table in without.items() if table for parameter in table.class_dims}
     return optax.tree.norm(nnx.filter_state(grads, lambda path, _: path not in paths), squared=True)
 

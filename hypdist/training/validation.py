@@ -44,11 +44,12 @@ class Validation:
         """Scores, by step, the checkpoints that have no scores on these rows, as after a new `--valid`."""
         folder, found = self.job.folder, {}
 
-        def lacks(step: int) -> bool:  # A checkpoint that a signal caused is never scored.
+        def needs_scores(step: int) -> bool:
+            # Regular checkpoints are due, as is any that was scored before. One saved for a signal is not.
             due = step % self.job.logging.checkpoint_every == 0 or folder.validation(step)
             return bool(due) and not folder.validation(step, self.rows)
 
-        for step in on_leader(lambda: list(filter(lacks, folder.steps()))):
+        for step in on_leader(lambda: list(filter(needs_scores, folder.steps()))):
             with contextlib.suppress(checkpoints.DamagedError):
                 found[step] = self(self._blueprint.model(checkpoints.restore(folder, step, self._blueprint)))
         return found
@@ -59,28 +60,29 @@ def revisit(job: Job, finished: Ranker, validation: Validation | None, claim: Ca
 
     Its folder may be read-only, so it is locked (by `claim`) and written only if there is something new.
     """
-    scores, total = validation(finished.model) if validation else {}, job.record.last_step
+    scores = validation(finished.model) if validation else {}
+    last_step = job.record.last_step
 
-    def is_news() -> bool:
-        old, new = (
+    def differs_from_folder() -> bool:
+        old_edges, new_edges = (
             record and record.hierarchy and record.hierarchy.edges() for record in (job.saved, job.record)
         )
-        lines = (line for line in reversed(job.folder.comparable()) if line["step"] == total)
+        lines = (line for line in reversed(job.folder.comparable()) if line["step"] == last_step)
         logged = next((line for line in lines if "valid/p@1" in line), {})
         shared = [name for name in scores if f"valid/{name}" in logged]
-        same = shared and all(
+        same_scores = shared and all(
             math.isclose(logged[f"valid/{name}"], scores[name], abs_tol=1e-4) for name in shared
         )
-        return old != new or bool(scores and not same)
+        return old_edges != new_edges or bool(scores and not same_scores)
 
-    def note() -> None:
+    def write(earlier_scores: dict[int, Scores]) -> None:
         job.folder.write(finished.record, job.repeat)
         if validation:
-            with Logs(job.folder, total, total, job.hooks.callbacks) as logs:
-                for step, found in (earlier | {total: scores}).items():
+            with Logs(job.folder, last_step, last_step, job.hooks.callbacks) as logs:
+                for step, found in (earlier_scores | {last_step: scores}).items():
                     logs.validation(step, found, validation.rows)
 
-    if on_leader(is_news):
+    if on_leader(differs_from_folder):
         on_leader(claim)
-        earlier = validation.missing() if validation else {}
-        on_leader(note)
+        missing = validation.missing() if validation else {}  # All processes take part in scoring.
+        on_leader(lambda: write(missing))

@@ -34,12 +34,13 @@ class Window:
         return max(float(report.spread) for report in self.reports)
 
     def metrics(self, step: int) -> dict[str, float]:
-        """Given the window's last step. Raises if a loss was not finite."""
+        """The log's metrics for this window, which ends at `step`. Raises if a loss was not finite."""
         columns = np.array(jax.device_get(self.reports), np.float64).T
-        steps = dict(zip(Report._fields, columns, strict=True))
+        steps = dict(zip(Report._fields, columns, strict=True))  # For each field, its value at each step.
         finite = np.isfinite(steps["loss"])
         if not finite.all():
-            raise DivergedError(f"the loss is not finite at step {step + 1 - len(finite) + finite.argmin()}")
+            first_step = step + 1 - len(finite)
+            raise DivergedError(f"the loss is not finite at step {first_step + finite.argmin()}")
         seconds = time.perf_counter() - self._since
         examples = steps["examples"].sum()
         return {name: steps[name].sum() / examples for name in ("loss", "radius", "capped")} | {
