@@ -135,8 +135,9 @@ class Dataset:
         starts_extra_row = (parts > 0) & (columns == 0)
         extra = round_up(size // 2 + 1, share.devices) if starts_extra_row.any() else 0
         labels = np.full((size + extra, width), -1, np.int32)
-        places = np.where(parts > 0, size - 1 + np.cumsum(starts_extra_row), owners)
-        labels[places, columns] = ids
+        extra_rows = size - 1 + np.cumsum(starts_extra_row)  # They follow the batch's own `size` rows.
+        target_rows = np.where(parts > 0, extra_rows, owners)
+        labels[target_rows, columns] = ids
         overflow = None
         if extra:
             mine = share.of(np.arange(extra))
@@ -162,9 +163,9 @@ def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def batch_of(source: Source, batch_size: int, share: BatchShare, step: int, seed: int) -> Batch:
-    """An epoch has each example once, shuffled.
+    """This process's share of the batch for `step`. An epoch has each example once, shuffled.
 
-    A batch depends only on the seed and its step, so the step is all the position there is to resume.
+    A batch depends only on the seed and its step, so resuming needs no other state.
     """
     epoch, index = divmod(step, batches_per_epoch(len(source), batch_size))
     indices = _order(len(source), seed, epoch)[index * batch_size : (index + 1) * batch_size]

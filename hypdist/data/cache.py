@@ -145,11 +145,12 @@ class Cache:
         key_prefix = _key_prefix(key)
         prefix = f"{key_prefix}{digest(stamp)[:24]}-"
         with self.writing() as root:
-            name, entry = _find(root, prefix) if first and stamp is not None else (None, None)
+            existing, entry = _find(root, prefix) if first and stamp is not None else (None, None)
             new = f"{prefix}{_machine()}-{uuid.uuid4().hex}"
-            name, new = peers.all_gather([name, new], team)[0]  # All use the first member's names.
-            if name:
-                return entry or _open(root / name)
+            # All use the first member's folder names: for the entry it found, or else the one to build.
+            existing, new = peers.all_gather([existing, new], team)[0]
+            if existing:
+                return entry or _open(root / existing)
             (scratch := root / (new + _UNFINISHED)).mkdir(exist_ok=True)
             try:
                 if team:

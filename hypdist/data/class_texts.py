@@ -57,7 +57,7 @@ def named(classes: Classes, texts: Texts, where: str) -> Classes:
 
 
 def as_corpus(cache: Cache, classes: Classes, key: object) -> Corpus:
-    """With a row for each class, in order."""
+    """The classes' texts as a cached corpus, in which row i is the text of class i."""
     assert classes.texts is not None
     rows = (Row([], text) for text in classes.texts)
     return corpus.from_rows(

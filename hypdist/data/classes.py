@@ -18,6 +18,7 @@ from hypdist.errors import UsageError
 @dataclasses.dataclass(frozen=True, eq=False)
 class Classes:
     labels: Sequence[Label]
+    """The label of each class id. A `range` if only a count was given, as by a header or a label matrix."""
     counts: np.ndarray | None = None
     """How many training rows have each class, or None if they were not counted."""
     rows: int = 0
@@ -48,7 +49,7 @@ class Classes:
         return self.counts is not None and int(self.counts.sum()) > self.rows
 
     def with_texts(self, texts: Mapping[Label, str]) -> Classes:
-        """Labels that are new come last, in order."""
+        """A copy with these texts set. Labels that are not yet classes are added at the end, sorted."""
         given = list(texts)
         new = sorted((given[i] for i in np.flatnonzero(self.ids(given) < 0)), key=_order)
         counts = None if self.counts is None else np.pad(self.counts, (0, len(new)))
@@ -75,7 +76,7 @@ class Classes:
         return found
 
     def called(self, texts: Iterable[str]) -> Ragged:
-        """For each text, the classes that have it."""
+        """For each text, the ids of the classes with that same text, ignoring differences in spacing."""
         return Ragged.of([self._by_text.get(_plain(text), ()) for text in texts], np.int32)
 
     @functools.cached_property

@@ -21,7 +21,7 @@ from hypdist.errors import UsageError
 from hypdist.terminal import progress
 
 CHUNK_ROWS, CHUNK_ENTRIES = 8192, 2**19
-"""The most that is worked on at a time, beyond one row."""
+"""A chunk ends once it has this many rows, or this many entries (bytes of text, or features' values)."""
 
 
 class Names:
@@ -43,6 +43,7 @@ class Names:
         return index
 
     def __call__(self, labels: Iterable[Label]) -> list[int]:
+        """The numbers of one row's labels, without repeats."""
         return list(dict.fromkeys(map(self.number, labels)))
 
 
@@ -120,6 +121,7 @@ class Corpus:
 
 
 def in_groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Consecutive rows, in lists that end at `CHUNK_ROWS` rows or once they reach `CHUNK_ENTRIES` entries."""
     group, size = [], 0
     for row in rows:
         group.append(row)
@@ -162,6 +164,7 @@ def from_rows(
                         "content": chunk.content.values,
                         "starts": chunk.content.starts,
                         "ids": chunk.ids,
+                        # `build` hashes these bytes into the corpus's digest, and does not store them.
                         "digested": np.frombuffer(b"".join(map(_as_bytes, group)), np.uint8),
                     }
                     facts = {

@@ -80,7 +80,10 @@ def name_of(source: Source) -> str:
 
 @contextlib.contextmanager
 def opened(source: Source, content: bytes | None = None) -> Iterator[Image]:
-    """Only its header is read so far. `content` is that of a locator's record, if it is at hand."""
+    """Opens an image, reading only its header. Errors in the block become a `UsageError` that names it.
+
+    For an ArrayRecord locator, `content` may give the encoded image, so that the record is not read again.
+    """
     module = pillow()
     if isinstance(source, str | os.PathLike):
         source = Locator(os.fspath(source))
@@ -113,13 +116,13 @@ def opened(source: Source, content: bytes | None = None) -> Iterator[Image]:
 
 
 def shorter_side(source: Source, content: bytes | None = None) -> int:
-    """It raises for a file that is missing, too large, or no image."""
+    """An image's shorter side in pixels. Raises for a file that is missing, too large, or no image."""
     with warnings.catch_warnings(action="ignore"), opened(source, content) as image:
         return min(image.size)
 
 
 def locator_at(packed: Ragged, row: int) -> Locator:
-    """From the content of a corpus of images."""
+    """Where a row's image is. `packed` is the `content` of a `Corpus` of images."""
     start, stop = packed.starts[row : row + 2]
     return Locator.unpacked(packed.values[start:stop].tobytes())
 
@@ -131,9 +134,10 @@ def usual_side(packed: Ragged) -> float:
 
 
 def decoded(source: Source, least: int | None = None, bit_depth: int | None = None) -> Image:
-    """Upright, and on white. A JPEG may be decoded smaller, down to `least` pixels a side.
+    """The image in 8-bit RGB, turned upright, with any transparent parts on a white background.
 
-    An image of more than 8 bits is taken to use `bit_depth` of them, by default 16.
+    A JPEG may be decoded smaller, down to `least` pixels a side. An image of more than 8 bits is taken to
+    use `bit_depth` of them, by default 16.
     """
     bits = bit_depth or 16
     with opened(source) as image:
@@ -151,7 +155,10 @@ def decoded(source: Source, least: int | None = None, bit_depth: int | None = No
 
 
 def _upright(image: Image) -> Image:
-    """`ImageOps.exif_transpose` also writes the EXIF back, and so fails at any malformed tag."""
+    """The image, turned as its EXIF orientation says.
+
+    `ImageOps.exif_transpose` would also write the EXIF back, and so fail at any malformed tag.
+    """
     try:
         turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
     except Exception:  # As in a viewer, EXIF that cannot be read leaves the image as it is.
@@ -166,6 +173,7 @@ def is_deep_grey(image: Image) -> bool:
 
 def is_deep_colour(image: Image) -> bool:
     """Whether its file has 16 bits a colour, of which Pillow keeps the upper 8. Ask before loading it."""
+    # Only the decoder's arguments show the depth: a raw mode such as RGB;16B, or a PPM's highest value.
     layouts = (str(tile.args) for tile in getattr(image, "tile", ()))
     deep = r"'RGB', 65535" if image.format == "PPM" else r";16[BLN]"
     return not is_deep_grey(image) and any(re.search(deep, layout) for layout in layouts)

@@ -40,7 +40,10 @@ def as_labels(value: object) -> list[Label]:
 
 
 def split(element: object) -> Example:
-    """An element's features and labels."""
+    """An element's features and labels, from a pair or from a dict with the key label, labels or y.
+
+    A dict's features are its other entries, or the bare value if there is only one.
+    """
     if isinstance(element, Mapping):
         for key in ("label", "labels", "y"):
             if key in element:
@@ -52,7 +55,11 @@ def split(element: object) -> Example:
 
 
 def understood(examples: Iterable[Example], reading: Reading) -> Iterator[Example]:
-    """With labels in place of the rows of a label matrix, and without padding."""
+    """The examples with plain lists of labels.
+
+    If the first examples' labels are rows of a 0/1 matrix, each row becomes the numbers of its set columns.
+    Otherwise the −1s that pad a list are dropped. `reading.exact_labels` turns both off.
+    """
     ahead, examples = itertools.tee(examples)
     sample = (labels for _, labels in itertools.islice(ahead, SAMPLE) if labels)
     width = None if reading.exact_labels else matrix_width(sample, SOURCE)
@@ -116,6 +123,7 @@ class Elements:
 
     dataset: GrainDataset
     classes: Classes | None = None
+    """The user's `classes=` argument. With it there is no `scan`, so no element may be filtered out."""
     positions: np.ndarray | None = None
     """The index of each element that passed the data set's filters during `scan`. None if not scanned."""
     hashes: np.ndarray | None = None
@@ -260,7 +268,8 @@ def scan(
 
     features: Features
     if hasattr(dataset, "__getitem__"):
-        arrays, known = cache.get(key or "elements", key and outline(dataset), index)
+        stamp = key and outline(dataset)  # With a stamp of None, the cache keeps nothing.
+        arrays, known = cache.get(key or "elements", stamp, index)
         positions, hashes = arrays.pop("found").T
         features = Elements(dataset, None, positions, hashes)
         rows = Ragged(**arrays)

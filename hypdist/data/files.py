@@ -136,7 +136,10 @@ class TextFile(NamedTuple):
         return (line for line in self.lines if line[1].strip())
 
     def without_blank_end(self) -> TextFile:
-        """Without the empty lines that editors leave at the end. A pipe's cannot wait to see what follows."""
+        """The same file, without the empty lines that editors leave at the end.
+
+        A pipe keeps them: an empty line must be answered at once, before it is known whether more follow.
+        """
 
         def lines() -> Iterator[Line]:
             blank: list[Line] = []

@@ -30,13 +30,14 @@ class Hierarchy:
         It raises if no class is in it, or if it seems to be upside down.
         """
         # Only the classes that have no node are matched, and only with the nodes that are no class.
-        absent = Classes(
-            [classes.labels[index] for index in np.flatnonzero(self.nodes(classes.labels) < 0).tolist()]
-        )
-        names, others = list(self.names), np.flatnonzero(classes.ids(self.names) < 0)
-        if len(absent):
-            strangers = [names[node] for node in others]
-            for node, label in zip(others, spelling.matched(strangers, absent, reading, where), strict=True):
+        without_node = np.flatnonzero(self.nodes(classes.labels) < 0).tolist()
+        unmatched_classes = Classes([classes.labels[index] for index in without_node])
+        unmatched_nodes = np.flatnonzero(classes.ids(self.names) < 0)
+        names = list(self.names)
+        if len(unmatched_classes):
+            unmatched_names = [names[node] for node in unmatched_nodes]
+            respelled = spelling.matched(unmatched_names, unmatched_classes, reading, where)
+            for node, label in zip(unmatched_nodes, respelled, strict=True):
                 names[node] = str(label)
         hierarchy = self
         if names != self.names:
@@ -86,7 +87,7 @@ class Hierarchy:
 
     @classmethod
     def of(cls, edges: Iterable[Sequence[str]], where: str = "the hierarchy") -> Hierarchy:
-        """From (child, parent) pairs. An empty parent marks a root, and a node as its own is passed over."""
+        """From (child, parent) pairs. A pair whose parent is "" or the child itself adds only the node."""
         ids: dict[str, int] = {}
         pairs = np.fromiter(
             (ids.setdefault(name, len(ids)) if name else -1 for edge in edges for name in edge), np.int64
@@ -122,7 +123,7 @@ class Hierarchy:
         return self.parents.part(node, node + 1).values.tolist()
 
     def edges(self) -> list[tuple[str, str]]:
-        """What `of` takes."""
+        """The (child, parent) pairs, as `of` takes them. A root has the parent ""."""
         return [
             (name, parent)
             for node, name in enumerate(self.names)
@@ -170,7 +171,9 @@ class Hierarchy:
             owners, entries = self.parents.entries(levels[-1] % count)
             levels.append(np.unique(levels[-1][owners] // count * count + self.parents.values[entries]))
         keys, first = np.unique(np.concatenate(levels), return_index=True)
-        return *np.divmod(keys, count), np.repeat(np.arange(len(levels)), list(map(len, levels)))[first]
+        steps = np.repeat(np.arange(len(levels)), list(map(len, levels)))
+        owners, ancestors = np.divmod(keys, count)
+        return owners, ancestors, steps[first]  # A pair's first occurrence has the fewest steps.
 
     @functools.cached_property
     def depths(self) -> np.ndarray:
@@ -203,7 +206,10 @@ class Hierarchy:
         reached = np.unique(above)
         level = reached[self.parents.lengths(reached) == 0]
         children, entries = self.parents.entries(reached)
-        while len(level) == 1 and len(below := reached[children[self.parents.values[entries] == level[0]]]):
+        while len(level) == 1:  # Go down until the hierarchy forks.
+            below = reached[children[self.parents.values[entries] == level[0]]]
+            if not len(below):
+                break
             level = below
         tops: list[str | None] = [None] * len(labels)
         on_level = np.flatnonzero(np.isin(above, level))

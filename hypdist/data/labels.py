@@ -33,7 +33,10 @@ def normalised(labels: Iterable[Label]) -> list[Label]:
 
 
 def checked_label(value: object, where: str) -> Label:
-    """Data frames turn an integer column with gaps into floats, so a whole float is its integer."""
+    """`value` as a label. Raises unless it is an integer, or a string that UTF-8 can encode.
+
+    A whole float counts as its integer, since data frames turn an integer column with gaps into floats.
+    """
     if isinstance(value, str) and (value.isascii() or not any("\ud800" <= c <= "\udfff" for c in value)):
         return value
     if type(value) is int or (isinstance(value, float) and value.is_integer() and abs(value) <= 2**53):
@@ -57,7 +60,10 @@ def typed_labels(value: Any, where: str) -> list[Label]:
 
 
 def in_cell(cell: str, column: str, reading: Reading, where: str) -> list[Label]:
-    """The labels in a table's cell, which may be a list as Python, NumPy or JSON print one."""
+    """The labels in a table's cell, which may be a list as Python, NumPy or JSON print one.
+
+    `column` is the column's name. A plural one, labels or tags, suggests that a cell may hold several.
+    """
     separator = reading.label_separator
     if not reading.exact_labels and cell.startswith(("[", "(", "{")) and separator in (None, ",", " ", ", "):
         if _LIST.fullmatch(cell) and (cell[0] != "[" or cell[-1] == "]"):
@@ -100,7 +106,7 @@ def number_of(label: Label) -> decimal.Decimal | None:
 
 
 def without_padding(labels: list[Label]) -> list[Label]:
-    """−1 fills up a list. On its own it is a label, as of the negative class."""
+    """Drops the −1s that pad the end of a list. A lone −1 stays: it may be a binary task's negative class."""
     end = len(labels)
     while len(labels) > 1 and end and labels[end - 1] in (-1, "-1"):
         end -= 1

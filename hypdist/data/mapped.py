@@ -20,7 +20,7 @@ _LEAST_BYTES = 256
 _LEAST_JAX_BYTES = 2**16
 """A JAX array of this size or more is shared as a NumPy array is. A smaller one is pickled as usual."""
 _ALIGNMENT = 64
-"""At which JAX uses the host's memory without copying it."""
+"""Arrays start at a multiple of this many bytes, so that JAX can use their memory without a copy."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +87,7 @@ def _place_in_its_file(array: np.ndarray) -> _Place | None:
         whole = whole.base
     if not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)):
         return None
+    # A copy-on-write map ("c") may have changes that its file lacks.
     if whole.mode == "c" or not Path(whole.filename or "").is_file():
         return None
     offset = whole.offset + array.ctypes.data - whole.ctypes.data

@@ -34,7 +34,9 @@ class Ragged:
         """For each entry of these rows: its index into `rows`, and its index into `values`."""
         lengths = self.lengths(rows)
         owners = np.repeat(np.arange(len(rows), dtype=np.int32), lengths)
-        return owners, np.arange(len(owners)) + (self.starts[rows] - (np.cumsum(lengths) - lengths))[owners]
+        starts_in_result = np.cumsum(lengths) - lengths
+        shifts = self.starts[rows] - starts_in_result
+        return owners, np.arange(len(owners)) + shifts[owners]
 
     def padded(self, rows: np.ndarray, width: int, fill: float) -> np.ndarray:
         """These rows as a matrix. None may be longer than `width`."""
@@ -47,7 +49,7 @@ class Ragged:
         return Ragged(self.values[starts[0] : starts[-1]], starts - starts[0])
 
     def sums(self, ids: np.ndarray, table: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """For each of these rows, Σ value · table[id], where `ids` lie beside the values."""
+        """For each of these rows, Σ value · table[id], where `ids[i]` is the id of `values[i]`."""
         sums = np.empty((len(rows), table.shape[1]), table.dtype)
         for total, start, stop in zip(
             sums, self.starts[rows].tolist(), self.starts[rows + 1].tolist(), strict=True

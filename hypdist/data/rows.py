@@ -24,7 +24,10 @@ MAX_ID = 2_000_000_000
 """Feature ids, and the counts in a header."""
 
 KNOWN_NOTHING, KNOWN_PIECES, KNOWN_WORDS = range(3)
-"""How much of a row a model has met before: no feature, only parts of its words, or more."""
+"""A row's familiarity, or how much of it a model saw in training.
+
+In rising order: none of its features, only parts of its words, or at least one whole word or other feature.
+"""
 
 Label = str | int
 """Two labels of one file are the same if they are written the same: 7 and "7", but not "007"."""
@@ -136,7 +139,7 @@ class ReadingOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reading(ReadingOptions):
-    """With what the run or the command adds to the user's options. A run stores it."""
+    """All that a reader is told: the user's options, and what the run or command adds. A run stores it."""
 
     trained_label: str | None = None
     """The column that training took its labels from. A later file must have it, unless told another."""
@@ -154,7 +157,7 @@ class Reading(ReadingOptions):
     They are then read as they were: `doubt` does not raise, and labels are not normalised.
     """
     keep_blank: bool = False
-    """Whether a blank row is an empty text."""
+    """Whether `predict` answers a blank row as it would an empty text. Otherwise its content is None."""
     id_column: str | None = None
     keep_columns: bool = False
     """Whether each `Row` has all its `columns`."""

@@ -40,6 +40,7 @@ _NAME_COLUMNS = (*TEXT_COLUMNS, "name", "label_name", "class_name", "category_na
 
 def read_hierarchy(path: Path, reading: Reading, classes: Classes | None = None) -> Hierarchy:
     """From a table with `child` and `parent` columns, or with just those two and no header."""
+    # The options for the training file's format and columns do not apply to this file.
     plain = Reading(vetted=reading.vetted, exact_labels=reading.exact_labels)
     file = TextFile.open(path, plain)
     if not file.top:
@@ -73,7 +74,11 @@ def read_hierarchy(path: Path, reading: Reading, classes: Classes | None = None)
 
 
 def _below_titles(file: TextFile) -> TextFile:
-    """Without the lines above its first pair, unless they are roots that the pairs go on to name."""
+    """A hierarchy file that has no header, without the title lines at its top.
+
+    A line with one cell is a title, unless a (child, parent) pair among the first lines has that name:
+    then it is a root.
+    """
     for delimiter in DELIMITERS:
         rows = list(split(file.top, delimiter))
         pairs = [row for row in rows if row.filled == 2]
@@ -182,7 +187,8 @@ def _by_position(path: Path, reading: Reading, classes: Classes) -> list[tuple[L
             f"{path} has no column of labels, and its rows can name the classes in order only if those are "
             "numbers; give it the columns label and text"
         )
-    start = int(min(whole) > 0 and len(texts) == max(whole))
+    counts_from_one = min(whole) > 0 and len(texts) == max(whole)
+    start = 1 if counts_from_one else 0
     is_declared = isinstance(classes.labels, range)
     if start + len(texts) <= max(whole) or (is_declared and len(texts) != len(classes)):
         raise UsageError(

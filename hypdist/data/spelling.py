@@ -28,8 +28,9 @@ def matched(labels: Sequence[Label], classes: Classes, reading: Reading, where: 
         label = labels[index]
         if alike := classes.lookalikes(label):
             value = number_of(label)
-            is_code = value is not None and value != int(value)  # 1.10 may follow 1.9.
-            if is_code or classes.tells_spellings_apart:
+            # A label with a fraction may be a section number, where 1.10 and 1.1 are different classes.
+            has_fraction = value is not None and value != int(value)
+            if has_fraction or classes.tells_spellings_apart:
                 reading.doubt(f"{where} has the label {label!r}, and the model has {alike[0]!r}; {_REMEDY}")
             labels[index] = alike[0]
         elif reading.label_separator is None:
@@ -41,7 +42,10 @@ def matched(labels: Sequence[Label], classes: Classes, reading: Reading, where: 
 
 
 def refuse_doubtful(classes: Classes, reading: Reading, where: str, one_a_row: bool) -> None:
-    """For the classes of a training file. With `one_a_row`, each row's label was a whole cell."""
+    """Raises if a training file has one class spelled two ways (7 and 7.0), or lists taken for labels (a|b).
+
+    Lists are looked for only with `one_a_row`, which says that each row's label was a whole cell.
+    """
     if reading.exact_labels or isinstance(classes.labels, range):
         return
     texts = [label for label in classes.labels if isinstance(label, str)]

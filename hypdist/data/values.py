@@ -50,6 +50,7 @@ def label_lists(values: Any, classes: Classes) -> list[list[Label]]:
     headings = list(getattr(values, "columns", ()))
     given = list(np.asarray(values) if headings else values)
     rows = [normalised(typed_labels(row, SOURCE)) for row in given]
+    # A data frame may have columns for just two of the classes, so their count cannot rule out a matrix.
     if width := matrix_width(rows, SOURCE, 2 if headings else len(classes)):
         named = headings != [*range(width)] and (classes.ids(headings) >= 0).any()
         names = typed_labels(headings, SOURCE) if named else classes.of_columns(width, SOURCE)

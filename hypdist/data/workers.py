@@ -30,7 +30,8 @@ def in_workers(
             with cache.writing():
                 shared = mapped.share(function, folder / "arrays")
             made = grain.MapDataset.range(steps.start, steps.stop).map(shared)
-            stream = made.to_iter_dataset(grain.ReadOptions(0, 0)).mp_prefetch(
+            no_threads = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+            stream = made.to_iter_dataset(no_threads).mp_prefetch(
                 grain.MultiprocessingOptions(workers, per_worker_buffer_size=2), worker_init_fn=_set_up
             )
             iterator = running.enter_context(contextlib.closing(iter(stream)))

@@ -43,7 +43,8 @@ def read(
     Without `labelled`, no labels are needed, and a blank row comes too, with the content None. `keep`
     chooses rows by their number from 0. The first file settles the columns for the rest.
     """
-    first, total = None, itertools.count()
+    first = None  # The path and the shape of the first row with content, which every later row must match.
+    total = itertools.count()  # Numbers the rows across all the files.
     for path in paths_of(pattern):
         items, parse = _read_file(path, reading, labelled)
         for number, (item, index) in enumerate(zip(items, total, strict=False), 1):
@@ -66,7 +67,7 @@ def read(
                 if shape != first[1]:
                     here = f"{path}, row {number}" if path == first[0] else path
                     raise UsageError(
-                        f"{here} holds {_named(*shape)}, but {first[0]} holds {_named(*first[1])}"
+                        f"{here} holds {_described(*shape)}, but {first[0]} holds {_described(*first[1])}"
                     )
                 if kind == "text" and len(row.content) > MAX_LINE:
                     raise UsageError(f"{path}, row {number}: a text may have {MAX_LINE:,} characters at most")
@@ -90,15 +91,22 @@ def _or_blank(row: Row, reading: Reading) -> Row:
     return row
 
 
-def _named(kind: str | int, classes: int | None, columns: tuple[str, ...]) -> str:
-    content = kind if isinstance(kind, str) else f"{kind} dense features"
-    return (
-        content + f" ({', '.join(columns):.200})" * bool(columns) + f" for {classes} classes" * bool(classes)
-    )
+def _described(kind: str | int, classes: int | None, columns: tuple[str, ...]) -> str:
+    """A row's shape for an error message, such as "2 dense features (age, height) for 5 classes"."""
+    phrase = kind if isinstance(kind, str) else f"{kind} dense features"
+    if columns:
+        phrase += f" ({', '.join(columns):.200})"
+    if classes:
+        phrase += f" for {classes} classes"
+    return phrase
 
 
 def format_of(path: Path, reading: Reading, labelled: bool = True) -> Format:
-    """A folder or an image counts as lines. A pipe is not looked at, and counts as a table."""
+    """A file's format, for callers that need to know whether it has columns.
+
+    Images have none, so a folder, an image or an ArrayRecord file gives "lines". Looking at a pipe would
+    consume it, so it gives "csv" unless --format or its name says otherwise.
+    """
     if path.is_dir() or images.is_image(path) or images.is_array_record(path):
         return "lines"
     named = detection.named_format(path, reading)
@@ -140,6 +148,7 @@ def _read_file(path: Path, reading: Reading, labelled: bool) -> UnparsedRows:
         raise UsageError(
             f"{path} is read as {chosen}, which has no columns, so it has no {reading.id_column!r}"
         )
+    # Column numbers that come from the training file mean nothing outside CSV and TSV.
     if reading.inherited and chosen not in ("csv", "tsv") and numbered(reading.wanted(False)):
         reading = dataclasses.replace(reading, label_column=None, text_column=None, image_column=None)
     if chosen in _WITH_COLUMNS:

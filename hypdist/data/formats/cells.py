@@ -20,7 +20,7 @@ NO_DELIMITER = "\x1f"
 """For a table of one column, whose cells are whole lines."""
 
 _CARRIAGE_RETURN = "\ufdd0"
-"""A noncharacter. It stands in for one inside a line, which the csv module would take for the row's end."""
+"""A Unicode noncharacter that replaces a carriage return, at which the csv module would end the row."""
 _QUOTED = re.compile(r'"(?:[^"]++|"")*+"')
 
 
@@ -40,7 +40,10 @@ class Cells(NamedTuple):
 
 
 def split(lines: Iterable[Line], delimiter: str) -> Iterator[Cells]:
-    """The rows of these lines. In a line that is not quoted as a spreadsheet would, the marks are text."""
+    """Parses lines into rows of cells.
+
+    A line whose quoting is not valid CSV is split at every delimiter, and keeps its stray quotation marks.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     unread, put_back = iter(lines), collections.deque[Line]()
 

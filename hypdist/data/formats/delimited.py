@@ -128,7 +128,8 @@ class Table:
                 f"{where}: a carriage return may end a row or be part of its text; save the file with one "
                 "kind of line ending"
             )
-        # Many programs write a TSV with no quoting at all.
+        # Many programs write a TSV with no quoting at all. So if each line of a quoted, multi-line row has
+        # enough fields to be a row itself, a stray quotation mark may have joined them.
         fields = [line.count("\t") + 1 for _, line in row.lines if line.strip()]
         if self.delimiter == "\t" and self.reading.format != "csv" and min(fields, default=0) >= self.width:
             self.reading.doubt(
@@ -168,11 +169,10 @@ def read(file: TextFile, reading: Reading, labelled: bool) -> UnparsedRows:
     if not table.header:
         table = table.refusing_a_header()
     names = table.header or [str(number + 1) for number in range(table.most)]
-    label, texts, ids_at = (
-        table.positions[0],
-        table.positions[labelled : len(wanted)],
-        table.positions[len(wanted) :],
-    )
+    # The positions are the label's (only if `labelled`), then the texts', then the ids'.
+    label = table.positions[0]
+    texts = table.positions[1 if labelled else 0 : len(wanted)]
+    ids_at = table.positions[len(wanted) :]
     declared = Declared()
     if table.header:
         declared = Declared.of_columns(names, names[label] if labelled else None, [names[at] for at in texts])

@@ -49,7 +49,7 @@ def format_of(file: TextFile, reading: Reading, labelled: bool) -> Format:
         return "csv"
     if any(fasttext.LABEL.search(line) for line in lines):
         return "fasttext"
-    if reading.takes not in ("text", "image"):  # To a model of texts, a line such as "1 2 3" is one.
+    if reading.takes not in ("text", "image"):  # To a text model, "1 2 3" is a text and not a header.
         if sparse.HEADER.fullmatch(first):
             return "xc"
         return "libsvm" if any(map(sparse.LOOKS_SPARSE.fullmatch, lines)) else "csv"

@@ -83,9 +83,11 @@ def delimiter_of(path: Path, top: list[Line], columns: int, reading: Reading) ->
     """That of a table with no header and at least so many columns. None if its first line has none."""
     widths = {one: [len(row.values) for row in split(top, one)] for one in ("\t", ";", "|", ",", " ")}
     found = [one for one in DELIMITERS if widths[one][0] > 1]
+    # In order, each test narrows the candidates, unless none passes it.
     preferences: Sequence[Callable[[str], bool]] = (
-        lambda one: min(widths[one]) > 1,
+        lambda one: min(widths[one]) > 1,  # It splits every row.
         lambda one: one == "\t",
+        # It cuts no quoted text of the first row in two.
         lambda one: not any(cell.count('"') % 2 for cell in next(split(top, one)).values),
         lambda one: one != reading.label_separator,
         lambda one: not any(is_prose(line, one) for _, line in top),
@@ -118,9 +120,9 @@ def seems_a_header(first: Cells, others: list[Cells], positions: list[int]) -> b
         has_digit = [any(map(str.isdecimal, one)) for one in (cell, *column)]
         if column and not has_digit[0] and all(has_digit[1:]):
             return True
-        is_a_label = len(column) > 3 and len(set(column)) <= len(column) / 2
-        is_a_sentence = bool(column) and all(len(one.split()) > len(cell.split()) for one in column)
-        return len(cell.split()) <= 2 and (is_a_label or is_a_sentence)
+        others_repeat = len(column) > 3 and len(set(column)) <= len(column) / 2  # As labels do.
+        others_are_longer = bool(column) and all(len(one.split()) > len(cell.split()) for one in column)
+        return len(cell.split()) <= 2 and (others_repeat or others_are_longer)
 
     chosen = [position for position in positions if position < len(first.values)]
     if len(chosen) == 1:  # One odd cell proves little.

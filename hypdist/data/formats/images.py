@@ -56,14 +56,18 @@ def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, list
 
 
 def _row(path: Path, label: str | None) -> Row:
-    decoding.shorter_side(locator := Locator(str(path.absolute())))
+    locator = Locator(str(path.absolute()))
+    decoding.shorter_side(locator)  # Only as a check, which raises for a file that is missing or no image.
     labels = [as_label(unicodedata.normalize("NFC", label))] if label else []
     return Row(labels, locator, id=str(path))
 
 
 def read_folder(root: Path, reading: Reading, labelled: bool) -> UnparsedRows:
     def found() -> Iterator[tuple[Path, str | None]]:
-        others, depths, classes = [], set(), set[str]()
+        """Each image's path and label, which is the name of its folder right inside `root`."""
+        others = []  # The files that are not images.
+        depths = set()  # How many folders below `root` the images lie: 0 for `root` itself.
+        classes = set[str]()
         for folder, names in walk(root):
             below = folder.relative_to(root).parts
             for path in map(folder.joinpath, names):
@@ -99,7 +103,7 @@ def read_array_record(path: Path) -> UnparsedRows:
 
     def parse(record: int) -> Row:
         content, labels = array_records.read(locator := Locator(whole, record))
-        decoding.shorter_side(locator, content)
+        decoding.shorter_side(locator, content)  # Only as a check, as in `_row`.
         return Row(labels, locator, id=str(Locator(str(path), record)))
 
     return UnparsedRows(range(array_records.count(whole)), parse)

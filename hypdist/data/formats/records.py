@@ -120,7 +120,9 @@ def _missing(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: 
 
 
 def _fields(kinds: Mapping[str, str], reading: Reading, labelled: bool, where: str) -> _Fields:
-    fields, keys = _label_and_content(kinds, reading, labelled, where), list(kinds)
+    """All the keys to read from a record: those that `_label_and_content` chooses, and the id columns."""
+    fields = _label_and_content(kinds, reading, labelled, where)
+    keys = list(kinds)
     if labelled and fields.label is None and not set(LABEL_COLUMNS).isdisjoint(map(column_name, keys)):
         reading.doubt(str(_missing(kinds, reading, labelled, where)))  # Its label is under another key.
     ids = []
@@ -143,13 +145,15 @@ def _label_and_content(kinds: Mapping[str, str], reading: Reading, labelled: boo
     """
     keys = list(kinds)
     found = [None if at is None else keys[at] for at in find_columns(reading.wanted(True), keys, where)]
-    label, named = found[0] if labelled else None, [name for name in found[1:] if name is not None]
+    label = found[0] if labelled else None
+    named = [name for name in found[1:] if name is not None]  # The wanted content columns that it has.
     if reading.feature_columns:
         if absent := [name for name in reading.feature_columns if name not in kinds]:
             raise UsageError(f"{where} lacks the column {absent[0]!r}, which is one of this model's features")
         return _Fields(label, [*reading.feature_columns], True)
     is_given = reading.content_column or reading.trained_content
     has_all = len(named) == len(found) - 1
+    # A column such as "path" that nobody asked for is the last resort, after vectors and numbers.
     if has_all and (is_given or reading.takes or column_name(named[0]) not in IMAGE_COLUMNS):
         named_kinds = {kinds[name] for name in named}
         are_numbers = "float" in named_kinds and named_kinds <= {"float", "whole"}

@@ -16,6 +16,7 @@ from hypdist.data.rows import MAX_FEATURES, MAX_ID, Declared, Label, Row, Sparse
 from hypdist.errors import UsageError
 
 HEADER = re.compile(r"\s*([0-9]{1,30})\s+([0-9]{1,30})\s+([0-9]{1,30})\s*")
+# A line such as `3,7 qid:1 12:0.5 # note`: optional labels, then id:value pairs, then an optional comment.
 LOOKS_SPARSE = re.compile(
     r"\s*+(?:(?:[^\s:,]|::)++(?:, ?(?:[^\s:,]|::)++)*+\s++)?(?:(?:qid|[0-9]++):[-+.,\w]++\s++)++(?:#.*\s)?"
 )
@@ -50,7 +51,10 @@ def read_xc(path: Path, lines: Iterator[Line]) -> UnparsedRows:
 
     @functools.cache
     def blanks_are_rows() -> bool:
-        """A row with neither label nor feature is a blank line. Only the header's count tells them apart."""
+        """Whether blank lines are rows with no label and no feature, rather than mere spacing.
+
+        They are if the file has fewer other rows than its header counts. A pipe's never are.
+        """
         filled = (line.strip() and not line.startswith("#") for _, line in files.lines(path))
         return path.is_file() and sum(map(bool, filled)) - 1 < rows
 
