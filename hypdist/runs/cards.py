@@ -23,19 +23,19 @@ def card(record: Record, usage: str) -> str:
 
     model, classes = record.spec.model, record.classes
     data = {"digest": record.spec.data.digest, "rows": classes.rows or None, "classes": len(classes)}
-    if record.scores:
+    if record.scores:  # The validation metrics. The card's "Scores" are those that predictions carry.
         metrics = "On the run's validation rows, for these weights.\n\n" + block(record.scores)
     else:
         metrics = "These weights and classes were not evaluated in training."
     if record.calibration:
-        scores = "They are calibrated.\n\n" + block(dataclasses.asdict(record.calibration))
+        about_scores = "They are calibrated.\n\n" + block(dataclasses.asdict(record.calibration))
     else:
-        scores = "They are the loss's own, and not calibrated. `hypdist calibrate` fits them."
+        about_scores = "They are the loss's own, and not calibrated. `hypdist calibrate` fits them."
     sections = {
         "Use": usage + " `sha256sum -c SHA256SUMS` checks the files.",
         "Training data": block(data),
         "Metrics": metrics,
-        "Scores": scores,
+        "Scores": about_scores,
         "Settings": block(record.spec.sections()),
         "Versions": block(versions()),
     }

@@ -1,7 +1,8 @@
 """Asynchronous Orbax checkpoints that open on any mesh.
 
 A checkpoint is a flat dictionary from a variable's dotted path to its array. A table's rows are padded to fit
-the mesh, and are saved with that padding. It holds no data, so loading cuts or extends it for the new mesh.
+the mesh, and are saved with that padding. The padding holds no data, so loading cuts or extends it to fit the
+new mesh.
 """
 
 from __future__ import annotations
@@ -61,8 +62,9 @@ def _shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
 def chunk_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
     """The chunk size to save an array with: the least, from 16 MiB up, that divides a shard's rows evenly.
 
-    Orbax only cuts an axis into equal parts. With a prime number of rows, any size below the whole shard's
-    would make it write each row as a chunk. Its own limit on a file's size has that effect too.
+    The rows are taken to be the shard's longest axis. Orbax only cuts an axis into equal parts, so with a
+    prime number of rows, any size below the whole shard's would make it write each row as a chunk. A target
+    file size below the chunk size would do the same, so `_saving` raises the target to fit.
     """
     rows = max(array.sharding.shard_shape(array.shape), default=1)
     size = _shard_bytes(array)
@@ -85,10 +87,10 @@ def _saving(arrays: Arrays) -> ocp.Context:
 
 
 class Saver:
-    """Writes in the background. Old checkpoints go only once a newer one is whole.
+    """Saves checkpoints in the background, and keeps the newest `keep` and the best by `RunFolder.scores`.
 
-    Orbax's policies choose which go. Its `Checkpointer` is not used, as it keeps a step's metrics inside the
-    checkpoint, and ours are measured after it is saved.
+    The others are deleted only once a newer one is whole. Orbax's `Checkpointer` is not used, as it keeps a
+    step's metrics inside the checkpoint, and ours are measured after it is saved.
     """
 
     def __init__(self, folder: RunFolder, blueprint: Blueprint, keep: int) -> None:
@@ -149,6 +151,7 @@ class Saver:
                     remove(_retire(folder, checkpoint.step))
 
     def _remove_unfinished(self) -> None:
+        """Deletes what a killed save or removal left: `120.*tmp*`, or a bucket's `120` without its marker."""
         with self._folder.writing():
             make_folder(self._folder.checkpoints)
             whole = set(map(str, self._folder.steps()))
@@ -183,7 +186,9 @@ def _rename(folder: RunFolder, step: int, suffix: str) -> epath.Path:
 
 def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
     """The saved values of the blueprint's variables, which may be only some of those saved."""
-    path, cause, shapes = _path(folder, step), None, blueprint.array_shapes()
+    path = _path(folder, step)
+    shapes = blueprint.array_shapes()
+    cause = None  # Why this process could not read the checkpoint.
     context = ocp.Context()
     context.array.loading.enable_padding_and_truncation = True
     context.pytree.loading.partial_load = True
@@ -196,7 +201,7 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
     try:
         with context, readable(path) as source:
             saved = ocp.metadata(source)
-            # Orbax would cut or pad any axis without a word.
+            # Check the shapes first, as Orbax would silently cut or pad any axis, and not only the rows.
             mismatch = blueprint.mismatch({name: tuple(x.shape) for name, x in saved.metadata.items()})
             arrays = {} if mismatch else ocp.load(source, shapes)
     except Exception as error:
@@ -209,15 +214,19 @@ def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
         if step not in folder.steps():  # It is being removed, which is why it seems to lack arrays.
             raise DamagedError(f"{path} {mismatch}")
         raise UsageError(f"{path} {mismatch}")
-    expected = saved.custom_metadata or {}
-    for name, checksum in blueprint.inspect(arrays)[1].items():
-        if expected.get("checksums", {}).get(name, checksum) != checksum:
+    expected = (saved.custom_metadata or {}).get("checksums", {})
+    _, checksums = blueprint.inspect(arrays)
+    for name, checksum in checksums.items():
+        if name in expected and expected[name] != checksum:
             raise DamagedError(f"cannot read {path}: {name} is not what was saved")
     return blueprint.state_of(arrays)
 
 
 def restore_newest(folder: RunFolder, blueprint: Blueprint) -> tuple[int, nnx.State | None]:
-    """The newest checkpoint that can be read. Damaged ones after it are set aside."""
+    """The step and state of the newest checkpoint that can be read, or (0, None) if none was saved.
+
+    Damaged checkpoints after it are renamed to `STEP.damaged`. If all are damaged, it raises.
+    """
     steps, damaged = on_leader(folder.steps), {}
     for step in reversed(steps):
         try:
@@ -225,10 +234,11 @@ def restore_newest(folder: RunFolder, blueprint: Blueprint) -> tuple[int, nnx.St
         except DamagedError as error:
             damaged[step] = str(error)
             continue
-        for later, message in damaged.items() if is_leader() else ():
-            warn(f"{message}; it is set aside, and the run goes on from step {step}")
-            with folder.writing():
-                _rename(folder, later, "damaged")
+        if is_leader():
+            for later, message in damaged.items():
+                warn(f"{message}; it is set aside, and the run goes on from step {step}")
+                with folder.writing():
+                    _rename(folder, later, "damaged")
         return step, state
     if damaged:
         raise DamagedError(f"{damaged[steps[-1]]}, and no older checkpoint is whole; choose another --out")

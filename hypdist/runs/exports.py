@@ -31,13 +31,16 @@ _USAGE = "`hypdist predict` and `hypdist.load` open this folder."
 
 @contextlib.contextmanager
 def _new_folder(target: Any, record: Record, usage: str) -> Iterator[Path]:
-    """What is written into it appears at `target` all at once, with a card and checksums."""
+    """Yields a scratch folder. On exit, adds the calibration, card and checksums, and moves all to `target`.
+
+    config.json moves last, so that a folder that is only partly filled cannot be opened as an export.
+    """
     try:
-        with staged(target, last="config.json") as scratch:  # Without that file it is no export.
+        with staged(target, last="config.json") as scratch:
             yield (folder := Path(scratch))
             RunFolder(folder).write_calibration(record.calibration)
             (folder / "README.md").write_text(card(record, usage), "utf-8", "backslashreplace")
-            for path in folder.iterdir():  # safetensors makes its files private.
+            for path in folder.iterdir():  # safetensors makes files that only their owner can read.
                 shutil.copymode(folder / "README.md", path)
             checksums.write(folder)
             require_vacant(target)
@@ -53,12 +56,14 @@ def require_vacant(out: Path | str) -> None:
 
 
 def write(out: Path | str, record: Record, model: Model) -> None:
+    """Exports the model. Every process must call it: all gather the weights, and the leader writes."""
+
     def write_files() -> None:
         with _new_folder(place(out), record, _USAGE) as scratch:
             folder = RunFolder(scratch)
             arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
             safetensors.numpy.save_file(arrays, folder.weights)
-            if count() == 1:  # It computes on the mesh, which the leader cannot do without the others.
+            if count() == 1:  # The shortcut is computed on the mesh, which takes every process.
                 shortcuts.write(scratch, record, model)
             folder.write_description(record, checksum=checksums.of(folder.weights))
 
@@ -95,6 +100,7 @@ def store_calibration(folder: RunFolder, record: Record) -> None:
 
 
 def read(folder: RunFolder, blueprint: Blueprint) -> nnx.State:
+    """An export's weights, checked against their checksum, then padded and sharded for the current mesh."""
     try:
         with contextlib.ExitStack() as stack:
             path = Path(folder.weights)
@@ -112,7 +118,8 @@ def read(folder: RunFolder, blueprint: Blueprint) -> nnx.State:
 
     def placed(array: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
         if array.shape != like.shape:
-            array = np.pad(array, [(0, max(0, n - m)) for n, m in zip(like.shape, array.shape, strict=True)])
+            lacking = [max(0, padded - size) for padded, size in zip(like.shape, array.shape, strict=True)]
+            array = np.pad(array, [(0, length) for length in lacking])
         return jax.make_array_from_callback(like.shape, like.sharding, lambda index: array[index])
 
     return blueprint.state_of(

@@ -33,20 +33,23 @@ ROWS = "valid_rows"
 
 
 class RunFolder:
+    """Reads and writes the folder of a run or an export, on a disk (`local`) or in a bucket."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = place(path)
         self.local = is_local(self.path)
         self.require_claim: Callable[[], None] = lambda: None
-        """Raises if another run has taken the folder over. `locked` sets it."""
+        """Raises if another run has taken the folder over. It does nothing outside `lock.locked`."""
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.repeat = self.path / "repeat.toml"
         self.events = self.path / "tensorboard"
         self.weights = self.path / "model.safetensors"
-        """Of an export, which has no checkpoints."""
+        """The file that an export has in place of checkpoints."""
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        """Wraps a write: checks that no other run has taken over, and makes an `OSError` a `UsageError`."""
         try:
             self.require_claim()
             yield
@@ -98,7 +101,7 @@ class RunFolder:
         return lines
 
     def comparable(self) -> list[dict[str, Json]]:
-        """The logged lines in order of step, without validations on other rows than the latest one's.
+        """The logged lines in order of step. Validations count only if they used the latest one's rows.
 
         A run may resume with another `--valid`, and scores on different rows cannot be compared.
         """
@@ -108,13 +111,19 @@ class RunFolder:
         return sorted(kept, key=lambda line: line["step"])
 
     def validation(self, step: int, rows: str | None = None) -> dict[str, float]:
-        """The scores that were last logged for this step, if any: on these `rows`, if they are given."""
+        """The validation metrics that were last logged for this step, or {} if there are none.
+
+        If `rows` is given, only lines that have this value under `ROWS` count.
+        """
         lines = [line for line in self.logged() if line["step"] == step and "valid/p@1" in line]
         last = next((line for line in reversed(lines) if rows in (None, line.get(ROWS))), {})
         return {name.removeprefix("valid/"): value for name, value in last.items() if "/" in name}
 
     def scores(self) -> dict[int, float]:
-        """A score for ranking checkpoints, by step: validation p@1, or the negated loss if none has one."""
+        """Maps checkpoints' steps to scores that rank them, where higher is better.
+
+        The score is validation p@1, or the negated training loss if no checkpoint was validated.
+        """
         steps = set(self.steps())
         lines = [line for line in self.comparable() if line["step"] in steps]
         validated = {int(line["step"]): line["valid/p@1"] for line in lines if "valid/p@1" in line}
@@ -143,6 +152,7 @@ class RunFolder:
             raise UsageError(
                 f"{self.path} has format {version} and this hypdist reads up to {FORMAT}; upgrade hypdist"
             )
+        # Only an export has "weights_sha256". From format 4 on, every export must have a SHA256SUMS too.
         if version > 3 and "weights_sha256" in header and not (self.path / checksums.NAME).exists():
             raise UsageError(f"{self.path} is not a whole export: it lacks its {checksums.NAME}")
         checksums.verify(self.path, skip=[self.weights.name])  # `exports.read` checks the weights.
@@ -181,7 +191,8 @@ class RunFolder:
     def write(self, record: Record, repeat: str | None = None) -> None:
         """Writes a run's JSON files, and `repeat`, the options that repeat the run, as repeat.toml.
 
-        A run that already has checkpoints and no repeat.toml does not get one.
+        A run that already has checkpoints and no repeat.toml does not get one. Such are the runs of formats
+        1 and 2, which have settings that no option gives, such as `decays_all`.
         """
         with self.writing():
             make_folder(self.path)
@@ -190,7 +201,7 @@ class RunFolder:
                 replace(self.repeat, repeat.encode(errors="backslashreplace"))
 
     def write_description(self, record: Record, checksum: str | None = None) -> None:
-        """The JSON files. An export has the `checksum` of its weights."""
+        """Writes the JSON files that `read` reads, except calibration.json. Only exports pass `checksum`."""
         classes = record.classes
         header = {
             "hypdist_format": FORMAT,
@@ -202,16 +213,21 @@ class RunFolder:
             "labels_digest": digest(stored_names(classes.labels)),
             "step": record.step,
             "versions": versions(),
-        } | ({"weights_sha256": checksum, "scores": record.scores} if checksum else {})
+        }
+        if checksum:
+            header |= {"weights_sha256": checksum, "scores": record.scores}
+        counts = None
+        if classes.counts is not None:
+            counts = {"rows": classes.rows, "classes": classes.counts.tolist()}
         files: dict[str, Json] = {
             "config": header,
             "labels": stored_names(classes.labels),
             "features": record.featurizer and record.featurizer.stored(),
-            "counts": None
-            if classes.counts is None
-            else {"rows": classes.rows, "classes": classes.counts.tolist()},
+            "counts": counts,
             "hierarchy": record.hierarchy and record.hierarchy.edges(),
-        } | ({"texts": classes.texts} if classes.texts else {})
+        }
+        if classes.texts:
+            files["texts"] = classes.texts
         for name, content in files.items():
             text = json.dumps(content, indent=1 if name == "config" else None, ensure_ascii=False)
             replace(self.path / f"{name}.json", text.encode(errors="backslashreplace"))

@@ -1,4 +1,4 @@
-"""Keeps a second run out of a folder that is in use, in ways that end with the process that holds it.
+"""Keeps a second run out of a folder that is in use. A killed run leaves no lock to be removed by hand.
 
 A file lock may work on one host only, or not at all. So there is also a lease: a file that its holder
 rewrites at every heartbeat. A newcomer watches it for three heartbeats, and takes over if it has not changed.
@@ -95,8 +95,11 @@ class _Lease:
     def __enter__(self) -> _Lease:
         seen = _read(self._folder)
         if seen is not None and self._here != _NO_FILE_LOCK and seen.endswith(f" {self._here}"):
-            self._write()  # Its holder is dead, or it would have the lock.
+            # The lease's holder had the file lock on this machine. We have that lock now, so it is dead.
+            self._write()
         elif seen is not None or not self._create():
+            # Either there is a lease whose holder may be alive, so watch it for a heartbeat, or there is none
+            # and this is a bucket, which cannot create one exclusively. Then write ours, and see if it stays.
             for _ in range(0 if seen is None else 15):  # Three heartbeats, with five looks in each.
                 time.sleep(BEAT_SECONDS / 5)
                 if _read(self._folder) not in (seen, None):
@@ -151,7 +154,10 @@ class _Lease:
             self._renew()
 
     def _require(self) -> None:
-        """A process that was frozen or cut off may find that another has gone on in its place."""
+        """Raises if the lease was lost, as it can be while this process is suspended or has no network.
+
+        If the heartbeats are overdue, it reads the file now, and does not wait for the thread to notice.
+        """
         if time.monotonic() - self._renewed > 2 * BEAT_SECONDS:
             self._renew()
         if self._lost:

@@ -22,9 +22,11 @@ _SHOWN = ("p@1", "p@3", "p@5", "r@5", "ndcg@5", "tree_distance", "examples", "un
 
 
 class Logs(contextlib.ExitStack):
-    """Opening them at step `start` drops what an interrupted run logged after that checkpoint.
+    """A run's open logs, as a context manager. `start` is the step that it resumes from, of `total` steps.
 
-    A bucket's files cannot grow, so there they are kept on the local disk, and copied by `publish`.
+    Opening them drops what an interrupted run logged after `start`, and rebuilds TensorBoard's events from
+    the lines that remain. A bucket's files cannot be appended to, so there the logs are kept on the local
+    disk, and copied by `publish`.
     """
 
     def __init__(
@@ -33,16 +35,17 @@ class Logs(contextlib.ExitStack):
         super().__init__()
         self._folder, self._total, self._callbacks = folder, total, callbacks
         kept = [line for line in folder.logged() if line["step"] <= start]
+        text = "".join(json.dumps(line) + "\n" for line in kept).encode()
         with folder.writing():
-            replace(folder.metrics, text := "".join(json.dumps(line) + "\n" for line in kept).encode())
+            replace(folder.metrics, text)
             make_folder(folder.events)
             for name in names_in(folder.events):
                 if name.startswith("events.out."):
                     (folder.events / name).unlink()
-            self._local = (
-                folder if folder.local else RunFolder(self.enter_context(tempfile.TemporaryDirectory()))
-            )
-            if not folder.local:
+            if folder.local:
+                self._local = folder
+            else:
+                self._local = RunFolder(self.enter_context(tempfile.TemporaryDirectory()))
                 self._local.metrics.write_bytes(text)
                 self._local.events.mkdir()
                 self.callback(self.publish)

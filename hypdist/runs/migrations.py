@@ -24,7 +24,7 @@ _FORMAT_1_DEFAULTS = {
 }
 
 _FORMAT_2_OPTIONAL = {"init_scale": 1.0, "opening_words": 0}
-"""Settings that a format 2 run may lack, with the values that it ran with. They count as left open."""
+"""Settings that a format 2 run may lack, with the values that it ran with. They join `Origin.chosen`."""
 
 _FORMAT_2_TEXTS = {"head", "optimizer", "precision", "loss", "table_dtype", "profile"}
 """The settings that really are strings. Any other string is a NumPy scalar that was saved with `str`."""
@@ -50,7 +50,7 @@ def upgraded(header: dict[str, Json], features: Json) -> dict[str, Json]:
 
 
 def _from_format_1(header: dict[str, Json]) -> dict[str, Json]:
-    """Format 1 did not note which settings the user left open (unset), so assume those at its defaults."""
+    """Format 1 did not note which settings the user left unset. Assume those that equal its defaults."""
     config = header["config"] | {"char_ngrams": 0, "optimizer": "adam", "loss": "softmax"}
     if config["epochs"] is None and config["steps"] is None:
         config["epochs"] = 10
@@ -59,7 +59,7 @@ def _from_format_1(header: dict[str, Json]) -> dict[str, Json]:
 
 
 def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
-    """Format 2 held the flat config, and took settings that had no effect."""
+    """Format 2 stored the options as one flat dictionary, even those without effect (`Origin.ignored`)."""
     from hypdist.runs.spec import RunSpec  # It imports JAX, which an export's shortcut does without.
 
     config = header["config"]
@@ -103,7 +103,11 @@ def _from_format_2(header: dict[str, Json]) -> dict[str, Json]:
 
 
 def _from_format_3(header: dict[str, Json]) -> dict[str, Json]:
-    """Format 3 accepted some rows that are now refused, noted no columns, and had no calibration."""
+    """Format 3 accepted some rows that are now refused, noted no columns, and had no calibration.
+
+    So `vetted` lets the run resume on those rows, and `raw_scores` keeps it uncalibrated. Its `literal` is
+    today's `exact_labels`.
+    """
     old = header["origin"]["reading"]
     reading = {name: old.get(name) for name in (*_FORMAT_2_READING, "image_column")}
     reading |= {"exact_labels": old.get("literal", False), "vetted": True}

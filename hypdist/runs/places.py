@@ -42,7 +42,8 @@ class _BucketPath(UncachedListings, type(epath.Path())):  # type: ignore[misc]
 def place(path: object) -> epath.Path:
     """Turns a local path or a bucket's URL into an epath. Raises for one that cannot be used."""
     if not (url := address(path)):
-        if address(epath.Path(whole := os.path.abspath(str(path)))):  # noqa: PTH100
+        whole = os.path.abspath(str(path))  # noqa: PTH100
+        if address(epath.Path(whole)):  # epath turns some local paths, such as /gs/..., into URLs.
             raise UsageError(f"Orbax takes {whole} for a bucket's address; reach it through a symbolic link")
         return _DiskPath(str(path))
     if not url.startswith(("gs:", "s3:", "az:")):
@@ -68,7 +69,7 @@ def is_local(path: epath.Path | Path) -> bool:
 
 
 def names_in(folder: epath.Path) -> list[str]:
-    """A bucket has no empty folder, so one that is not there is empty."""
+    """The sorted names in a folder. A missing folder counts as empty, as a bucket has no empty folders."""
     return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
 
 
@@ -78,7 +79,7 @@ def make_folder(folder: epath.Path) -> None:
 
 
 def remove(path: epath.Path) -> None:
-    """Of a symbolic link only the link goes, as what it leads to was put there by the user."""
+    """Deletes a file or a folder, if it exists. A symbolic link's target is the user's, and is kept."""
     if is_local(path) and (Path(path).is_symlink() or not path.is_dir()):
         Path(path).unlink(missing_ok=True)
     else:
@@ -86,7 +87,7 @@ def remove(path: epath.Path) -> None:
 
 
 def replace(path: epath.Path | Path, content: bytes) -> None:
-    """In one step, so that a crash leaves the old file, and two writers leave a whole one."""
+    """Writes a file atomically, so that a crash leaves the old file, and two writers leave a whole one."""
     if not is_local(path):
         path.write_bytes(content)
         return
@@ -99,7 +100,7 @@ def replace(path: epath.Path | Path, content: bytes) -> None:
 
 
 def is_vacant(folder: epath.Path) -> bool:
-    """Whether it holds nothing, but for what a killed writer left."""
+    """Whether the folder is missing or empty. Scratch files that a killed writer left do not count."""
     return (
         all(name.startswith(_STAGING) for name in names_in(folder))
         if folder.is_dir()
@@ -115,17 +116,21 @@ def staged(folder: epath.Path, last: str = "") -> Iterator[Path]:
     """
     local = is_local(folder)
     with contextlib.ExitStack() as undo:
-        for missing in reversed([folder, *folder.parents]) if local else ():
-            if not missing.exists():
-                missing.mkdir()
-                undo.callback(missing.rmdir)
-        for name in names_in(folder) if local and last else ():
-            if name.startswith(_STAGING):  # What a killed writer left.
-                remove(folder / name)
+        if local:
+            for missing in reversed([folder, *folder.parents]):
+                if not missing.exists():
+                    missing.mkdir()
+                    undo.callback(missing.rmdir)
+        if local and last:
+            for name in names_in(folder):
+                if name.startswith(_STAGING):  # What a killed writer left.
+                    remove(folder / name)
         with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder if local else None) as name:
             yield (scratch := Path(name))
-            for path in sorted(filter(Path.is_file, scratch.rglob("*")), key=lambda path: path.name == last):
-                make_folder((target := folder / path.relative_to(scratch)).parent)
+            files = [path for path in scratch.rglob("*") if path.is_file()]
+            for path in sorted(files, key=lambda path: path.name == last):
+                target = folder / path.relative_to(scratch)
+                make_folder(target.parent)
                 undo.callback(target.unlink, missing_ok=True)
                 if local:
                     path.replace(target)

@@ -68,7 +68,7 @@ class Record:
 
     @property
     def progress(self) -> str | None:
-        """How far its weights are, if they are not the last."""
+        """A phrase such as "step 500 of 2000" if the weights are from before the last step, or else None."""
         return f"step {self.step} of {self.last_step}" if self.step and self.step < self.last_step else None
 
     def inputs(self, featurize: Featurize | None, cache: Cache) -> Inputs:
@@ -89,5 +89,7 @@ class Logging(Part):
     keep_checkpoints: int
     log_every: int
     profiled: range
+    """The steps that the profiler traces (`--profile`)."""
     workers: int
+    """How many of Grain's processes make batches."""
     cache: Path | None

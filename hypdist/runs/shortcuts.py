@@ -1,8 +1,10 @@
 """An export's shortcut.safetensors: a small model of texts, in a form that NumPy alone can score.
 
 The bag encoder's output has a fixed length, its `radius`. So the logits depend only on its direction u, as
-scale · link(u · space + time) + offset, and the file holds these four arrays. Where the output is zero,
-`time_of_empty` replaces `time`. hypdist.inference.shortcut reads the file, and so avoids starting JAX.
+scale · link(u · space + time) + offset. Here `link` is the head's `Link`, such as asinh, and the four arrays
+are its `Planes`, with a row for each class and the constant factors multiplied in. The file holds these, and
+`time_of_empty`, which replaces `time` for a text with no known term, whose output is zero.
+hypdist.inference.shortcut reads the file, and so avoids starting JAX.
 """
 
 from __future__ import annotations
@@ -33,16 +35,20 @@ Further out, rounding spoils small products. The kernels clamp those (`Link.floo
 def write(folder: Path, record: Record, model: Model) -> None:
     """Writes the shortcut into `folder`, or nothing if the model is too large or does not fit the formula."""
     head, loss, radius = model.head, model.spec.loss, getattr(model.encoder, "radius", None)
-    plain = not (record.spec.data.exclude_own_class or getattr(head.link, "clamping_factor", None))
-    plain = plain and record.spec.model.names["loss"] in ("softmax", "binary")
+    fits_formula = (
+        not record.spec.data.exclude_own_class
+        and not getattr(head.link, "clamping_factor", None)
+        and record.spec.model.names["loss"] in ("softmax", "binary")
+    )
     small = head.num_classes * head.dim <= _MOST_NUMBERS
-    if not (plain and small and radius and model.spec.encoder.has_shortcut(record.featurizer)):
+    if not (fits_formula and small and radius and model.spec.encoder.has_shortcut(record.featurizer)):
         return
 
     @nnx.jit
     def folded(model: Model) -> tuple[dict[str, Array], Array]:
-        """Folds the lift and the loss's scale into the head. Also gives the points' time coordinate."""
-        # Two outputs stand for all: one of the full length along the first axis, and zero.
+        """The file's arrays, and the time coordinate on the hyperboloid that all nonzero outputs share."""
+        # Lifting an output to the head's manifold treats all directions alike. So two outputs give every
+        # factor: row 0 has length `radius` along the first axis, and row 1 is zero.
         outputs = radius * jnp.eye(2, head.dim).at[1].set(0)
         x, c = model.head.checked_input(model.lifted(outputs).x, model.c())
         times, space, _ = model.head.points(x, c)

@@ -29,8 +29,9 @@ class DataSpec(Part):
     raw_scores: bool = False
     """Whether the scores are left uncalibrated."""
     aside_rows: int = 0
-    """How many rows stay out of training until the step `aside_until`, to calibrate on. They then come up
-    more often, until the step `repeated_until`. No option sets these three."""
+    """How many training rows are held out until the step `aside_until`, to calibrate on. To make up for the
+    steps that they missed, they are then oversampled until the step `repeated_until`. No option sets these
+    three: `training.calibration.plan` does."""
     aside_until: int = 0
     repeated_until: int = 0
     forget: bool = False
@@ -84,7 +85,10 @@ class RunSpec:
 
     @property
     def updates_in_place(self) -> bool:
-        """Whether a table's rows can be updated before the whole gradient is known."""
+        """Whether a table's rows can be updated as their gradient is computed, before all of it is known.
+
+        Clipping needs the whole gradient's norm first, and the user's own optimizer may need anything.
+        """
         return self.optimizer.optimizer != "own" and not self.optimizer.clip_norm
 
     @property
@@ -115,9 +119,10 @@ class RunSpec:
         return joined(self.sections())
 
     def differences(self, saved: RunSpec, step: int) -> list[str]:
-        """Why this run cannot go on from `saved`'s checkpoint of `step`."""
+        """The reasons why this run cannot resume from `saved`'s checkpoint of `step`. Empty if it can."""
         steps = self.schedule.steps
-        # The schedule may change while steps remain. Once none do, only its number of steps is exempt.
+        # Give `saved` our values of the settings that may change, so that they do not show as differences:
+        # the whole schedule while steps remain, and otherwise only its number of steps.
         schedule = self.schedule if step < steps else dataclasses.replace(saved.schedule, steps=steps)
         old, new = dataclasses.replace(saved, schedule=schedule).settings(), self.settings()
         changes = [

@@ -20,7 +20,12 @@ _PARTS = "ocdbt.process_*"
 
 @contextlib.contextmanager
 def readable(checkpoint: epath.Path) -> Iterator[epath.Path]:
-    """The checkpoint, or a stand-in of links to it that has an index. The run folder may be read-only."""
+    """Yields a path that Orbax can load: the checkpoint itself, unless it lacks its index.
+
+    Then it is a temporary folder of symbolic links to the checkpoint's files, with an index built there, as
+    the run folder may be read-only.
+    """
+    # A tree is a subfolder that holds one saved pytree, as a part from each process.
     trees = {part.parent for part in Path(checkpoint).glob(f"*/{_PARTS}")} if is_local(checkpoint) else ()
     # A merged tree has an index, manifest.ocdbt, and a data folder, d. With either, it is read as it is,
     # so that an index that was lost later is reported as damage.
