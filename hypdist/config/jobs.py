@@ -63,7 +63,7 @@ def job_of(
     # which already holds what it took from its parent.
     earlier = (parent or saved) if config.init_from and not config.forget else None
     reading = _reading(config, saved, earlier)
-    run_path = files.located(config.out)
+    run_path = address(config.out) or str(Path(config.out).absolute())
     cache = shared_cache(config.cache and Path(config.cache), [config.train, config.valid])
     own, width = _encoder(config, own, saved, parent)
     rows = prepare.read(cache, config.train, reading, own, classes, run_path, resumes=bool(saved))

@@ -169,7 +169,7 @@ def _adapt(draft: _Draft, config: Settings, context: Context) -> None:
     model = draft.model
     logit_scale = None if "logit_scale" in draft.open else model.loss.logit_scale
     suited = model.encoder.training_defaults(
-        Situation(context.data, model.head, config.optimizer, logit_scale)
+        Situation(context.data, model.head, config.optimizer, logit_scale, model.loss.labels_compete)
     )
     # Some of these values have no option, such as the bag's radius. Trained weights depend on them, so they
     # come from the earlier run if there is one.

@@ -28,6 +28,8 @@ class Situation(NamedTuple):
     optimizer: Optimizer
     logit_scale: float | None
     """None if it is still to be chosen."""
+    labels_compete: bool
+    """Whether the loss divides one probability among a row's labels, as a softmax does."""
 
     def rate(self, for_adam: float) -> float:
         """The learning rate that suits this optimizer."""
@@ -83,16 +85,20 @@ def learning_rate(situation: Situation) -> float:
     return situation.rate(at_dim_128 * (128 / situation.head.dim) ** 0.5)
 
 
-def logit_gap(data: Statistics) -> float:
-    """How far the right class's logit should lie above the others'.
+def logit_gap(situation: Situation) -> float:
+    """How far the right class's logit should lie above the others'. It is more for many classes."""
+    for_one_label = 1.4 * math.log(max(situation.data.classes, 20))
+    labels = situation.data.labels_per_row
+    if situation.labels_compete:
+        return for_one_label / labels**0.2  # They share the probability, so none needs all of it.
+    # Each label must be likely on its own, and an input among n unrelated classes has a cosine of only 1/√n
+    # with each. Many labels of one row tend to be related, hence the cap.
+    return for_one_label * min(labels**0.5, 2)
 
-    It is more for many classes, and less where several labels of a row share the probability.
-    """
-    return 1.4 * math.log(max(data.classes, 20)) / data.labels_per_row**0.2
 
-
-def logit_scale(data: Statistics, head: HeadSpec, radius: float) -> float:
-    """The logit scale that gives `logit_gap(data)`, for an encoder whose output has the length `radius`."""
+def logit_scale(situation: Situation, radius: float) -> float:
+    """The logit scale that gives `logit_gap`, for an encoder whose output has the length `radius`."""
+    head = situation.head
     # The output's length as the head sees it, after scaling and clipping.
     reach = min(radius * head.input_scale, head.max_norm or math.inf, 20 * head.unit_length)
-    return round(logit_gap(data) / head.logit_gap(reach), 2)
+    return round(logit_gap(situation) / head.logit_gap(reach), 2)

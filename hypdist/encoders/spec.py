@@ -86,10 +86,9 @@ class EncoderSpec(Part):
 
     def training_defaults(self, situation: Situation) -> Values:
         """The logit scale, the batch size, the learning rates and the like."""
-        data, head = situation.data, situation.head
         return {
-            "logit_scale": schedules.logit_scale(data, head, radius=1),
-            "batch_size": schedules.batch_size(data.rows),
+            "logit_scale": schedules.logit_scale(situation, radius=1),
+            "batch_size": schedules.batch_size(situation.data.rows),
             "learning_rate": schedules.learning_rate(situation),
         }
 

@@ -114,8 +114,9 @@ class Classifier:
             for dataset in self._datasets(texts, lists, exclude):
                 evaluation.add(dataset)
             return evaluation.result()
-        if exclude is not None:
-            raise UsageError("an open set ranks no classes, so exclude has no effect; leave it out")
+        given = {"exclude": exclude is not None, "k": k is not RANKS, "threshold": threshold is not None}
+        if unused := [name for name, is_given in given.items() if is_given]:
+            raise UsageError(f"an open set ranks no classes, so {unused[0]} has no effect; leave it out")
         from hypdist.inference.open_set import evaluate
 
         return evaluate(self._ranker, self._datasets(texts, lists, None), far)

@@ -80,7 +80,7 @@ class Ranker:
         featurizer = self.record.featurizer or Featurizer()
         # `pairwise` starts the next batch before this one's results are read, so the devices work while the
         # host does. The dummy at the end gives the last batch a pair.
-        for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0), ())])):
+        for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0, int), ())])):
             log_p, ids, logsumexp = (np.asarray(one)[: len(rows)] for one in found)
             has_own = (
                 np.zeros(len(rows), bool) if dataset.has_own_class is None else dataset.has_own_class[rows]

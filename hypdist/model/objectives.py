@@ -42,6 +42,8 @@ class LossSpec(Part):
 
     # A run that starts from a trained model takes its `logit_scale`, unless the user gives one.
     inherited = ("logit_scale",)
+    # Whether a row's labels share one probability. The default `logit_scale` depends on it.
+    labels_compete = True
 
     @property
     def sampled_classes(self) -> int:
@@ -115,6 +117,8 @@ class SoftmaxSpec(LossSpec):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BinarySpec(LossSpec):
+    labels_compete = False
+
     def logit_bias(self, head: Head) -> float:
         return unlikely(head.num_classes)
 

@@ -19,7 +19,7 @@ from hypdist.errors import UsageError
 from hypdist.model.blueprint import Blueprint, arrays_of
 from hypdist.model.module import Model
 from hypdist.runs import checksums, shortcuts
-from hypdist.runs.cards import card
+from hypdist.runs.cards import card, with_new_scores
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import is_vacant, place, replace, staged
 from hypdist.runs.record import Record
@@ -84,7 +84,7 @@ def write_program(out: Path | str, record: Record, usage: str, write: Callable[[
 
 
 def store_calibration(folder: RunFolder, record: Record) -> None:
-    """Saves the record's calibration in an existing run or export. An export gets a new card and checksums.
+    """Saves the record's calibration in an existing run or export. An export's card and checksums follow.
 
     The hierarchy is saved too, as the calibration's `DecisionRule` may answer with a class's ancestor.
     """
@@ -93,7 +93,8 @@ def store_calibration(folder: RunFolder, record: Record) -> None:
             folder.write_hierarchy(record.hierarchy)
         folder.write_calibration(record.calibration)
         if folder.is_export:
-            replace(folder.path / "README.md", card(record, _USAGE).encode(errors="backslashreplace"))
+            if (readme := folder.path / "README.md").exists():
+                replace(readme, with_new_scores(readme.read_bytes(), record))
             checksums.write(folder.path)
     except OSError as error:
         raise UsageError(f"cannot write to {folder.path}: {error.strerror or error}") from None

@@ -116,6 +116,15 @@ def test_a_target_that_the_rows_cannot_support_changes_nothing(command, capsys, 
     assert RunFolder("run").calibration() == before
 
 
+def test_calibrating_an_export_keeps_what_people_wrote_on_its_card(command):
+    card = Path("model/README.md")
+    card.write_text("Our model.\n" + card.read_text() + "\n## Licence\n\nOurs.\n", newline="\r\n")
+    command("calibrate model check.csv --target-precision 0.8 --json")
+    text = card.read_text()
+    assert text.startswith("Our model.") and text.endswith("Ours.\n") and "## Settings" in text
+    assert text.count("They are calibrated") == text.count('"target_precision": 0.8') == 1
+
+
 def test_added_classes_keep_the_scores_but_not_the_rule(trained):
     classifier, rows = (
         hypdist.load(trained / "run", mesh="1x1"),

@@ -150,6 +150,15 @@ def test_a_heads_logit_gap_is_that_of_its_logits(head):
     assert along - across == pytest.approx(spec.logit_gap(1.3), rel=5e-3)
 
 
+@pytest.mark.parametrize("labels, factor", [(1, 1), (2, 2**0.5), (9, 2)])
+def test_the_binary_losss_logit_scale_grows_with_the_labels_of_a_row(plain, labels, factor):
+    def scale(count):
+        rows = [(f"word{i}", [(i + j) % 20 for j in range(count)]) for i in range(20)]
+        return spec_of(plain, train=rows, loss="binary").model.loss.logit_scale
+
+    assert scale(labels) / scale(1) == pytest.approx(factor, rel=0.01)
+
+
 def test_a_given_logit_scale_gets_the_radius_that_suits_it(plain):
     def logit_gap(**given):
         model = spec_of(plain, **given).model

@@ -67,3 +67,5 @@ def test_embeddings_are_the_points_that_the_head_scores(tmp_path, head):
     assert [classifier.labels[i] for i in best] == [one.labels[0] for one in classifier.predict(texts)]
     found = classifier.evaluate([*texts, "key5"], ["new", "other", "new", []], open_set=True, far=[0.5])
     assert (found["recall@1"], found["unlabelled"], found["trained_classes"]) == (1, 1, 0)
+    with pytest.raises(ValueError, match="threshold has no effect"):
+        classifier.evaluate(texts, ["new", "other", "new"], open_set=True, threshold=0.5)

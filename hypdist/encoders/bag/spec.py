@@ -100,7 +100,7 @@ class BagSpec(FeaturesSpec):
     def training_defaults(self, situation: Situation) -> Values:
         radius = _suited_radius(situation)
         return super().training_defaults(situation) | {
-            "logit_scale": schedules.logit_scale(situation.data, situation.head, radius),
+            "logit_scale": schedules.logit_scale(situation, radius),
             # Up to dim 3 the output is not scaled, as directions alone cannot tell the classes apart. The
             # logit scale then suits a typical length.
             "radius": radius if situation.head.dim > 3 else None,
@@ -206,5 +206,5 @@ def _suited_radius(situation: Situation) -> float:
     radii = np.geomspace(0.05, 6, 100) * head.unit_length
     gaps = [head.logit_gap(radius) for radius in radii]
     return schedules.to_two_digits(
-        np.interp(schedules.logit_gap(data) / situation.logit_scale, gaps, radii).item()
+        np.interp(schedules.logit_gap(situation) / situation.logit_scale, gaps, radii).item()
     )
