@@ -22,7 +22,7 @@ SIGNATURE = '<meta name="generator" content="hypdist">'
 """A line near the top of page.html, by which `require_room` recognises an earlier report."""
 _HEADLINES = {
     "p@1": "best label right",
-    "r@5": "recall in the top 5",
+    "r@5": "top-5 recall",
     "f1/micro": "micro F1",
     "f1/macro": "macro F1",
     "calibration_error": "calibration error",
