@@ -71,7 +71,7 @@ def with_possible_sampling(recipe: Recipe) -> Recipe:
 
     given = {name: value for name, value in vars(recipe).items() if value is not None}
     moves_points = HEADS.spec(FALLBACKS | given).moves_points
-    if recipe.loss == "softmax" and not (recipe.label_smoothing or moves_points):
+    if recipe.loss != "binary" and not (recipe.label_smoothing or moves_points):
         return recipe
     others = {name: value for name, value in recipe.presets.items() if name != "negatives"}
     return dataclasses.replace(recipe, presets=others)

@@ -11,6 +11,7 @@ from hypdist.parts import MAX_FEATURES, Values
 FALLBACKS: Values = {
     "encoder": "bag",
     "head": "hyperboloid-busemann",
+    "loss": "softmax",
     "dim": 64,
     "batch_size": 512,
     "precision": "highest",

@@ -32,7 +32,6 @@ _OF_THE_OPTIMIZER = (
 )
 
 _INHERITED_AT_DEFAULT = (
-    "loss",
     "curvature",
     "learn_curvature",
     "clamping_factor",
@@ -134,6 +133,8 @@ def resolve(config: Settings, context: Context) -> RunSpec:
         draft.overrule({"optimizer": "own"})
     if parent:
         draft.settle({"head": parent.spec.model.names["head"]})
+        if not config.forget:
+            draft.settle({"loss": parent.spec.model.names["loss"]})
         for part in parent.spec.model.parts.values():
             draft.settle({name: getattr(part, name) for name in part.inherited})
 

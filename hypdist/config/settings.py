@@ -175,7 +175,7 @@ class Settings(Placement, Architecture):
     augment: Augmentation = "warp"
     """For images. warp shifts, scales, turns and shears a little. crop takes a part, and mirrors half."""
 
-    loss: LossName = "softmax"
+    loss: Annotated[LossName | None, _default("softmax")] = None
     """binary scores each class on its own, with a sigmoid."""
     margin: Annotated[float | None, _default("0.3 with resnet, else 0")] = None
     """In training, lower the logit of each example's own class by this margin; see margin_kind."""
@@ -230,7 +230,7 @@ class Settings(Placement, Architecture):
     def check(self) -> None:
         """Raises for a setting out of range."""
         for name, choices in _CHOICES.items():
-            is_open = name in ("head", "precision") and getattr(self, name) is None
+            is_open = name in ("head", "loss", "precision") and getattr(self, name) is None
             if not is_open:
                 require_choice(name, getattr(self, name), get_args(choices))
         require_positive(**{name: getattr(self, name) for name in _POSITIVE.split()})

@@ -134,7 +134,8 @@ class Classifier:
         Args:
             texts: as for `predict`, and not seen in training.
             labels: as for `evaluate`.
-            target_precision: the share of the decisions that must be right. With None there are no decisions.
+            target_precision: the share of the decisions that must be right. None means 0.95 with `back_off`,
+                and otherwise no decisions.
             back_off: where no class is sure enough, decide on the deepest ancestor that is.
 
         Returns:

@@ -90,9 +90,13 @@ class Outcomes:
         scores = self.candidates.high
         if not len(scores):
             return scores
-        # A row may have dozens of candidates. Spend the steps on the best ones: three a row, on average.
-        some = np.sort(scores)[::-1][: 3 * len(self.familiarity)]
-        return np.unique(np.quantile(some, np.linspace(0, 1, _STEPS + 1), method="lower"))[::-1]
+        # A row may have dozens of candidates. Spend the steps on those that score at least as high as the
+        # best classes: three a row, on average. Ancestors, which mostly score near 1, come on top of that.
+        of_classes = np.sort(scores[self.candidates.answers >= 0])[::-1][: 3 * len(self.familiarity)]
+        some = scores[scores >= of_classes.min(initial=scores.max())]
+        quantiles = np.unique(np.quantile(some, np.linspace(0, 1, _STEPS + 1), method="lower"))[::-1]
+        # Just below each, so that a row that was accepted here still is if its score is rounded differently.
+        return quantiles * (1 - 1e-5)
 
     def best_for_f1(self) -> tuple[float, float]:
         """The threshold on the classes' scores with the best micro F1, and that F1."""

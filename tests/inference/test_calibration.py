@@ -82,7 +82,7 @@ def test_a_rule_meets_its_target_with_the_stated_confidence():
 
 def test_too_few_or_too_poor_rows_give_no_rule():
     scores = np.linspace(0.5, 1, 72)
-    assert outcomes(scores, scores > 0).rule(0.95).threshold == 0.5
+    assert outcomes(scores, scores > 0).rule(0.95).threshold == pytest.approx(0.5, rel=1e-4)
     assert outcomes(scores[1:], scores[1:] > 0).rule(0.95) is None
     assert outcomes(np.linspace(0.5, 1, 999), np.arange(999) % 5 > 0).rule(0.95) is None
 
@@ -141,3 +141,14 @@ def test_each_threshold_has_at_most_one_answer_for_a_row_of_one_label():
     candidates = answerer.candidates(found, answerer.scores(found), back_off=True)
     for threshold in np.linspace(0, 1, 21):
         assert np.bincount(candidates.at(threshold).rows, minlength=1).max() <= 1
+
+
+def test_a_deep_hierarchy_does_not_hide_the_lower_thresholds():
+    # Each of 500 rows has a class that scores 0.5 to 0.9 and is right, under five surer ancestors.
+    scores = np.linspace(0.5, 0.9, 500)[:, None] + np.zeros(6)
+    scores[:, 1:] = [0.95, 0.96, 0.97, 0.98, 0.99]
+    low = np.column_stack([np.full(500, -1.0), scores[:, :-1]])
+    rows, answers = np.repeat(np.arange(500), 6), np.tile([0, ~1, ~2, ~3, ~4, ~5], 500)
+    candidates = Candidates(rows, answers, low.ravel(), scores.ravel())
+    outcomes = Outcomes(candidates, np.ones(3000, bool), np.full(500, KNOWN_WORDS), 500, back_off=True)
+    assert 0.4999 < outcomes.rule(0.95).threshold < 0.5

@@ -49,6 +49,9 @@ def test_it_takes_over_all_that_shapes_the_answers(tmp_path):
         and "hoots" in new.featurizer.terms
     )
 
+    other_loss = job_of(update(tmp_path, train=tmp_path / "new.csv", out=tmp_path / "other", loss="softmax"))
+    assert other_loss.record.spec.model.names["loss"] == "softmax"
+
     whole = job_of(update(tmp_path, train=tmp_path / "old.csv", out=tmp_path / "whole")).record
     assert whole.classes.texts == old.classes.texts and not whole.spec.data.is_update
     repeated = hypdist.Config.from_file(tmp_path / "next/repeat.toml", out=tmp_path / "repeated")
