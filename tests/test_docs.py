@@ -43,9 +43,8 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{name}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", TEXTS[Path(target).name], re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (
-                    f"{name}: {anchor}"
-                )
+                anchors = [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+                assert anchor in anchors, f"{name}: {anchor}"
 
 
 def test_the_api_page_has_every_name_and_its_arguments():
