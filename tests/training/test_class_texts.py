@@ -89,17 +89,19 @@ def test_a_filter_file_takes_pairs_out_of_the_ranking(trained, tmp_path, capsys)
 def test_classes_are_added_without_training(tmp_path, head):
     classifier = hypdist.train(config(tmp_path, head=head, dim=32, steps=30, mesh="2x2", logit_scale=4.0))
     before = classifier.model.head.get_weights()
-    classifier.add_classes({"b": "noise1 noise2", 7: "noise3", "a": "noise4 noise5"})
-    assert classifier.labels[10:] == [7, "a", "b"]
+    classifier.add_classes({"b": "noise1 noise2", 70: "noise3", "a": "noise4 noise5"})
+    assert classifier.labels[10:] == [70, "a", "b"]
     for name, dim in classifier.model.head.class_dims.items():
         np.testing.assert_array_equal(
             classifier.model.head.get_weights()[name].take(range(10), dim), before[name]
         )
     classifier.export(tmp_path / "export")
     found = hypdist.load(tmp_path / "export").predict(["noise1 noise2", "noise3", "key4 noise3"], top_k=1)
-    assert [one.labels for one in found] == [["b"], [7], ["004"]]
-    with pytest.raises(ValueError, match="has 1 of these classes already, such as 7"):
-        classifier.add_classes({"7": "again", "c": "other"})
+    assert [one.labels for one in found] == [["b"], [70], ["004"]]
+    with pytest.raises(ValueError, match="has 1 of these classes already, such as 70"):
+        classifier.add_classes({"70": "again", "c": "other"})
+    with pytest.raises(ValueError, match="has 1 of these classes already, such as 007"):
+        classifier.add_classes({7: "as a spreadsheet saves it"})
 
 
 @pytest.mark.parametrize(

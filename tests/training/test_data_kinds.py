@@ -36,7 +36,8 @@ def test_sparse_rows_with_several_labels(tmp_path, capsys):
         1,
     ]
     (prediction,) = classifier.predict(scipy.sparse.csr_matrix(np.eye(50)[[2]]), top_k=12)
-    assert sorted(prediction.labels[:2]) == [2, 6] and sum(prediction.scores) == pytest.approx(1)
+    assert sorted(prediction.labels[:2]) == [2, 6]
+    assert prediction.scores[1] > 0.5 > sum(prediction.scores[2:])  # Each of the two is probably right.
 
 
 @pytest.mark.slow

@@ -170,7 +170,8 @@ def test_a_grain_data_set_is_read_through_once_for_a_run(tmp_path, encoder):
     assert len(set(reads)) == 1000
     reads.clear()
     hypdist.train(dataclasses.replace(settings, steps=3), **own)
-    assert len(reads) < 100
+    # The same few are read several times, to tell changed features from random augmentation.
+    assert len(set(reads)) < 100 and len(reads) < 400
     shift = 1  # A new run in the same place must not take the old one's labels.
     settings.out.rename(tmp_path / "old")
     assert sorted(hypdist.train(settings, **own)._ranker.record.classes.counts) == [249, 250, 250, 251]

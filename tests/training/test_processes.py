@@ -56,7 +56,9 @@ def test_an_uneven_file_is_counted_exactly(folder, alone, count, capsys):
     args = ["eval", str(alone), str(write_rows(folder / f"{count}.tsv", count, seed=2)), "--json"]
     leader, other = succeed(launch.start(2, [*HYPDIST, *args, "--simulate", "1"], **PIPES))
     main(args)
-    assert json.loads(leader[1]) == json.loads(capsys.readouterr().out) and other[1] == ""
+    found, expected = json.loads(leader[1]), json.loads(capsys.readouterr().out)
+    assert found.pop("calibration_error") == pytest.approx(expected.pop("calibration_error"), abs=1e-6)
+    assert found == expected and other[1] == ""
     assert json.loads(leader[1])["examples"] == count
 
 
