@@ -85,7 +85,7 @@ def test_a_vision_transformer_is_fine_tuned_alike_on_two_meshes_and_opens_withou
         initializer_range=0.2,
     )
     peer.Dinov2Model(shape).save_pretrained(model := tmp_path / "model")
-    (model / "preprocessor_config.json").write_text('{"size": 32}')
+    (model / "preprocessor_config.json").write_text('{"size": 32, "crop_size": 32}')
     options = {
         "train": write_folder(tmp_path / "images"),
         "encoder": model,
