@@ -56,7 +56,10 @@ def test_a_batch_holds_about_as_many_numbers_as_it_has_labels(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{"label_smoothing": 0.1}, {"negatives": 16}, {"loss": "binary"}], ids=str
+    "options",
+    # With a logit scale of 1, the binary loss's inputs would lie so far out that rounding shows.
+    [{"label_smoothing": 0.1}, {"negatives": 16}, {"loss": "binary", "logit_scale": 3.0}],
+    ids=str,
 )
 @pytest.mark.sweep_beyond(1)
 def test_labels_that_overflow_train_as_if_they_fitted(tmp_path, monkeypatch, options):
