@@ -39,10 +39,7 @@ def halvings(run: Path, file: Path, count: int) -> None:
     for _ in range(count):
         is_known = rng.permutation(len(rows)) < len(rows) // 2
         calibration = calibrating.fit(ranker, [dataclasses.replace(dataset, kept=rows[is_known])])
-        fitted = dataclasses.replace(
-            ranker, record=dataclasses.replace(ranker.record, calibration=calibration)
-        )
-        both = Outcomes.of(fitted, [dataset], back_off=True)
+        both = Outcomes.of(ranker.with_calibration(calibration), [dataset], back_off=True)
         for back_off, found in points.items():
             outcomes = both if back_off else both.where(both.candidates.answers >= 0)
             rule, others = _of_rows(outcomes, is_known).rule(TARGET), _of_rows(outcomes, ~is_known)

@@ -81,6 +81,10 @@ class Candidates(NamedTuple):
     def at(self, threshold: float) -> Candidates:
         return self.where((self.low < threshold) & (threshold <= self.high))
 
+    def are_eligible(self, familiarity: np.ndarray, accepts_unknown_words: bool) -> np.ndarray:
+        """For each entry, whether the model knows enough of its row's input to give a decision."""
+        return familiarity[self.rows] >= (KNOWN_PIECES if accepts_unknown_words else KNOWN_WORDS)
+
 
 @dataclasses.dataclass(frozen=True)
 class Answerer:
@@ -142,8 +146,7 @@ class Answerer:
     def accepted(self, ranked: Ranked, scores: np.ndarray, rule: DecisionRule) -> Candidates:
         """The candidates at the rule's threshold, for the rows whose input is familiar enough."""
         found = self.candidates(ranked, scores, rule.back_off).at(rule.threshold)
-        least = KNOWN_PIECES if rule.accepts_unknown_words else KNOWN_WORDS
-        return found.where(ranked.familiarity[found.rows] >= least)
+        return found.where(found.are_eligible(ranked.familiarity, rule.accepts_unknown_words))
 
     def label_of(self, answer: int) -> Label:
         if answer >= 0:

@@ -13,7 +13,6 @@ from hypdist.errors import UsageError
 from hypdist.inference import calibrating, thresholds
 from hypdist.inference.metrics import require_known
 from hypdist.inference.ranker import Ranker
-from hypdist.model.scores import Calibration
 
 DEFAULT_TARGET = 0.95
 """The target precision when back-off is asked for without one."""
@@ -53,7 +52,7 @@ def calibrated(ranker: Ranker, datasets: Sequence[Dataset], target: float | None
         require_known(names, ranker.record.classes, "the rows to calibrate on")
 
     calibration = calibrating.fit(ranker, datasets)
-    ranker = _with(ranker, calibration)
+    ranker = ranker.with_calibration(calibration)
     outcomes = thresholds.Outcomes.of(ranker, datasets, back_off)
     rule = None if target is None else outcomes.rule(target)
     eligible = outcomes.eligible(rule.accepts_unknown_words if rule else True)
@@ -70,8 +69,4 @@ def calibrated(ranker: Ranker, datasets: Sequence[Dataset], target: float | None
     shown = {*_SHOWN, rule.threshold} if rule else set(_SHOWN)
     points = map(eligible.point, sorted(shown, reverse=True))
     summary["table"] = [point._asdict() for point in points if not math.isnan(point.precision)]
-    return Result(_with(ranker, dataclasses.replace(calibration, rule=rule)), summary)
-
-
-def _with(ranker: Ranker, calibration: Calibration) -> Ranker:
-    return dataclasses.replace(ranker, record=dataclasses.replace(ranker.record, calibration=calibration))
+    return Result(ranker.with_calibration(dataclasses.replace(calibration, rule=rule)), summary)

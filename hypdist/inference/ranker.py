@@ -28,6 +28,7 @@ from hypdist.inference.metrics import Metrics
 from hypdist.inference.programs import Snapshot, rank_batch
 from hypdist.model.module import Model
 from hypdist.model.placing import grown, place_at
+from hypdist.model.scores import Calibration
 from hypdist.runs.record import Record
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.peers import require_same
@@ -91,6 +92,9 @@ class Ranker:
         """Starts ranking one batch on the devices, and does not wait for the result."""
         with jax.set_mesh(self.mesh):
             return rows, rank_batch(*arguments)
+
+    def with_calibration(self, calibration: Calibration) -> Ranker:
+        return dataclasses.replace(self, record=dataclasses.replace(self.record, calibration=calibration))
 
     def with_classes(self, texts: Texts) -> Ranker:
         """With further classes, each placed by its text."""

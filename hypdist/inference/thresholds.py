@@ -10,7 +10,7 @@ import numpy as np
 import scipy.special
 
 from hypdist.data.batches import Dataset
-from hypdist.data.rows import KNOWN_PIECES, KNOWN_WORDS
+from hypdist.data.rows import KNOWN_PIECES
 from hypdist.inference.answers import Answerer, Candidates
 from hypdist.inference.metrics import are_right
 from hypdist.inference.ranker import Ranker
@@ -63,8 +63,7 @@ class Outcomes:
 
     def eligible(self, accepts_unknown_words: bool) -> Outcomes:
         """With only the candidates of the rows whose input is familiar enough for such a rule."""
-        least = KNOWN_PIECES if accepts_unknown_words else KNOWN_WORDS
-        return self.where(self.familiarity[self.candidates.rows] >= least)
+        return self.where(self.candidates.are_eligible(self.familiarity, accepts_unknown_words))
 
     def counts(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """At each threshold: how many answers are accepted, and how many of those are right."""
