@@ -47,12 +47,21 @@ class Trained(Placement):
         )
         if head_only and not self.add_classes:
             return open_head(self.run_dir, self.make_mesh(), checkpoint)
-        ranker = open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint, self.encoder)
+        exact = getattr(self, "exact", True)  # Only the `Ranking` verbs use an index.
+        ranker = open_run(self.run_dir, self.make_mesh(), OwnCode(), checkpoint, self.encoder, exact=exact)
         if not self.add_classes:
             return ranker
         return ranker.with_classes(
             read_class_texts(self.add_classes, ranker.inputs.reading, ranker.record.classes)
         )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Ranking(Trained):
+    """The options of a verb that ranks classes."""
+
+    exact: Flag = False
+    """Score every class, even if the export has an index."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,13 @@ import dataclasses
 import json
 
 from hypdist.choices import Json
-from hypdist.cli.arguments import Flag, Querying, WithHierarchy
+from hypdist.cli.arguments import Flag, Querying, Ranking, WithHierarchy
 from hypdist.cli.reporting import write_result
 from hypdist.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Calibrate(Querying, WithHierarchy):
+class Calibrate(Querying, WithHierarchy, Ranking):
     """Calibrate the probabilities on held-out labelled rows, and choose which answers to accept."""
 
     target_precision: float | None = None

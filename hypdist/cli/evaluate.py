@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hypdist.choices import FALSE_ACCEPTS, RANKS
-from hypdist.cli.arguments import Flag, Querying, WithHierarchy
+from hypdist.cli.arguments import Flag, Querying, Ranking, WithHierarchy
 from hypdist.cli.reporting import write_result
 from hypdist.data.rows import Reading
 from hypdist.errors import UsageError
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluate(Querying, WithHierarchy):
-    """Measure a run's precision, recall and more, ranking all classes."""
+class Evaluate(Querying, WithHierarchy, Ranking):
+    """Measure a run's precision, recall and more."""
 
     json: Flag = False
     """Print one JSON object."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from hypdist.cli.arguments import Answering, Trained
+from hypdist.cli.arguments import Answering, Ranking, Trained
 from hypdist.cli.reporting import write_result
 from hypdist.config.settings import values_of
 from hypdist.data.rows import Reading, Row, kind_of
@@ -33,7 +33,7 @@ class _Source(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Predict(Answering):
+class Predict(Answering, Ranking):
     """Write a JSON line for each row or line of text, with its best labels and their probabilities."""
 
     top_k: int = 5

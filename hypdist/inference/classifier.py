@@ -222,6 +222,7 @@ def load(
     encoder: nnx.Module | None = None,
     featurize: Featurize | None = None,
     checkpoint: Checkpoint = "latest",
+    exact: bool = False,
 ) -> Classifier:
     """The classifier of a run or an export, whatever devices it was trained on.
 
@@ -231,6 +232,7 @@ def load(
         encoder: as given to `train`, if it was. Its weights come from the run.
         featurize: as given to `train`, if it was.
         checkpoint: "latest", "best", or a step.
+        exact: score every class, even if the export has an index.
 
     Returns:
         The classifier, with `predict`, `evaluate`, `calibrate`, `embed`, `add_classes` and `export`.
@@ -251,4 +253,5 @@ def load(
     elif not isinstance(mesh, Mesh | None):
         raise UsageError(f'mesh must come from make_mesh, or be a shape such as "2x4", not {mesh!r:.60}')
     with peers.fail_together():
-        return Classifier(open_run(run_dir, make_mesh() if mesh is None else mesh, own, checkpoint))
+        mesh = make_mesh() if mesh is None else mesh
+        return Classifier(open_run(run_dir, mesh, own, checkpoint, exact=exact))

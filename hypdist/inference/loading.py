@@ -36,8 +36,10 @@ def open_run(
     own: OwnCode,
     checkpoint: Checkpoint = "latest",
     factory: str | None = None,
+    *,
+    exact: bool = False,
 ) -> Ranker:
-    """The ranker of a run or an export.
+    """The ranker of a run or an export. With `exact`, it ignores an export's index.
 
     A folder holds no code, so a model that was trained with the user's own encoder needs that code again:
     either as `own`, or as `factory`, the "module:function" that builds it.

@@ -77,16 +77,22 @@ class Ranker:
         new weights, and make each later call quicker.
         """
         sharpness = self.answerer.score_map.sharpness if sharpness is None else sharpness
-        started = itertools.starmap(self._dispatch, self._calls(dataset, k, sharpness, prepared))
         featurizer = self.record.featurizer or Featurizer()
-        # `pairwise` starts the next batch before this one's results are read, so the devices work while the
-        # host does. The dummy at the end gives the last batch a pair.
-        for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0, int), ())])):
-            log_p, ids, logsumexp = (np.asarray(one)[: len(rows)] for one in found)
+        for rows, (log_p, ids, logsumexp) in self._rank_exactly(dataset, k, sharpness, prepared):
             has_own = (
                 np.zeros(len(rows), bool) if dataset.has_own_class is None else dataset.has_own_class[rows]
             )
             yield rows, Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows), has_own)
+
+    def _rank_exactly(
+        self, dataset: Dataset, k: int, sharpness: float, prepared: bool
+    ) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, ...]]]:
+        """Each batch's rows and the first three fields of their `Ranked`, from the logits of all classes."""
+        started = itertools.starmap(self._dispatch, self._calls(dataset, k, sharpness, prepared))
+        # `pairwise` starts the next batch before this one's results are read, so the devices work while the
+        # host does. The dummy at the end gives the last batch a pair.
+        for (rows, found), _ in itertools.pairwise(itertools.chain(started, [(np.empty(0, int), ())])):
+            yield rows, tuple(np.asarray(one)[: len(rows)] for one in found)
 
     def _dispatch(self, rows: np.ndarray, arguments: tuple[Any, ...]) -> Any:
         """Starts ranking one batch on the devices, and does not wait for the result."""
