@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from hypdist.fused import fused_step
     from hypdist.heads import lift
     from hypdist.inference.classifier import load
-    from hypdist.losses import binary_cross_entropy, cross_entropy, sample_classes, top_k
+    from hypdist.losses import binary_cross_entropy, cross_entropy, label_ranks, sample_classes, top_k
     from hypdist.optim import (
         LearnableCurvature,
         ManifoldParam,
@@ -33,6 +33,7 @@ __all__ = [
     "cross_entropy",
     "fused_step",
     "heads",
+    "label_ranks",
     "lift",
     "load",
     "make_mesh",

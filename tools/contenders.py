@@ -112,6 +112,10 @@ class Problem:
         args = (head, hypdist.lift(head, self.activations))
         return Contender(lambda head, x: hypdist.top_k(head, x, k, precision=self.precision, **options), args)
 
+    def label_ranks(self, head: Head, **options: Any) -> Contender:
+        ranks = functools.partial(hypdist.label_ranks, precision=self.precision, **options)
+        return Contender(ranks, (head, hypdist.lift(head, self.activations), self.labels))
+
     def update(self, head: Callable[[], Head], tx: optax.GradientTransformation, spend: bool) -> Contender:
         """One optimizer step on a head's table, in place. With `spend`, it may overwrite the gradient."""
 

@@ -8,7 +8,7 @@ import dataclasses
 from jax import Array
 
 from hypdist.kernels.blocks import Shape
-from hypdist.kernels.tile import Formula, Gradients, Linearized, Planes, Queries, Ranking, Summary
+from hypdist.kernels.tile import Formula, Gradients, Linearized, Planes, Queries, Ranked, Ranking, Summary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,3 +72,16 @@ class Backend(abc.ABC):
         Also returns this block's summary, which is meaningful only if `summarize` is true.
         """
         raise NotImplementedError(f"{self.name} has no top-k")
+
+    def pick(self, formula: Formula, queries: Queries, planes: Planes, positions: Array) -> Array:
+        """Each row's logits at its `positions` in the block, bit for bit as `count_ahead` computes them."""
+        raise NotImplementedError(f"{self.name} has no label ranks")
+
+    def count_ahead(
+        self, formula: Formula, queries: Queries, planes: Planes, real: Array, ranked: Ranked
+    ) -> Array:
+        """For each label, how many of the block's classes are ahead of it, as `label_ranks` defines that.
+
+        `ranked` gives classes by their positions in the block. `real` is false for padding.
+        """
+        raise NotImplementedError(f"{self.name} has no label ranks")

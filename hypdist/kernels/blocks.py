@@ -67,13 +67,13 @@ class Table:
         """The number of blocks in the shard."""
         return -(-self.local_classes // self.size)
 
-    def _start(self, index: Array) -> Array:
-        # The last block slides back over the one before it, rather than past the end.
+    def start(self, index: Array) -> Array:
+        """A block's first position in the shard. The last block slides back over the one before it."""
         return jnp.minimum(index * self.size, self.local_classes - self.size).astype(jnp.int32)
 
     def _positions(self, index: Array) -> tuple[Array, Array]:
         """A block's positions in the shard, and which of them the block before it does not have."""
-        local = self._start(index) + jnp.arange(self.size, dtype=jnp.int32)
+        local = self.start(index) + jnp.arange(self.size, dtype=jnp.int32)
         return local, local >= index * self.size
 
     def ids(self, index: Array, first: Array) -> Array:
@@ -92,7 +92,7 @@ class Table:
         return jnp.where(jnp.expand_dims(self._positions(index)[1], range(1, rows.ndim)), rows, others)
 
     def read(self, shard: Rows, index: Array) -> Rows:
-        start, dims = self._start(index), self.class_dims
+        start, dims = self.start(index), self.class_dims
         return {
             name: jnp.moveaxis(lax.dynamic_slice_in_dim(whole, start, self.size, dims[name]), dims[name], 0)
             for name, whole in shard.items()
@@ -104,7 +104,7 @@ class Table:
         Write the blocks from last to first. The last may overlap the one before it, which owns the classes
         in the overlap and so must overwrite them.
         """
-        start, dims = self._start(index), self.class_dims
+        start, dims = self.start(index), self.class_dims
         return {
             name: lax.dynamic_update_slice_in_dim(
                 whole, jnp.moveaxis(rows[name], 0, dims[name]), start, dims[name]
@@ -122,5 +122,5 @@ class Table:
     def add(self, block: Planes, index: Array, local: Array, planes: Planes) -> Planes:
         """Adds `planes[i]` to the class at position `local[i]` in the shard, if this block owns it."""
         # For a class that this block does not own, `within` is out of range, and the addition drops it.
-        within = jnp.where(local >= index * self.size, local - self._start(index), self.size)
+        within = jnp.where(local >= index * self.size, local - self.start(index), self.size)
         return jax.tree.map(lambda total, part: total.at[within].add(part, mode="drop"), block, planes)

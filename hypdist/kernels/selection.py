@@ -71,7 +71,7 @@ def _choice(workload: Workload) -> Choice:
     the autotuner reports it.
     """
     autotuner = active_autotuner()
-    if autotuner and not workload.k:
+    if autotuner and workload.is_loss:
         autotuner.choice = autotuner.choice or _autotuned(workload, autotuner)
         return autotuner.choice
     choice = _autotuned(workload, autotuner or Autotuner())
@@ -85,6 +85,8 @@ def _autotuned(workload: Workload, autotuner: Autotuner) -> Choice:
         return Choice("xla", None, "there are too few logits for the choice to matter")
     if workload.device.present() is None:
         return Choice("xla", None, f"there is no {workload.device.kind} here to autotune on")
+    if workload.ranked:
+        return Choice("xla", None, "it has no kernel")
     if workload.device.platform == "cpu":
         return _autotuned_tile(workload, autotuner)
     workload = accelerators.stand_in(workload)
@@ -135,6 +137,8 @@ def kernels(implementation: Implementation, workload: Workload, tile: Shape | No
     With a `tile`, the list has only the nearest match. Without, it has all that are worth timing, and the one
     that is likeliest to be fastest comes first.
     """
+    if workload.ranked:
+        raise Unavailable("there is no kernel for label_ranks")
     if implementation == "pallas-tpu" or (implementation == "pallas" and workload.device.platform == "tpu"):
         return _tpu_kernels(workload, tile)
     on_hopper = workload.device.capability == tilings.HOPPER

@@ -52,6 +52,19 @@ class Queries(NamedTuple):
     """Further classes that each row leaves out, or −1; (batch,) each."""
 
 
+class Ranked(NamedTuple):
+    """The labels whose ranks are being counted."""
+
+    labels: Array  # (batch, labels a row) int32
+    logits: Array  # (batch, labels a row)
+    excluded: Array | None  # (batch, width) int32: the classes that each row does not count, without repeats
+
+    def counted_from(self, first: Array) -> Ranked:
+        """With the ids as positions in the block whose first class is `first`. Most are then outside it."""
+        excluded = None if self.excluded is None else self.excluded - first
+        return Ranked(self.labels - first, self.logits, excluded)
+
+
 class Summary(NamedTuple):
     """For each row, what the loss needs to know of some classes."""
 

@@ -35,7 +35,7 @@ def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
 def for_xla(workload: Workload, wanted: Shape | None) -> Shape:
     """XLA's tile: the `wanted` one or else the default, adjusted to fit the workload."""
     on_cpu, work = workload.device.platform == "cpu", workload.size
-    if workload.k and on_cpu:  # Longer, because each row of each tile pays for a selection.
+    if on_cpu and not workload.is_loss:  # Longer: each row of a tile pays for a selection, or a gather.
         return fitted(Shape(64, 8192 if work.rows > 2 else 2**16), work)
     rows, classes = wanted or worth_timing(workload)[0]
     blocks = -(-work.classes // classes)

@@ -60,7 +60,7 @@ class Device(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """One device's part in a loss, or in `top_k`."""
+    """One device's part in a loss, `top_k` or `label_ranks`."""
 
     device: Device
     size: Shape
@@ -71,10 +71,18 @@ class Workload(NamedTuple):
     shared: bool = False
     """Whether the mesh spans several processes."""
     k: int = 0
-    """How many classes `top_k` finds, or 0 for a loss."""
+    """How many classes `top_k` finds, or else 0."""
     devices: int = 1
     """How many devices compete for this process's cores: see `Device.working_at_once`."""
+    ranked: int = 0
+    """How many labels a row `label_ranks` ranks, or else 0."""
+
+    @property
+    def is_loss(self) -> bool:
+        return not (self.k or self.ranked)
 
     @property
     def name(self) -> str:
-        return "top_k" if self.k else "the loss"
+        if self.is_loss:
+            return "the loss"
+        return "top_k" if self.k else "label_ranks"

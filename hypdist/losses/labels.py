@@ -118,6 +118,14 @@ def _traced_matrix_to_ids(labels: Array) -> Array:
     return jnp.where(is_matrix, result_if_matrix, result_if_ids)
 
 
+def in_range(labels: Array, num_classes: int) -> Array:
+    """Whether each row of labels (rows, width) holds only class ids and `IGNORED`."""
+    ids = labels.astype(jnp.int32)
+    # The cast can wrap a wide or unsigned id around into the valid range.
+    fits_int32 = (ids.astype(labels.dtype) == labels) & ((ids < 0) == (labels < 0))
+    return jnp.all(fits_int32 & (ids >= IGNORED) & (ids < num_classes), axis=1)
+
+
 def label_sets(labels: Array, num_classes: int) -> tuple[Array, Array]:
     """Removes repeats from each row of labels (rows, width), and finds the rows whose ids are all in range.
 
@@ -125,13 +133,16 @@ def label_sets(labels: Array, num_classes: int) -> tuple[Array, Array]:
         The int32 ids, and whether each row is valid. A row's largest id comes first, so column 0 is
         `IGNORED` only if the row has no label. Repeats, and all ids of an invalid row, become `IGNORED`.
     """
-    ids = labels.astype(jnp.int32)
-    # The cast can wrap a wide or unsigned id around into the valid range.
-    fits_int32 = (ids.astype(labels.dtype) == labels) & ((ids < 0) == (labels < 0))
-    valid = jnp.all(fits_int32 & (ids >= IGNORED) & (ids < num_classes), axis=1)
-    ids = jnp.where(valid[:, None], ids, IGNORED)
+    valid = in_range(labels, num_classes)
+    ids = jnp.where(valid[:, None], labels.astype(jnp.int32), IGNORED)
     if ids.shape[1] > 1:
         ids = jnp.sort(ids, axis=1, descending=True)
         is_repeat = jnp.diff(ids, axis=1, prepend=IGNORED) == 0
         ids = jnp.where(is_repeat, IGNORED, ids)
     return ids, valid
+
+
+def exclusion_sets(excluded: Array, labels: Array, num_classes: int) -> tuple[Array, Array]:
+    """`label_sets` of the excluded classes, less each row's own labels, which are never left out."""
+    is_label = (excluded[:, :, None] == labels[:, None]).any(axis=2)
+    return label_sets(jnp.where(is_label, IGNORED, excluded), num_classes)

@@ -55,7 +55,7 @@ class Options(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class LossPlan:
-    """The mesh axes, backend and formula of one loss or `top_k`. It is a static argument of `jit`."""
+    """The mesh axes, backend and formula of one loss or ranking. It is a static argument of `jit`."""
 
     layout: Layout
     backend: Backend
@@ -76,8 +76,9 @@ class LossPlan:
         binary: bool = False,
         sampled: bool = False,
         k: int = 0,
+        ranked: int = 0,
     ) -> LossPlan:
-        """Chooses the backend and tile for scoring x with this head. `k` is `top_k`'s, or 0 for a loss."""
+        """Chooses the backend and tile for scoring x with this head. `k` and `ranked` are `Workload`'s."""
         require_choice("precision", precision, get_args(Precision))
         layout = head.layout(batch_axes)
         device = Device.of(layout.mesh)
@@ -89,7 +90,7 @@ class LossPlan:
         competing_devices = device.working_at_once(layout.mesh.size)
         dtype = jnp.dtype(head.compute_dtype(x))
         workload = Workload(
-            device, local_shape, head.dim, formula, dtype, spans_processes, k, competing_devices
+            device, local_shape, head.dim, formula, dtype, spans_processes, k, competing_devices, ranked
         )
         backend = select(implementation, workload, tile)
         backend_formula = backend.spelled(formula)  # The same mathematics, written to be fast there.

@@ -21,7 +21,7 @@ from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.stream import ShardInputs, Walk, stream
 from hypdist.kernels.tile import Planes, Summary
-from hypdist.losses.labels import IGNORED, checked_exclusions, checked_labels, label_sets
+from hypdist.losses.labels import IGNORED, checked_exclusions, checked_labels, exclusion_sets, label_sets
 from hypdist.losses.margins import Margin
 from hypdist.losses.plan import LOG_WEIGHT, Constants, LossPlan
 from hypdist.losses.sampling import Sample
@@ -125,8 +125,7 @@ class ScoredRows(NamedTuple):
         ids, valid = label_sets(labels.ids, head.num_classes)
         excluded = labels.excluded
         if excluded is not None:
-            is_label = (excluded[:, :, None] == ids[:, None]).any(axis=2)  # A row's label is never left out.
-            excluded, in_range = label_sets(jnp.where(is_label, IGNORED, excluded), head.num_classes)
+            excluded, in_range = exclusion_sets(excluded, ids, head.num_classes)
             ids = jnp.where(in_range[:, None], ids, IGNORED)
             valid = valid & in_range
         scored = valid if objective.scores_unlabelled else ids[:, 0] >= 0

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.ranking import best_of, candidates
-from hypdist.kernels.tile import NO_LOGIT, Formula, Gradients, Planes, Queries, Ranking, Summary
+from hypdist.kernels.tile import NO_LOGIT, Formula, Gradients, Planes, Queries, Ranked, Ranking, Summary
 from hypdist.kernels.xla.accelerator import AcceleratorFormula
 from hypdist.kernels.xla.cpu import CpuFormula
 
@@ -46,3 +46,37 @@ class Xla(Backend):
         zeros = jnp.zeros_like(peak)
         mass = formula.exp(logits - peak[:, None]).sum(axis=1) if summarize else zeros
         return best, Summary(peak, mass, zeros)
+
+    def pick(self, formula: Formula, queries: Queries, planes: Planes, positions: Array) -> Array:
+        return jnp.take_along_axis(_stored_logits(formula, queries, planes), positions, axis=1, mode="clip")
+
+    def count_ahead(
+        self, formula: Formula, queries: Queries, planes: Planes, real: Array, ranked: Ranked
+    ) -> Array:
+        logits = _stored_logits(formula, queries, planes)
+        everywhere = jnp.where(real, jnp.arange(len(real), dtype=jnp.int32), -1)
+        counts = _count_ahead(logits, everywhere[None], ranked)
+        if ranked.excluded is None:
+            return counts
+        # Counting the excluded classes again costs far less than comparing every class with each of them.
+        positions = everywhere.at[ranked.excluded].get(
+            mode="fill", fill_value=-1, wrap_negative_indices=False
+        )
+        excluded_logits = jnp.take_along_axis(logits, positions, axis=1, mode="clip")
+        return counts - _count_ahead(excluded_logits, positions, ranked)
+
+
+def _stored_logits(formula: Formula, queries: Queries, planes: Planes) -> Array:
+    """A tile's logits. The barrier makes XLA compute them in the same way, whatever reads them."""
+    return lax.optimization_barrier(formula.logits(queries, planes)[0])
+
+
+def _count_ahead(logits: Array, positions: Array, ranked: Ranked) -> Array:
+    """Counts among the classes at `positions`, which is −1 for none and broadcasts to their `logits`."""
+
+    def count(column: tuple[Array, Array]) -> Array:
+        label, bar = (vector[:, None] for vector in column)
+        behind = (logits < bar) | ((logits == bar) & (positions > label))
+        return jnp.sum(~behind & (positions >= 0) & (positions != label), axis=1, dtype=jnp.int32)
+
+    return lax.map(count, (ranked.labels.T, ranked.logits.T)).T
