@@ -10,7 +10,15 @@ if TYPE_CHECKING:
     from hypdist.fused import fused_step
     from hypdist.heads import lift
     from hypdist.inference.classifier import load
-    from hypdist.losses import binary_cross_entropy, cross_entropy, label_ranks, sample_classes, top_k
+    from hypdist.losses import (
+        Frequencies,
+        Sample,
+        binary_cross_entropy,
+        cross_entropy,
+        label_ranks,
+        sample_classes,
+        top_k,
+    )
     from hypdist.optim import (
         LearnableCurvature,
         ManifoldParam,
@@ -27,8 +35,10 @@ __version__ = "0.2.0"
 __all__ = [
     "Config",
     "Embedding",
+    "Frequencies",
     "LearnableCurvature",
     "ManifoldParam",
+    "Sample",
     "binary_cross_entropy",
     "cross_entropy",
     "fused_step",

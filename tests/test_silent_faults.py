@@ -30,9 +30,11 @@ def test_a_manifolds_own_c_is_never_ignored():
         DistanceHead(Poincare(c=0.5), 2, 3, rngs=nnx.Rngs(0))(jnp.zeros((1, 2)))
 
 
-def test_lookup_refuses_a_parameter_whose_classes_are_its_columns():
-    with pytest.raises(ValueError, match=r"shape \(classes, width\)"):
-        FGGLorentzMLR(4, 3, rngs=nnx.Rngs(0)).lookup("kernel", [0])
+def test_lookup_reads_a_parameter_whose_classes_are_its_columns():
+    head = FGGLorentzMLR(4, 3, rngs=nnx.Rngs(0))
+    np.testing.assert_array_equal(head.lookup("kernel", [2, 0]), head.get_weights()["kernel"].T[[2, 0]])
+    with pytest.raises(ValueError, match=r"a vector for each class, \['kernel'\], not 'bias'"):
+        head.lookup("bias", [0])
 
 
 def test_stochastic_rounding_needs_the_parameters():

@@ -42,7 +42,9 @@ def as_head(head: HeadLike) -> Head:
     if isinstance(head, Head):
         return head
     if isinstance(head, Embedding):
-        return MatrixHead(head.table()["embedding"], head.num_classes, head.class_axis)
+        wrapped = MatrixHead(head.embedding[...], head.num_classes, head.class_axis)
+        wrapped.touched = head.touched  # Inside `touched_rows`, the matrix has only these rows.
+        return wrapped
     matrix = head[...] if isinstance(head, nnx.Variable) else head
     if len(getattr(matrix, "shape", ())) != 2:
         found = getattr(matrix, "shape", type(matrix).__name__)

@@ -61,7 +61,7 @@ def cross_entropy(
         exclude: Classes that each row leaves out, as if the head lacked them, in any form that `labels`
             takes. A row's own labels stay. Each column adds a comparison to each logit.
         ignore_index: A further label that means none, such as −100 or a padding token.
-        sample: The result of `sample_classes` for these `labels`, to score only its classes.
+        sample: A `Sample` that includes these `labels`, as from `sample_classes`, to score only its classes.
         label_smoothing: The share of the target, from 0 to 1, that is spread over all classes. It cannot be
             combined with `sample`.
         margin: Lowers the logit of each row's label, as `margin_kind` says. It needs one label a row.
@@ -161,8 +161,10 @@ def softmax_call(
     if sample is not None:
         if not isinstance(sample, Sample):
             raise UsageError(
-                f"sample must be what hypdist.sample_classes returns, not {type(sample).__name__}"
+                f"sample must be what hypdist.sample_classes returns, or a hypdist.Sample of your own ids, "
+                f"not {type(sample).__name__}"
             )
+        sample.require_classes_below(head.num_classes)
         if label_smoothing:
             raise UsageError("label smoothing needs every class's logit; use it or sampling, not both")
         head = head.take(sample.ids)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,14 @@ from hypdist.manifolds.parameters import LearnedTag
 from hypdist.optim.transform import RiemannianState
 from hypdist.sharding.layout import Layout
 from hypdist.sharding.rows import distinct, put_rows, take_rows
-from hypdist.sharding.table import ShardedTable
+from hypdist.sharding.table import ShardedTable, tables_in
+
+RowIds = ArrayLike | Sequence[ArrayLike]
 
 
 @contextlib.contextmanager
 def touched_rows(
-    model: nnx.Module, optimizer: nnx.Optimizer, ids: Mapping[ShardedTable, ArrayLike]
+    model: nnx.Module, optimizer: nnx.Optimizer, ids: Mapping[ShardedTable, RowIds]
 ) -> Iterator[None]:
     """A context in which an optimizer step reads and writes only some rows of large tables.
 
@@ -39,7 +41,8 @@ def touched_rows(
         optimizer: The model's optimizer. It must use one of hypdist's Riemannian optimizers, alone or chained
             with transformations that keep no state for each parameter, such as clipping.
         ids: Maps each head or `Embedding` to the ids of the rows that the step uses. They may have any shape
-            and may repeat; −1 is padding.
+            and may repeat; −1 is padding. For a tied table, which has several uses, give a tuple with the ids
+            of each use. Tables that share a parameter all get the rows that are named for any of them.
 
     Returns:
         A context manager, which yields nothing.
@@ -61,32 +64,65 @@ def touched_rows(
         >>> (table.get_weights()["embedding"] != before).any(axis=1).tolist()
         [False, True, False, True, False]
     """
-    arrays = {table: _row_arrays(model, optimizer, table) for table in ids}
-    full_arrays = []
+    groups = [(tables, _row_arrays(model, optimizer, tables)) for tables in _tied_groups(model, ids)]
+    with contextlib.ExitStack() as on_leaving:
+        for tables, arrays in groups:
+            layout = tables[0].layout()
+            wanted = [array for table in tables if table in ids for array in _id_arrays(ids[table])]
+            rows = max(table.num_classes for table in tables)
+            touched = layout.run(functools.partial(_distinct, rows), wanted, out_spec=())
+            for table in tables:
+                table.touched = touched  # It looks ids up here, to find their rows in its narrowed arrays.
+                on_leaving.callback(setattr, table, "touched", None)
+            for variable, dim in arrays:
+                on_leaving.enter_context(_narrowed(variable, layout, dim, touched))
+        yield
+
+
+@contextlib.contextmanager
+def _narrowed(variable: nnx.Variable, layout: Layout, dim: int, ids: Array) -> Iterator[None]:
+    """A context in which the variable holds only the rows `ids` of its axis `dim`."""
+    full = variable.get_value()
+    variable.set_value(_take_or_put(take_rows, layout, dim, full, ids))
     try:
-        for table, wanted in ids.items():
-            layout = table.layout()
-            wanted = jnp.asarray(wanted)
-            size = min(wanted.size, table.num_classes)
-            distinct_ids = functools.partial(_distinct, table.num_classes, size)
-            # The table looks ids up in `touched` to find their rows in its narrowed arrays. It is replicated.
-            table.touched = layout.run(distinct_ids, wanted, out_spec=())
-            for variable, dim in arrays[table]:
-                full = variable.get_value()
-                variable.set_value(_take_or_put(take_rows, layout, dim, full, table.touched))
-                full_arrays.append((table, variable, dim, full))
         yield
     finally:
-        for table, variable, dim, full in full_arrays:
-            rows = variable.get_value()
-            variable.set_value(_take_or_put(put_rows, table.layout(), dim, full, table.touched, rows))
-        for table in ids:
-            table.touched = None
+        variable.set_value(_take_or_put(put_rows, layout, dim, full, ids, variable.get_value()))
 
 
-def _distinct(rows: int, size: int, ids: Array) -> Array:
-    """The sorted, distinct ids that are in range for a table of `rows` rows, padded to `size`."""
-    return distinct(jnp.where(ids < rows, ids, -1), size)
+def _tied_groups(model: nnx.Module, named: Iterable[ShardedTable]) -> list[list[ShardedTable]]:
+    """Groups each named table with the model's others that share a parameter with it."""
+
+    def parameters(table: ShardedTable) -> set[int]:
+        return {id(getattr(table, name)) for name in table.class_dims}
+
+    groups: list[list[ShardedTable]] = []
+    for table in named:
+        if not isinstance(table, ShardedTable):
+            raise UsageError(
+                f"touched_rows narrows hypdist's heads and Embeddings, not {type(table).__name__}"
+            )
+        if any(table in group for group in groups):
+            continue
+        group = [table]
+        for member in group:  # It grows as it is walked, so a tie through a third table is found too.
+            others = (other for other in tables_in(model).values() if other not in group)
+            group += [other for other in others if parameters(other) & parameters(member)]
+        groups.append(group)
+    return groups
+
+
+def _id_arrays(ids: RowIds) -> list[Array]:
+    """Tells a sequence of arrays, whose shapes may differ, from one array that is written as a list."""
+    if isinstance(ids, Sequence) and any(getattr(part, "ndim", 0) for part in ids):
+        return [jnp.asarray(part) for part in ids]
+    return [jnp.asarray(ids)]
+
+
+def _distinct(rows: int, arrays: list[Array]) -> Array:
+    """The sorted, distinct ids that are in range for a table of `rows` rows, padded to a static size."""
+    ids = jnp.concatenate([array.astype(jnp.int32).reshape(-1) for array in arrays])
+    return distinct(jnp.where(ids < rows, ids, -1), min(len(ids), rows))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
@@ -103,28 +139,27 @@ def _take_or_put(
 
 
 def _row_arrays(
-    model: nnx.Module, optimizer: nnx.Optimizer, table: ShardedTable
+    model: nnx.Module, optimizer: nnx.Optimizer, tables: list[ShardedTable]
 ) -> list[tuple[nnx.Variable, int]]:
-    """The table's parameters and their moments, each with its row axis."""
-    if not isinstance(table, ShardedTable):
-        raise UsageError(f"touched_rows narrows hypdist's heads and Embeddings, not {type(table).__name__}")
-    table.table()  # Raises if an enclosing touched_rows has narrowed it already.
+    """The tables' parameters and their moments, each once and with its row axis."""
     paths = {id(variable): path for path, variable in nnx.to_flat_state(nnx.state(model))}
     moments = dict(nnx.to_flat_state(_riemannian_moments(optimizer)))
-    arrays = []
-    for name, dim in table.class_dims.items():
-        parameter = getattr(table, name)
-        if id(parameter) not in paths:
-            raise UsageError(f"this {type(table).__name__} is not part of the model given to touched_rows")
-        if isinstance(parameter.get_metadata().get("curvature"), LearnedTag):
-            raise UsageError(
-                f"a learned curvature moves every point of {type(table).__name__}.{name}, so its rows cannot "
-                "be updated sparsely; fix the curvature, or update all rows"
-            )
-        path = paths[id(parameter)]
-        found = (moments.get((kind, *path)) for kind in ("mu", "nu"))
-        arrays += [(variable, dim) for variable in (parameter, *found) if variable is not None]
-    return arrays
+    arrays = {}
+    for table in tables:
+        table.table()  # Raises if an enclosing touched_rows has narrowed it already.
+        kind = type(table).__name__
+        for name, dim in table.class_dims.items():
+            parameter = getattr(table, name)
+            if id(parameter) not in paths:
+                raise UsageError(f"this {kind} is not part of the model given to touched_rows")
+            if isinstance(parameter.get_metadata().get("curvature"), LearnedTag):
+                raise UsageError(
+                    f"a learned curvature moves every point of {kind}.{name}, so its rows cannot be updated "
+                    "sparsely; fix the curvature, or update all rows"
+                )
+            found = (moments.get((moment, *paths[id(parameter)])) for moment in ("mu", "nu"))
+            arrays |= {id(one): (one, dim) for one in (parameter, *found) if one is not None}
+    return list(arrays.values())
 
 
 def _riemannian_moments(optimizer: nnx.Optimizer) -> nnx.State:

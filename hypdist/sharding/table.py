@@ -67,7 +67,7 @@ class ShardedTable(nnx.Module):
         """The class-indexed parameters as they are stored: sharded and padded."""
         if self.touched is not None:
             raise UsageError(
-                f"inside touched_rows this {type(self).__name__} holds only some rows; "
+                "inside touched_rows this table holds only some rows; "
                 "pass sample= to cross_entropy, and rank or score all classes outside the block"
             )
         return self._stored()
@@ -126,7 +126,7 @@ class ShardedTable(nnx.Module):
         """Reads some rows of one parameter, without gathering the whole of it. Gradients flow back to them.
 
         Args:
-            name: A parameter of shape (classes, width), such as "kernel" or "prototypes".
+            name: A parameter with a vector for each class, such as "kernel" or "prototypes".
             ids: Class ids, (...). The id −1 gives zeros, and any other id out of range NaN.
 
         Returns:
@@ -140,8 +140,11 @@ class ShardedTable(nnx.Module):
             >>> head.lookup("kernel", jnp.array([[7, 2, -1]])).shape
             (1, 3, 4)
         """
-        if self.class_dims.get(name) != 0 or getattr(self, name).ndim != 2:
-            raise UsageError(f"lookup reads a parameter of shape (classes, width), which {name!r} is not")
+        readable = [one for one in self.class_dims if getattr(self, one).ndim == 2]
+        if name not in readable:
+            raise UsageError(
+                f"lookup reads a parameter with a vector for each class, {readable}, not {name!r}"
+            )
         return _lookup(self, name, jnp.asarray(ids), self.layout())
 
     def _shape(self, name: str) -> tuple[int, ...]:
@@ -236,7 +239,8 @@ def _rows(module: ShardedTable, ids: Array, layout: Layout) -> dict[str, Array]:
 @functools.partial(jax.jit, static_argnames=("name", "layout"))
 def _lookup(module: ShardedTable, name: str, ids: Array, layout: Layout) -> Array:
     def rows(module: ShardedTable, ids: Array) -> Array:
-        padded = _take(module, layout, 0, getattr(module, name)[...], ids.reshape(-1))
+        dim = module.class_dims[name]
+        padded = jnp.moveaxis(_take(module, layout, dim, getattr(module, name)[...], ids.reshape(-1)), dim, 0)
         return padded[: ids.size].reshape(*ids.shape, padded.shape[-1])
 
     return layout.run(rows, module, ids, out_spec=(*spec_of(ids), None))

@@ -195,7 +195,7 @@ def _sample(
     if not run.model.loss.sampled_classes:
         return None
     if chosen:  # The host drew them, as it has their texts. Its padding may outnumber the classes.
-        return Sample(_replicated(chosen.ids)[:classes], _replicated(chosen.log_weights)[:classes])
+        return Sample(*_replicated((chosen.ids, chosen.log_weights))).shortened(classes)
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.data.seed), _SAMPLING), step)
     return sample_classes(key, labels, classes, run.model.loss.sampled_classes)
 

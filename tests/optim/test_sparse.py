@@ -113,6 +113,57 @@ def test_nothing_the_size_of_a_table_is_made_or_sent(name, mesh):
     assert not re.search(r"\d{6}[\],].* (all-\w+|reduce-scatter|copy)\(", compiled.as_text())
 
 
+class Tied(nnx.Module):
+    """One table both embeds the words and scores the classes."""
+
+    def __init__(self, name):
+        if name in ("embedding", "shared"):
+            self.words = self.head = hypdist.Embedding(37, 4, rngs=nnx.Rngs(1))
+        else:
+            self.words = self.head = new_head(name, 4, 37)
+        if name == "shared":
+            self.head = new_head("linear", 4, 37)
+            self.head.kernel = self.words.embedding
+
+    def loss(self, words, sample):
+        x = self.words.lookup(next(iter(self.words.class_dims)), words).sum(axis=1)[:, -4:]
+        x = x if isinstance(self.head, hypdist.Embedding) else hypdist.lift(self.head, x)
+        return hypdist.cross_entropy(self.head, x, LABELS, sample=sample).mean()
+
+
+@pytest.mark.parametrize(
+    "name, mesh, kind",
+    [
+        ("embedding", (2, 3), AxisType.Explicit),
+        ("shared", None, None),
+        ("distance", (1, 4), AxisType.Auto),
+        ("fgg", (2, 2), AxisType.Explicit),
+        ("hyperboloid-busemann", (2, 4), AxisType.Explicit),
+    ],
+)
+@pytest.mark.slow
+@pytest.mark.sweep_beyond(2)
+def test_a_tied_table_gets_the_gradients_of_both_uses(name, mesh, kind):
+    @functools.partial(nnx.jit, static_argnums=3)
+    def tied_step(model, optimizer, words, sparse):
+        sample = hypdist.sample_classes(jax.random.key(0), LABELS, 37, 6)
+        tied = {model.head: (sample.ids, words)}
+        ids = tied if model.head is model.words else {model.head: sample.ids, model.words: words}
+        with hypdist.touched_rows(model, optimizer, ids if sparse else {}):
+            optimizer.update(model, nnx.grad(Tied.loss)(model, words, sample))
+
+    def change(words, sparse):
+        model = Tied(name)
+        before = model.head.get_weights()
+        tied_step(model, nnx.Optimizer(model, RULES["sgd"], wrt=nnx.Param), words, sparse)
+        return jax.tree.map(np.subtract, model.head.get_weights(), before)
+
+    words = np.where(WORDS == 1, 36, WORDS)  # Some words are labels too, and some are not in the sample.
+    with on_mesh(mesh, kind=kind):
+        found = change(jax.device_put(words, mesh and jax.P("data")), sparse=True)
+    assert_close(found, change(words, sparse=False), 1e-3)
+
+
 def test_a_row_that_was_not_named_is_nan_and_the_whole_head_is_refused():
     model = Model("linear")
     before = model.weights()
@@ -121,6 +172,8 @@ def test_a_row_that_was_not_named_is_nan_and_the_whole_head_is_refused():
         rows = model.words([5, 6, -1])
         with pytest.raises(ValueError, match="holds only some rows"):
             hypdist.top_k(model.head, np.zeros((1, 4)), 1)
+        with pytest.raises(ValueError, match="pass sample="):
+            hypdist.cross_entropy(model.words, np.zeros((1, 4)), [2])
     np.testing.assert_array_equal(rows, [before[0]["embedding"][5], [np.nan] * 4, [0] * 4])
     np.testing.assert_equal(model.weights(), before)
     assert np.isnan(model.words([21, -2])).all()
