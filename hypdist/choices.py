@@ -14,6 +14,8 @@ Optimizer = Literal["adam", "adagrad", "sgd"]
 
 MarginKind = Literal["additive", "angular"]
 
+Sampler = Literal["uniform", "popularity"]
+
 Augmentation = Literal["none", "warp", "crop"]
 
 Format = Literal["csv", "tsv", "jsonl", "parquet", "fasttext", "xc", "libsvm", "npz", "arrayrecord", "lines"]

@@ -18,6 +18,7 @@ from hypdist.choices import (
     MarginKind,
     Optimizer,
     Precision,
+    Sampler,
     TableType,
 )
 from hypdist.config import files
@@ -181,6 +182,8 @@ class Settings(Placement, Architecture):
     """In training, lower the logit of each example's own class by this margin; see margin_kind."""
     margin_kind: MarginKind = "angular"
     """angular adds the margin to the angle (ArcFace). additive shifts the cosine (CosFace) or distance."""
+    sampler: Sampler = "uniform"
+    """How the negatives are drawn. popularity draws a class in proportion to its training examples."""
     exclude_own_class: bool = False
     """For each example, leave out any class whose text equals the example's, in training and prediction."""
     raw_scores: bool = False
@@ -268,6 +271,7 @@ _CHOICES = {
     "schedule": Decay,
     "augment": Augmentation,
     "margin_kind": MarginKind,
+    "sampler": Sampler,
 }
 
 _POSITIVE = """dim curvature clamping_factor input_scale max_norm logit_scale init_scale ngrams max_features

@@ -18,6 +18,7 @@ from hypdist.data.labels import checked_label, normalised
 from hypdist.data.rows import Label, Reading, Row
 from hypdist.errors import UsageError
 from hypdist.kernels.tile import NO_LOGIT
+from hypdist.losses.frequencies import Frequencies
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import BatchShare
 from hypdist.sharding.rows import NO_ROW
@@ -69,7 +70,7 @@ def as_corpus(cache: Cache, classes: Classes, key: object) -> Corpus:
 class WithTexts:
     """A source of batches that also carry the texts of a sample of classes.
 
-    The sample is the batch's labels, and one random class from each of `drawn` equal ranges of class ids.
+    The sample is the batch's labels, and `drawn` random classes.
     """
 
     rows: Dataset
@@ -79,6 +80,8 @@ class WithTexts:
     seed: int
     batch_size: int
     """The rows in a batch, before it is padded for the mesh."""
+    frequencies: Frequencies | None = None
+    """What the classes are drawn by. With None, one comes from each of `drawn` equal ranges of class ids."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -106,16 +109,22 @@ class WithTexts:
         """Samples as `sample_classes` does, but on the host, which has to read the sampled texts."""
         rows, count = self.rows, len(self.classes)
         labels = rows.class_ids[rows.labels.values[rows.labels.entries(rows.rows(indices))[1]]]
-        strata = min(self.drawn, count)
-        edges = np.arange(strata + 1) * count // strata
-        draws = np.random.RandomState([self.seed, epoch, indices[0]]).randint(edges[:-1], edges[1:])
-        # A label stands for itself, and a draw for its range. A draw that hits a label is dropped.
-        ids, first = np.unique(np.concatenate([labels, draws]), return_index=True)
-        weights = np.concatenate([np.ones(len(labels)), np.diff(edges)])[first]
+        draws, draw_weights = self._draws(np.random.RandomState([self.seed, epoch, indices[0]]))
+        ids = np.union1d(labels, draws)
+        weights = np.bincount(ids.searchsorted(draws), draw_weights, len(ids))
+        weights[ids.searchsorted(labels)] = 1  # A label stands for itself, even if it was drawn too.
         # Room for the draws and an average batch's labels. It grows in steps, so that few shapes compile.
-        room = strata + math.ceil(min(self.batch_size, len(rows)) * len(rows.labels.values) / len(rows))
+        room = len(draws) + math.ceil(min(self.batch_size, len(rows)) * len(rows.labels.values) / len(rows))
         while room < len(ids):
             room = math.ceil(1.25 * room)
         chosen = self.chosen(ids, round_up(min(room, count), share.devices), share, weights)
         chosen = chosen._replace(rows=RowCount(min(room, count)))
         return rows.batch(indices, size, share, epoch)._replace(classes=chosen)
+
+    def _draws(self, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]:
+        """Random class ids, and how many classes each stands for."""
+        count = min(self.drawn, len(self.classes))
+        if self.frequencies is not None:
+            return self.frequencies.draw(rng.randint(2**32, size=count, dtype=np.uint32))
+        edges = np.arange(count + 1) * len(self.classes) // count
+        return rng.randint(edges[:-1], edges[1:]), np.diff(edges)

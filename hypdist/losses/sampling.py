@@ -56,7 +56,7 @@ class Sample:
         self, ids: ArrayLike, log_weights: ArrayLike = 0.0, *, labels: ArrayLike | None = None
     ) -> None:
         ids = _class_ids("ids", ids)
-        labels = _class_ids("labels", [] if labels is None else labels)
+        labels = _class_ids("labels", np.zeros(0, np.int32) if labels is None else labels)
         if not ids.size + labels.size:
             raise UsageError("a sample needs at least one class id")
         if np.shape(log_weights) not in ((), ids.shape):

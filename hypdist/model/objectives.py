@@ -6,14 +6,16 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from hypdist.choices import MarginKind, Precision
+from hypdist.choices import MarginKind, Precision, Sampler
 from hypdist.errors import UsageError
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
 from hypdist.losses.binary import binary_call
+from hypdist.losses.frequencies import Frequencies
 from hypdist.losses.margins import Margin
 from hypdist.losses.sampling import Sample
 from hypdist.losses.softmax import softmax_call
@@ -50,6 +52,10 @@ class LossSpec(Part):
         """How many classes a step draws to score beside its labels. With 0 it scores all."""
         return 0
 
+    def frequencies(self, counts: np.ndarray | None) -> Frequencies | None:
+        """What those are drawn by, given each class's number of training rows. With None, uniformly."""
+        return None
+
     def call(self, given: LossInputs) -> Call:
         """The streamed loss of a batch, not yet run: the step may update the head while it runs."""
         raise NotImplementedError
@@ -82,6 +88,7 @@ class LossSpec(Part):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftmaxSpec(LossSpec):
     negatives: int | None = None
+    sampler: Sampler = "uniform"
     label_smoothing: float = 0.0
     margin: float = 0.0
     margin_kind: MarginKind = "angular"
@@ -95,11 +102,23 @@ class SoftmaxSpec(LossSpec):
     def sampled_classes(self) -> int:
         return self.negatives or 0
 
+    def frequencies(self, counts: np.ndarray | None) -> Frequencies | None:
+        if not self.negatives or self.sampler == "uniform":
+            return None
+        if counts is None:
+            raise UsageError(
+                "sampler popularity needs each class's number of rows, and with classes= a data set's rows "
+                "are not counted; leave one of the two out"
+            )
+        return Frequencies(counts, self.negatives)
+
     def unused(self, data: Statistics) -> dict[str, str]:
+        reasons = {} if self.negatives else {"sampler": "there are no --negatives"}
         if data.labels_per_row > 1:
-            return dict.fromkeys(("margin", "margin_kind"), "a margin needs one label a row")
-        # Images may get a margin by default, even if the user gave none.
-        return {} if self.margin or data.kind == "image" else {"margin_kind": "there is no --margin"}
+            reasons |= dict.fromkeys(("margin", "margin_kind"), "a margin needs one label a row")
+        elif not self.margin and data.kind != "image":  # Images may get a margin by default.
+            reasons["margin_kind"] = "there is no --margin"
+        return reasons
 
     def call(self, given: LossInputs) -> Call:
         return softmax_call(

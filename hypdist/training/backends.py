@@ -22,6 +22,7 @@ from hypdist.kernels.workload import Device, Workload
 from hypdist.model.blueprint import Blueprint
 from hypdist.sharding.peers import on_leader
 from hypdist.training.job import Job
+from hypdist.training.negatives import step_frequencies
 from hypdist.training.rehearsal import Rehearsal
 from hypdist.training.step import Report, compiled_step
 
@@ -56,13 +57,14 @@ def traced_step(
     if job.implementation == "auto" and earlier and here.items() <= earlier.items():
         autotuner.choice = Choice.from_json(earlier, "so it did before")
     step = compiled_step(blueprint, job.record.spec, job.implementation, rehearsal)
+    frequencies = step_frequencies(job.record, blueprint.mesh)
 
     def advance(*arguments: object) -> tuple[nnx.State, Report]:
         with autotuner.active():  # A batch of another shape is traced anew, and must get the same choice.
-            return step(*arguments)
+            return step(*arguments, frequencies)
 
     with autotuner.active():
-        traced = step.trace(blueprint.shapes, *example)
+        traced = step.trace(blueprint.shapes, *example, frequencies)
     choice = autotuner.choice
     if choice is None:
         return TracedStep(advance, traced, earlier, None)

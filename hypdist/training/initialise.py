@@ -154,7 +154,13 @@ def _refresher(job: Job, blueprint: Blueprint, sources: Sources) -> Refresher:
     assert isinstance(sources.data, Dataset) and sources.texts is not None
     drawn = spec.model.loss.sampled_classes or spec.data.step_rows
     source = WithTexts(
-        sources.data, job.record.classes, sources.texts.features, drawn, spec.data.seed, spec.data.step_rows
+        sources.data,
+        job.record.classes,
+        sources.texts.features,
+        drawn,
+        spec.data.seed,
+        spec.data.step_rows,
+        spec.model.loss.frequencies(job.record.classes.counts),
     )
     is_new = np.arange(len(job.record.classes)) >= spec.data.earlier_classes
     return Refresher(blueprint, source, max(spec.data.batch_size, 64), spec.rows_follow_texts, is_new)

@@ -16,7 +16,7 @@ from hypdist.encoders.running import hide_padding
 from hypdist.encoders.updates import EncoderUpdate
 from hypdist.heads.base import Head
 from hypdist.kernels.selection import Implementation
-from hypdist.losses.sampling import Sample, sample_classes
+from hypdist.losses.frequencies import Frequencies
 from hypdist.model.blueprint import Blueprint, is_trained
 from hypdist.model.module import Lifted, Model
 from hypdist.model.objectives import LossInputs, LossSpec
@@ -24,11 +24,12 @@ from hypdist.optim import touched_rows
 from hypdist.runs.spec import RunSpec
 from hypdist.sharding.table import ShardedTable
 from hypdist.training.class_texts import TextParts
+from hypdist.training.negatives import step_sample
 from hypdist.training.rehearsal import Rehearsal
 from hypdist.training.updates import Scored, head_update
 
-_SAMPLING, _REHEARSING = 2**32 - 1, 2**32 - 2
-"""Folded into the seed, to keep these draws apart from the weights' and the dropout's streams."""
+_REHEARSING = 2**32 - 2
+"""Folded into the seed, to keep these draws apart from the weights, the dropout and the negatives."""
 
 
 class Report(NamedTuple):
@@ -121,14 +122,17 @@ def compiled_step(
     implementation: Implementation = "auto",
     rehearsal: Rehearsal | None = None,
 ) -> jax.stages.Wrapped:
-    """Maps (state, batch, signals) to (state, `Report`), and donates the state.
+    """Maps (state, batch, signals, frequencies) to (state, `Report`), and donates the state.
 
     `signals` has each device's number of a signal that its process caught, or 0. Passing through the step,
-    it reaches all processes at the same point without a collective of its own.
+    it reaches all processes at the same point without a collective of its own. `frequencies` is from
+    `step_frequencies`. It is an argument because a constant of its size would be compiled into the program.
     """
     update_encoder, update_head = encoder_update(blueprint, run), head_update(run)
 
-    def step(state: nnx.State, batch: Batch, signals: Array) -> tuple[nnx.State, Report]:
+    def step(
+        state: nnx.State, batch: Batch, signals: Array, frequencies: Frequencies | None = None
+    ) -> tuple[nnx.State, Report]:
         before = jax.tree.leaves(state)
         parts = nnx.merge(blueprint.graph, state)
         model, optimizer = parts["model"], parts["optimizer"]
@@ -139,7 +143,9 @@ def compiled_step(
             )
             made_up = rehearsal.rows(model, key, run.data.step_rows)
             rows = rows.with_rehearsed(made_up.labels, rehearsal.weight)
-        sample = _sample(run, model.head.num_classes, rows.labels, batch.classes, optimizer.step[...])
+        sample = step_sample(
+            run, model.head.num_classes, rows.labels, batch.classes, frequencies, optimizer.step[...]
+        )
         # The texts of some classes may go through the encoder too, after the batch's rows.
         groups: list[Batch | ClassTexts] = [batch] if batch.classes is None else [batch, batch.classes]
         inputs = [hide_padding(model.encoder, group.features, group.rows) for group in groups]
@@ -187,17 +193,6 @@ def compiled_step(
 
 def _replicated(tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, P())
-
-
-def _sample(
-    run: RunSpec, classes: int, labels: Array, chosen: ClassTexts | None, step: Array
-) -> Sample | None:
-    if not run.model.loss.sampled_classes:
-        return None
-    if chosen:  # The host drew them, as it has their texts. Its padding may outnumber the classes.
-        return Sample(*_replicated((chosen.ids, chosen.log_weights))).shortened(classes)
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(run.data.seed), _SAMPLING), step)
-    return sample_classes(key, labels, classes, run.model.loss.sampled_classes)
 
 
 def _spread(outputs: Array, real: Array) -> Array:

@@ -89,6 +89,7 @@ def test_an_open_setting_keeps_its_value_and_a_given_one_must_be_repeated(plain)
         ("rows.tsv", {"curvature": 2.0, "head": "linear"}, "head linear has no such setting"),
         ("rows.tsv", {"learn_curvature": True, "head": "cosine"}, "head cosine has no such setting"),
         ("rows.tsv", {"max_norm": 2.0, "head": "cosine"}, "ignores its input's length"),
+        ("rows.tsv", {"sampler": "popularity"}, "there are no --negatives"),
         ("rows.tsv", {"negatives": 5, "loss": "binary"}, "loss binary has no such setting"),
         ("rows.tsv", {"label_smoothing": 0.1, "loss": "binary"}, "which is for softmax"),
         ("rows.tsv", {"profile": "13:14", "steps": 12}, "the run ends at step 12"),

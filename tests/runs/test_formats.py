@@ -72,6 +72,13 @@ def test_a_setting_that_a_run_lacks_keeps_its_plain_value(saved, command):
 
 
 @pytest.mark.parametrize("saved", ["2"], indirect=True)
+def test_a_sampled_run_keeps_the_sampler_that_it_began_with(saved):
+    assert job(COMMANDS["2"]).record.spec.model.loss.sampler == "uniform"
+    with pytest.raises(ValueError, match="holds a run with sampler uniform, not popularity"):
+        job(COMMANDS["2"] + " --sampler popularity")
+
+
+@pytest.mark.parametrize("saved", ["2"], indirect=True)
 def test_an_option_that_a_release_ignored_is_still_taken_for_its_runs(saved):
     edit("run/config.json", clamping_factor=2.0, profile="50:60", seed="0", learning_rate="0.01")
     command = COMMANDS["2"] + " --clamping-factor 2 --profile 50:60 --learning-rate 0.01"

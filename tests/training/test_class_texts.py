@@ -134,12 +134,16 @@ def test_other_texts_do_not_resume_a_run(trained, tmp_path):
         job_of(dataclasses.replace(trained[0], class_texts=other))
 
 
-def test_a_sample_stands_for_all_classes(tmp_path):
+@pytest.mark.parametrize("frequencies", [None, hypdist.Frequencies([4, 4, 90, *[3, 5] * 4], 3)])
+def test_a_sample_stands_for_all_classes(tmp_path, frequencies):
     job = job_of(named(tmp_path))
-    source = WithTexts(job.training_data(), job.record.classes, job.class_texts().features, 3, 0, 2)
+    source = WithTexts(
+        job.training_data(), job.record.classes, job.class_texts().features, 3, 0, 2, frequencies
+    )
     totals = np.zeros(11)
     for epoch in range(600):
         ids, log_weights, *_ = source.batch(np.array([0, 4]), 2, BatchShare(), epoch).classes
+        assert frequencies is None or log_weights[ids == 2].tolist() == [0]  # It is due a draw of its own.
         totals[ids[ids < 11]] += np.exp(log_weights[ids < 11]) / 600
     np.testing.assert_allclose(totals, 1, atol=0.2)
 

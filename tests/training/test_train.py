@@ -10,6 +10,7 @@ from flax import nnx
 import hypdist
 from hypdist.config.jobs import job_of
 from hypdist.runs.folder import RunFolder
+from hypdist.training.negatives import step_sample
 from tests.small_run import LABELS, config, logged, snapshot, tensorboard, write_rows
 
 
@@ -57,6 +58,22 @@ def test_the_mesh_does_not_change_a_run(tmp_path, negatives):
             config(tmp_path, out=tmp_path / mesh, mesh=mesh, feature_dropout=0.3, negatives=negatives)
         )
     np.testing.assert_allclose(logged(tmp_path / "2x3", "loss"), logged(tmp_path / "1x1", "loss"), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_by_popularity_a_common_class_is_scored_in_every_step(tmp_path, monkeypatch):
+    samples = []
+
+    def recorded(*arguments):
+        jax.debug.callback(samples.append, sample := step_sample(*arguments))
+        return sample
+
+    monkeypatch.setattr("hypdist.training.step.step_sample", recorded)
+    rows = [(f"word{i}", min(i, 20)) for i in range(40)]  # Class 20 has half of the rows, and the others one.
+    hypdist.train(config(tmp_path, train=rows, batch_size=1, negatives=3, sampler="popularity"))
+    weights = np.array([np.exp(sample.log_weights) for sample in samples]).round(4)
+    assert len(samples) == 12 and all(20 in sample.ids for sample in samples)
+    assert set(weights.flat) == {0, 1, 10}  # Padding; class 20 and the label; two draws among twenty.
 
 
 class Encoder(nnx.Module):
