@@ -48,8 +48,8 @@ def touched_rows(
         A context manager, which yields nothing.
 
     Raises:
-        ValueError: If the optimizer is of another kind, a table is not part of the model, or a table's points
-            follow a learned curvature.
+        ValueError: If the optimizer is of another kind, or a table is not part of the model, is tied to a
+            module that is not hypdist's, or has points that follow a learned curvature.
 
     Example:
         >>> import hypdist
@@ -144,7 +144,7 @@ def _row_arrays(
     """The tables' parameters and their moments, each once and with its row axis."""
     paths = {id(variable): path for path, variable in nnx.to_flat_state(nnx.state(model))}
     moments = dict(nnx.to_flat_state(_riemannian_moments(optimizer)))
-    arrays = {}
+    arrays: dict[int, tuple[nnx.Variable, int]] = {}
     for table in tables:
         table.table()  # Raises if an enclosing touched_rows has narrowed it already.
         kind = type(table).__name__
@@ -157,9 +157,20 @@ def _row_arrays(
                     f"a learned curvature moves every point of {kind}.{name}, so its rows cannot be updated "
                     "sparsely; fix the curvature, or update all rows"
                 )
+            _require_no_other_holder(model, parameter)
             found = (moments.get((moment, *paths[id(parameter)])) for moment in ("mu", "nu"))
             arrays |= {id(one): (one, dim) for one in (parameter, *found) if one is not None}
     return list(arrays.values())
+
+
+def _require_no_other_holder(model: nnx.Module, parameter: nnx.Variable) -> None:
+    """Only hypdist's tables find a row by its id once it is narrowed. An `nnx.Embed` would read another."""
+    for _, module in nnx.iter_modules(model):
+        if not isinstance(module, ShardedTable) and any(held is parameter for held in vars(module).values()):
+            raise UsageError(
+                f"this table is tied to the module {type(module).__name__}, which would read the wrong rows "
+                "inside touched_rows; tie it to a hypdist.Embedding, or read it with lookup"
+            )
 
 
 def _riemannian_moments(optimizer: nnx.Optimizer) -> nnx.State:

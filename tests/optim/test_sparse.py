@@ -164,6 +164,15 @@ def test_a_tied_table_gets_the_gradients_of_both_uses(name, mesh, kind):
     assert_close(found, change(words, sparse=False), 1e-3)
 
 
+def test_a_tie_to_a_module_that_cannot_be_narrowed_is_refused():
+    model = Tied("embedding")
+    model.words = nnx.Embed(37, 4, rngs=nnx.Rngs(0))
+    model.words.embedding = model.head.embedding
+    optimizer = nnx.Optimizer(model, RULES["sgd"], wrt=nnx.Param)
+    with pytest.raises(ValueError, match="Embed, which would read the wrong rows"):
+        hypdist.touched_rows(model, optimizer, {model.head: [1]}).__enter__()
+
+
 def test_a_row_that_was_not_named_is_nan_and_the_whole_head_is_refused():
     model = Model("linear")
     before = model.weights()
