@@ -27,12 +27,14 @@ if TYPE_CHECKING:
         riemannian_sgd,
         touched_rows,
     )
+    from hypdist.saving import Checkpointable, restore, save
     from hypdist.sharding import Embedding, make_mesh, use_cpu_cores
     from hypdist.trainer import train
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Checkpointable",
     "Config",
     "Embedding",
     "Frequencies",
@@ -50,10 +52,12 @@ __all__ = [
     "manifolds",
     "nn_layers",
     "optim",
+    "restore",
     "riemannian_adagrad",
     "riemannian_adam",
     "riemannian_sgd",
     "sample_classes",
+    "save",
     "testing",
     "top_k",
     "touched_rows",
@@ -80,3 +84,4 @@ def __dir__() -> list[str]:
 
 _PARTS = ("sharding", "heads", "losses", "optim", "fused")
 _HOMES = {"Config": "config.settings", "load": "inference.classifier", "train": "trainer"}
+_HOMES |= dict.fromkeys(("Checkpointable", "restore", "save"), "saving")

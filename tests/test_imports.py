@@ -14,7 +14,7 @@ LAYERS = [
     {"encoders"},
     {"model"},
     {"runs"},
-    {"inference"},
+    {"inference", "saving"},
     {"training"},
     {"config", "diagnosis", "plots", "reports"},
     {"trainer"},

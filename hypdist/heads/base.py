@@ -17,6 +17,7 @@ from hypdist.kernels.links import Link
 from hypdist.kernels.tile import Formula, Planes
 from hypdist.manifolds.unit import Points
 from hypdist.manifolds.vectors import as_curvature
+from hypdist.sharding.arrays import RowAxis
 from hypdist.sharding.layout import Axes, Layout, axis_names, spec_of
 from hypdist.sharding.table import ShardedTable
 
@@ -146,7 +147,9 @@ class Head(ShardedTable):
         """
         part = jax.tree.map(lambda leaf: leaf, self)  # New variables that share the arrays.
         for name, rows in self.rows(ids).items():
-            getattr(part, name).set_value(rows)
+            parameter = getattr(part, name)
+            parameter.set_value(rows)
+            parameter.set_metadata(rows=RowAxis(self.class_dims[name], len(ids)))
         part.out_dim = part.num_classes = len(ids)
         # Inside `touched_rows`, this head holds only the rows listed in `touched`. The new one lacks none.
         part.touched = None

@@ -5,36 +5,40 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from hypdist.model.module import Model
 from hypdist.sharding import weights
+from hypdist.sharding.arrays import (
+    Arrays,
+    RowAxis,
+    arrays_of,
+    filled,
+    holders_of,
+    inspected,
+    metadata_of,
+    names_of,
+    row_axes_of,
+    shape_mismatch,
+)
 from hypdist.sharding.draws import class_spec
 from hypdist.sharding.layout import Axes, Layout, axis_names, pad_rows, round_up
 from hypdist.sharding.table import Embedding, ShardedTable, tables_in
-
-Arrays = dict[str, Array]
-"""A state as a flat dict, by dotted paths such as "model.head.kernel". Random keys are their raw bits."""
 
 SplitModule = tuple[nnx.GraphDef, nnx.State]
 
 _MODES = ("deterministic", "use_running_average")
 """The attributes that put a layer of flax in evaluation mode."""
 
-
-class RowAxis(NamedTuple):
-    """The axis of an array that is padded to fit the mesh, and its length without the padding."""
-
-    dim: int
-    length: int
+SAME_MODEL = "use the encoder and settings that it was trained with"
+"""The remedy for saved arrays that do not fit a blueprint."""
 
 
 class Blueprint:
@@ -63,14 +67,10 @@ class Blueprint:
         self.mesh, self._new_model, self._rule, self._texts = mesh, new_model, rule, texts
         self._own = None if own is None else _placed(own, mesh)
         self.graph, shapes = jax.eval_shape(lambda own: nnx.split(self._build(own)), self._own)
-        self.row_axes: dict[str, RowAxis] = {}
+        self.row_axes = row_axes_of(shapes)
         leaves = []
-        for name, leaf, metadata in zip(
-            names_of(shapes), jax.tree.leaves(shapes), _annotations(shapes), strict=True
-        ):
-            if "rows" in metadata:  # Set by `_fit_to_mesh`.
-                self.row_axes[name] = metadata["rows"]
-            axes = metadata.get("out_sharding") or ()
+        for leaf, holder in zip(jax.tree.leaves(shapes), holders_of(shapes), strict=True):
+            axes = metadata_of(holder).get("out_sharding") or ()
             leaves.append(
                 jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, P(*axes)))
             )
@@ -144,11 +144,7 @@ class Blueprint:
 
     def state_of(self, arrays: Arrays) -> nnx.State:
         """Undoes `arrays_of`."""
-        leaves = (
-            jax.random.wrap_key_data(arrays[name], dtype=leaf.dtype) if _is_key(leaf) else arrays[name]
-            for name, leaf in zip(names_of(self.shapes), jax.tree.leaves(self.shapes), strict=True)
-        )
-        return jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
+        return filled(self.shapes, arrays)
 
     def model(self, state: nnx.State) -> Model:
         """A view of the weights, valid until `state` is donated."""
@@ -156,24 +152,15 @@ class Blueprint:
 
     def mismatch(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
         """Says why saved arrays of these shapes cannot be loaded, or returns None if they can."""
-        for name, array in self.array_shapes().items():
-            found, expected = shapes.get(name), list(array.shape)
-            if found and name in self.row_axes and len(found) == len(expected):
-                # Another mesh pads differently, so accept any length that holds all the real rows.
-                dim, count = self.row_axes[name]
-                expected[dim] = max(found[dim], count)
-            if found != tuple(expected):
-                return (
-                    f"holds {'nothing' if found is None else f'shape {found}'} for {name}, and this model "
-                    f"needs {array.shape}; use the encoder and settings that it was trained with"
-                )
-        return None
+        wanted = {name: array.shape for name, array in self.array_shapes().items()}
+        found = shape_mismatch(shapes, None, wanted, self.row_axes)
+        return found and f"{found}; {SAME_MODEL}"
 
     @functools.cached_property
     def _given_non_finite(self) -> frozenset[str]:
         """The arrays of the user's encoder that held inf or NaN from the start, such as an attention mask."""
         given = {} if self._own is None else arrays_of(self._own[1])
-        finite = jax.device_get(_inspect(given, ()))[0] if given else {}
+        finite = inspected(given, {})[0]
         return frozenset(f"model.encoder.{name}" for name in given if not finite[name])
 
     def inspect(self, arrays: Arrays) -> tuple[bool, dict[str, int]]:
@@ -181,9 +168,9 @@ class Blueprint:
 
         The checksums leave out the padding, so they are the same on any mesh.
         """
-        finite, sums = jax.device_get(_inspect(arrays, tuple(self.row_axes.items())))
+        finite, checksums = inspected(arrays, self.row_axes)
         sound = all(finite[name] or name in self._given_non_finite for name in arrays)
-        return sound, {name: int(total) for name, total in sums.items()}
+        return sound, checksums
 
 
 def is_trained(_: object, variable: object) -> bool:
@@ -199,8 +186,10 @@ def _placed(own: nnx.Module, mesh: Mesh) -> SplitModule:
     weights.annotate(own)
     graph, state = nnx.split(own)
     layouts = (
-        NamedSharding(mesh, P(*weights.sliced(leaf.shape)) if metadata.get("out_sharding") else P())
-        for leaf, metadata in zip(jax.tree.leaves(state), _annotations(state), strict=True)
+        NamedSharding(
+            mesh, P(*weights.sliced(leaf.shape)) if metadata_of(holder).get("out_sharding") else P()
+        )
+        for leaf, holder in zip(jax.tree.leaves(state), holders_of(state), strict=True)
     )
     return graph, jax.device_put(state, jax.tree.unflatten(jax.tree.structure(state), layouts))
 
@@ -225,19 +214,6 @@ def _fit_to_mesh(table: ShardedTable, mesh: Mesh) -> None:
         parameter.set_metadata(out_sharding=spec, rows=RowAxis(dim, table.num_classes))
 
 
-def _annotations(state: nnx.State) -> list[dict[str, Any]]:
-    """For each of `jax.tree.leaves(state)`, the metadata of the variable that holds it.
-
-    nnx copies a parameter's metadata to the optimizer's moments for it, so they are sharded alike.
-    """
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return [
-        node.get_metadata() if isinstance(node, nnx.Variable) else {}
-        for node in nodes
-        for _ in jax.tree.leaves(node)
-    ]
-
-
 def _usable_axes(variable: nnx.Variable, mesh: Mesh) -> tuple[Axes, ...]:
     """A variable's `out_sharding`, without the axes that this mesh lacks or that would split it unevenly."""
     spec: list[Axes] = []
@@ -245,42 +221,3 @@ def _usable_axes(variable: nnx.Variable, mesh: Mesh) -> tuple[Axes, ...]:
         names = tuple(name for name in axis_names(axes) if name in mesh.axis_names)
         spec.append(names if names and size % math.prod(mesh.shape[name] for name in names) == 0 else None)
     return tuple(spec)
-
-
-def names_of(state: nnx.State) -> list[str]:
-    """The dotted path of each of `jax.tree.leaves(state)`, such as "model.head.kernel"."""
-    paths = (path for path, _ in jax.tree.leaves_with_path(state))
-    return [jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value") for path in paths]
-
-
-def _is_key(leaf: Array | jax.ShapeDtypeStruct) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def arrays_of(state: nnx.State) -> Arrays:
-    leaves = (jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in jax.tree.leaves(state))
-    return dict(zip(names_of(state), leaves, strict=True))
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _inspect(arrays: Arrays, row_axes: tuple[tuple[str, RowAxis], ...]) -> tuple[Arrays, Arrays]:
-    """Returns two dicts, replicated: whether each array is all finite, and its checksum.
-
-    The checksum is the sum, modulo 2³², of the bits of the values as float32. It leaves out the padding.
-    """
-
-    def checksum_and_non_finite(name: str, x: Array) -> tuple[Array, Array]:
-        x = x.astype(jnp.float32)
-        bits = lax.bitcast_convert_type(x, jnp.uint32)
-        if axis := dict(row_axes).get(name):
-            bits = jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis.dim) < axis.length, bits, 0)
-        # One reduction gives both results. With a plain sum, XLA's CPU compiler would store a temporary as
-        # large as the array.
-        zero, axes = jnp.uint32(0), tuple(range(x.ndim))
-        operands = bits, (~jnp.isfinite(x)).astype(jnp.uint32)
-        return lax.reduce(operands, (zero, zero), lambda a, b: (a[0] + b[0], a[1] | b[1]), axes)
-
-    found = {name: checksum_and_non_finite(name, x) for name, x in arrays.items()}
-    finite = {name: non_finite == 0 for name, (_, non_finite) in found.items()}
-    checksums = {name: checksum for name, (checksum, _) in found.items()}
-    return lax.with_sharding_constraint((finite, checksums), P())

@@ -16,6 +16,7 @@ from hypdist.errors import UsageError
 from hypdist.manifolds.base import Hyperbolic
 from hypdist.manifolds.hyperbolix import from_hyperbolix
 from hypdist.manifolds.parameters import LearnedTag, curvature_tag
+from hypdist.sharding.arrays import metadata_of
 from hypdist.sharding.layout import Axes
 
 Mask = Any
@@ -57,9 +58,9 @@ class Leaf:
 
 def describe(params: optax.Params, mask: Mask = None) -> tuple[Leaf, ...]:
     """Makes a `Leaf` for each of `jax.tree.leaves(params)`."""
-    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: bool(_metadata(node)))
+    nodes = jax.tree.leaves_with_path(params, is_leaf=lambda node: bool(metadata_of(node)))
     entries = [
-        _Entry(path, value, _spec(node, value), _metadata(node))
+        _Entry(path, value, _spec(node, value), metadata_of(node))
         for path, node in nodes
         for value in jax.tree.leaves(node)
     ]
@@ -122,13 +123,6 @@ def _curvature_position(tag: LearnedTag, points: _Entry, entries: list[_Entry]) 
     # Clones of one model share a tag, so several curvatures may match. The points belong to the one in their
     # own clone, whose path has the most in common with theirs.
     return max(owners, key=lambda index: _common_prefix_length(points.path, entries[index].path))
-
-
-def _metadata(node: object) -> dict[str, Any]:
-    """The metadata of an nnx variable, or of the box that Linen keeps one in."""
-    if isinstance(node, nnx.Variable):
-        return node.get_metadata()
-    return dict(node.metadata) if hasattr(node, "to_nnx_variable") else {}  # type: ignore[attr-defined]
 
 
 def _mask_flags(mask: Mask, params: optax.Params) -> list[bool]:

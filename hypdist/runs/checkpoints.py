@@ -1,13 +1,7 @@
-"""Asynchronous Orbax checkpoints that open on any mesh.
-
-A checkpoint is a flat dictionary from a variable's dotted path to its array. A table's rows are padded to fit
-the mesh, and are saved with that padding. The padding holds no data, so loading cuts or extends it to fit the
-new mesh.
-"""
+"""A run's checkpoints: saving them in the background, choosing which to keep, and finding one to resume."""
 
 from __future__ import annotations
 
-import math
 import re
 
 import jax
@@ -16,74 +10,21 @@ from flax import nnx
 from orbax.checkpoint import v1 as ocp
 
 from hypdist.errors import DivergedError, UsageError
-from hypdist.model.blueprint import Arrays, Blueprint, arrays_of
+from hypdist.model.blueprint import SAME_MODEL, Blueprint
+from hypdist.runs import storage
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import make_folder, names_in, remove
-from hypdist.runs.unmerged import readable
-from hypdist.sharding.peers import all_gather, is_leader, on_leader
+from hypdist.runs.storage import DamagedError
+from hypdist.sharding.arrays import arrays_of
+from hypdist.sharding.peers import is_leader, on_leader
 from hypdist.terminal import warn
 
 policies = ocp.training.preservation_policies
-
-_CHUNK = 2**24
-"""The least size in bytes that we ask Orbax to cut an array into."""
-
-_LARGE = 2**28
-"""Bytes: the target size of a data file, and about the most that a save or a load should buffer."""
-
-_SLOWEST_BYTES_A_SECOND = 10**7
-"""A save's timeout grows with its size, to allow for storage this slow."""
-
-
-class DamagedError(UsageError):
-    """A checkpoint that cannot be read."""
-
-
-def _cause(error: BaseException) -> str:
-    """A short reason for the user. Orbax and TensorStore raise many types of error, with long messages."""
-    out_of_space = re.search(
-        "No space left on device|Disk quota exceeded|File too large", f"{error} {error.__cause__}"
-    )
-    if out_of_space:
-        return out_of_space[0]
-    first_line = str(error).strip().partition("\n")[0]
-    return first_line[:200] or type(error).__name__
 
 
 def _path(folder: RunFolder, step: int) -> epath.Path:
     path = folder.checkpoints / str(step)
     return path.resolve() if folder.local else path
-
-
-def _shard_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
-    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
-
-
-def chunk_bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
-    """The chunk size to save an array with: the least, from 16 MiB up, that divides a shard's rows evenly.
-
-    The rows are taken to be the shard's longest axis. Orbax only cuts an axis into equal parts, so with a
-    prime number of rows, any size below the whole shard's would make it write each row as a chunk. A target
-    file size below the chunk size would do the same, so `_saving` raises the target to fit.
-    """
-    rows = max(array.sharding.shard_shape(array.shape), default=1)
-    size = _shard_bytes(array)
-    most_parts = min(size // _CHUNK, rows)
-    parts = next((n for n in range(most_parts, 0, -1) if rows % n == 0), 1)
-    return max(size // parts, _CHUNK)
-
-
-def _saving(arrays: Arrays) -> ocp.Context:
-    context = ocp.Context()
-    size = sum(x.size * x.dtype.itemsize for x in arrays.values())
-    context.asynchronous.timeout_secs += size // _SLOWEST_BYTES_A_SECOND
-    options = context.array.saving
-    options.use_compression = False  # Weights hardly shrink, and compressing holds a second copy.
-    options.scoped_storage_options_creator = lambda _, x: options.StorageOptions(
-        chunk_byte_size=chunk_bytes(x)
-    )
-    options.ocdbt_target_data_file_size = max(_LARGE, *map(chunk_bytes, arrays.values()))
-    return context
 
 
 class Saver:
@@ -111,13 +52,12 @@ class Saver:
         if not finite:
             raise DivergedError(f"a weight is not finite after step {step}")
         self._folder.require_claim()
+        notes = storage.notes(self._blueprint.row_axes, checksums)
         try:
-            path = _path(self._folder, step)
-            with _saving(arrays):
-                self._pending = step, ocp.save_async(path, arrays, custom_metadata={"checksums": checksums})
+            self._pending = step, storage.write(_path(self._folder, step), arrays, notes)
         except Exception as error:
             raise self._failed(step, error) from error
-        if jax.default_backend() == "cpu" and sum(array.nbytes for array in arrays.values()) > _LARGE:
+        if jax.default_backend() == "cpu" and sum(array.nbytes for array in arrays.values()) > storage.LARGE:
             self.wait()  # Orbax reads a CPU's arrays in place, so the next step would have to copy them.
 
     def wait(self) -> None:
@@ -132,7 +72,7 @@ class Saver:
 
     def _failed(self, step: int, error: Exception) -> UsageError:
         return UsageError(
-            f"cannot save step {step} in {self._folder.path}: {_cause(error)}; "
+            f"cannot save step {step} in {self._folder.path}: {storage.cause_of(error)}; "
             f"{self._folder.what_is_kept()}. Once that is put right, repeat the command"
         )
 
@@ -186,39 +126,12 @@ def _rename(folder: RunFolder, step: int, suffix: str) -> epath.Path:
 
 def restore(folder: RunFolder, step: int, blueprint: Blueprint) -> nnx.State:
     """The saved values of the blueprint's variables, which may be only some of those saved."""
-    path = _path(folder, step)
-    shapes = blueprint.array_shapes()
-    cause = None  # Why this process could not read the checkpoint.
-    context = ocp.Context()
-    context.array.loading.enable_padding_and_truncation = True
-    context.pytree.loading.partial_load = True
-    context.memory.read_concurrent_bytes = _LARGE + max(map(_shard_bytes, shapes.values()))
-    # Each process loads as if it were alone, so that Orbax has no barrier. Otherwise a process that meets a
-    # damaged shard would leave the others waiting there, and could not tell them.
-    here = ocp.multihost.process_index()  # On a TPU pod, this is not `jax.process_index()`.
-    context.multiprocessing.primary_host = here
-    context.multiprocessing.active_processes = {here}
     try:
-        with context, readable(path) as source:
-            saved = ocp.metadata(source)
-            # Check the shapes first, as Orbax would silently cut or pad any axis, and not only the rows.
-            mismatch = blueprint.mismatch({name: tuple(x.shape) for name, x in saved.metadata.items()})
-            arrays = {} if mismatch else ocp.load(source, shapes)
-    except Exception as error:
-        cause = _cause(error)
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
-            raise
-    if any(all_gather(cause is not None)):
-        raise DamagedError(f"cannot read {path}: {cause or 'another process found it damaged'}")
-    if mismatch:
+        arrays = storage.Reader(blueprint.array_shapes(), blueprint.row_axes).read(_path(folder, step))
+    except storage.MismatchError as error:
         if step not in folder.steps():  # It is being removed, which is why it seems to lack arrays.
-            raise DamagedError(f"{path} {mismatch}")
-        raise UsageError(f"{path} {mismatch}")
-    expected = (saved.custom_metadata or {}).get("checksums", {})
-    _, checksums = blueprint.inspect(arrays)
-    for name, checksum in checksums.items():
-        if name in expected and expected[name] != checksum:
-            raise DamagedError(f"cannot read {path}: {name} is not what was saved")
+            raise DamagedError(str(error)) from None
+        raise UsageError(f"{error}; {SAME_MODEL}") from None
     return blueprint.state_of(arrays)
 
 

@@ -16,13 +16,14 @@ import safetensors.numpy
 from flax import nnx
 
 from hypdist.errors import UsageError
-from hypdist.model.blueprint import Blueprint, arrays_of
+from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
 from hypdist.runs import checksums, shortcuts
 from hypdist.runs.cards import card, with_new_scores
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.places import is_vacant, place, replace, staged
 from hypdist.runs.record import Record
+from hypdist.sharding.arrays import arrays_of
 from hypdist.sharding.peers import count, is_leader, on_leader
 from hypdist.sharding.table import unpadded
 

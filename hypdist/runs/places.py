@@ -53,14 +53,14 @@ def place(path: object) -> epath.Path:
     return _BucketPath(url)
 
 
-def require_usable_by_orbax(folder: epath.Path) -> None:
+def require_usable_by_orbax(folder: epath.Path, argument: str = "--out") -> None:
     """Refuses a path on which Orbax would fail only at the first checkpoint, or would write it elsewhere."""
     if not is_local(folder):
         if not str(folder).startswith("gs:"):
             raise UsageError(f"Orbax writes checkpoints to a disk or to gs://, and not to {folder}")
     elif odd := re.search(r"\\|gs:/|\.__lock/|[\ud800-\udfff]", folder.resolve().as_posix() + "/"):
         raise UsageError(
-            f"Orbax cannot keep checkpoints under a path with {odd[0]!r} in it; choose another --out"
+            f"Orbax cannot keep checkpoints under a path with {odd[0]!r} in it; choose another {argument}"
         )
 
 

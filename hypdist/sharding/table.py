@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from hypdist.errors import UsageError, require_positive
+from hypdist.sharding.arrays import RowAxis
 from hypdist.sharding.draws import Initializer, class_spec, draw_table
 from hypdist.sharding.gathering import from_host, on_host
 from hypdist.sharding.layout import Axes, Layout, axis_names, mesh_of, spec_of
@@ -61,7 +62,8 @@ class ShardedTable(nnx.Module):
             variable = functools.partial(variable, row_axis=dim)
         if jax.sharding.get_abstract_mesh().empty:  # nnx refuses an annotation where there is no mesh.
             return variable(value)
-        return variable(value, out_sharding=class_spec(self.class_axis, dim, len(shape)))
+        spec = class_spec(self.class_axis, dim, len(shape))
+        return variable(value, out_sharding=spec, rows=RowAxis(dim, self.num_classes))
 
     def table(self) -> dict[str, Array]:
         """The class-indexed parameters as they are stored: sharded and padded."""

@@ -15,8 +15,9 @@ from jax.sharding import PartitionSpec as P
 from hypdist.data.batches import Dataset
 from hypdist.data.cache import Append, Cache, Piece, digest
 from hypdist.data.features import EncoderInput, Outputs
-from hypdist.model.blueprint import Blueprint, arrays_of
+from hypdist.model.blueprint import Blueprint
 from hypdist.sharding import peers
+from hypdist.sharding.arrays import arrays_of
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import BatchShare, to_devices
 from hypdist.terminal import progress

@@ -18,9 +18,10 @@ from jax import Array
 
 from hypdist.data.batches import Dataset, Source
 from hypdist.manifolds.vectors import norm
-from hypdist.model.blueprint import Blueprint, names_of
+from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
 from hypdist.runs.record import Record
+from hypdist.sharding.arrays import names_of
 from hypdist.sharding.layout import pad_rows
 
 _ROWS_FOR_EACH = 4

@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import hypdist
 from hypdist.cli import main
-from hypdist.runs import checkpoints, lock, places
+from hypdist.runs import lock, places, storage
 from hypdist.runs.folder import RunFolder
 from tests.small_run import config, logged, snapshot, weights, write_rows
 
@@ -149,7 +149,7 @@ def test_a_place_that_cannot_serve_is_refused_with_nothing_written(
 def test_a_large_save_gets_more_time():
     sharding = jax.NamedSharding(hypdist.make_mesh(1, 1), jax.P())
     table = jax.ShapeDtypeStruct((10**8, 256), "float32", sharding=sharding)
-    assert checkpoints._saving({"table": table}).asynchronous.timeout_secs > 10_000
+    assert storage.write_options({"table": table}).asynchronous.timeout_secs > 10_000
 
 
 @pytest.fixture

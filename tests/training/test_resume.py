@@ -8,10 +8,10 @@ import pytest
 
 import hypdist
 from hypdist.config.jobs import job_of
-from hypdist.model.blueprint import arrays_of
-from hypdist.runs import checkpoints, lock
+from hypdist.runs import checkpoints, lock, storage
 from hypdist.runs.folder import RunFolder
 from hypdist.runs.spec import RunSpec
+from hypdist.sharding.arrays import arrays_of
 from hypdist.sharding.mesh import with_auto_axes
 from hypdist.training.state import training_blueprint
 from tests.cases import assert_close
@@ -133,7 +133,7 @@ def test_a_table_is_never_saved_a_row_at_a_time(rows, parts):
     table = jax.ShapeDtypeStruct(
         (rows, 32), np.float32, sharding=jax.device_put(0, jax.devices()[0]).sharding
     )
-    assert checkpoints.chunk_bytes(table) == max(rows * 128 // parts, 2**24)
+    assert storage.chunk_bytes(table) == max(rows * 128 // parts, 2**24)
 
 
 def test_a_folder_in_use_is_refused(interrupted):

@@ -16,9 +16,9 @@ from hypdist.errors import UsageError
 from hypdist.heads.prepared import all_planes
 from hypdist.inference.ranker import Ranker
 from hypdist.kernels.tile import Formula, Planes
-from hypdist.model.blueprint import arrays_of
 from hypdist.model.module import exact_products
 from hypdist.model.scores import Evidence, ScoreMap
+from hypdist.sharding.arrays import arrays_of
 from hypdist.sharding.gathering import on_host
 from hypdist.sharding.peers import is_leader
 from hypdist.sharding.table import unpadded
