@@ -9,7 +9,7 @@ from typing import Annotated
 import tyro
 
 from hypdist.choices import Runtime
-from hypdist.cli.arguments import Trained
+from hypdist.cli.arguments import Flag, Trained
 from hypdist.errors import UsageError
 
 
@@ -24,10 +24,18 @@ class Export(Trained):
     """Write a program that takes features, tokens or pixels, and gives the best classes."""
     top_k: int = 5
     """How many that program gives."""
+    index: Flag = False
+    """Add an index, so that a prediction scores only a shortlist of the classes."""
+    queries: Path | None = None
+    """A file of typical input, as predict takes it, to tune and measure the index on. Default: made up."""
 
     def run(self) -> None:
-        from hypdist.inference.classifier import Classifier
+        from hypdist.inference.exporting import export
 
         if self.top_k != Export.top_k and not self.to:
             raise UsageError("--top-k has no effect without --to")
-        Classifier(self.load()).export(self.out, to=self.to, top_k=self.top_k)
+        ranker, datasets = self.load(), None
+        if self.queries:
+            parts = ranker.inputs.parts_of(self.queries, labelled=False)
+            datasets = (part.dataset for part in parts if part.dataset is not None)
+        export(ranker, self.out, self.to, self.top_k, self.index, datasets)

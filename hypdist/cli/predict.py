@@ -88,7 +88,8 @@ class Predict(Answering, Ranking):
         """Predicts with NumPy alone, from the `Shortcut` that an export of a small text model includes.
 
         For a pipe or a small file, starting JAX would take longer than all the rest. Returns None if the
-        file is large, there is no shortcut, or the user gave an option for loading or placing the model.
+        file is large, there is no shortcut, an index is to be used, or the user gave an option for loading or
+        placing the model.
         """
         from hypdist.data import files, formats
         from hypdist.inference.shortcut import Shortcut
@@ -98,7 +99,8 @@ class Predict(Answering, Ranking):
         small = self.file == files.STDIN or (
             self.file.is_file() and self.file.stat().st_size < _SMALL_FILE_BYTES
         )
-        if not (has_defaults and small and (shortcut := Shortcut.of(self.run_dir))):
+        uses_index = not self.exact and (self.run_dir / "index.json").exists()
+        if uses_index or not (has_defaults and small and (shortcut := Shortcut.of(self.run_dir))):
             return None
 
         def groups() -> Iterator[tuple[list[Row], Iterable[Prediction]]]:

@@ -204,6 +204,17 @@ class EncoderSpec(Part):
         """Does on the host whatever part of its work would make a program's shape depend on the rows."""
         return lambda features: features
 
+    def output_length(self) -> float | None:
+        """The length that the encoder scales its output to, if it does."""
+        return None
+
+    def directions_on_host(self, encoder: nnx.Module) -> Callable[[Features, np.ndarray], np.ndarray] | None:
+        """For an encoder that has an `output_length`, a NumPy function in its place; or None.
+
+        The function maps features and some of their rows to vectors (rows, dim) along the rows' outputs.
+        """
+        return None
+
     def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
         """Its output for `Featurizer.portable_inputs`, in operations that convert to other runtimes."""
         raise UsageError("this run's encoder cannot be converted; export without --to")

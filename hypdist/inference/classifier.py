@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -21,10 +20,10 @@ from hypdist.errors import UsageError, mesh_shape, require_fraction, require_pos
 from hypdist.inference.answers import Prediction
 from hypdist.inference.embedding import embedded
 from hypdist.inference.evaluation import Evaluation
+from hypdist.inference.exporting import export
 from hypdist.inference.loading import Checkpoint, open_run
 from hypdist.inference.ranker import Ranker
 from hypdist.model.module import Model
-from hypdist.runs import exports
 from hypdist.sharding import peers
 from hypdist.sharding.mesh import make_mesh
 
@@ -198,21 +197,27 @@ class Classifier:
             )
             self._ranker = ranker.with_classes(checked)
 
-    def export(self, out: Path | str, *, to: Runtime | None = None, top_k: int = 5) -> None:
+    def export(
+        self,
+        out: Path | str,
+        *,
+        to: Runtime | None = None,
+        top_k: int = 5,
+        index: bool = False,
+        queries: Examples | None = None,
+    ) -> None:
         """Writes the model into a new or empty folder, which `load` opens without Orbax.
 
         Args:
             out: the folder.
             to: "onnx" or "stablehlo", to write a program for that runtime instead.
             top_k: how many classes such a program gives.
+            index: add an index, with which a prediction scores only a shortlist of the classes. If it cannot
+                reach its target recall, there is a warning and the export has none.
+            queries: examples, as for `predict`, to tune and measure the index on. None makes them up.
         """
-        with peers.fail_together():
-            if to is not None:
-                from hypdist.inference.portable import export
-
-                return export(self._ranker, out, to, top_k)
-            with jax.set_mesh(self._ranker.mesh):
-                exports.write(out, self._ranker.record, self.model)
+        datasets = None if queries is None else self._datasets(queries, [[]] * values.count(queries), None)
+        export(self._ranker, out, to, top_k, index, datasets)
 
 
 def load(

@@ -15,6 +15,7 @@ from hypdist.data.cache import Cache, digest
 from hypdist.data.corpus import stored_names
 from hypdist.encoders.custom.code import OwnCode
 from hypdist.errors import UsageError
+from hypdist.inference.index import files as index_files
 from hypdist.inference.ranker import Ranker
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.kinds import is_factory
@@ -57,7 +58,14 @@ def open_run(
         given = " and ".join(f"{name}=" for name in needed) or "no encoder"
         or_command = ", or a command with --encoder module:factory" if needed else ""
         raise UsageError(f"open {folder.path} as it was trained: hypdist.load with {given}{or_command}")
-    return _open(folder, record, mesh, own, checkpoint)
+    ranker = _open(folder, record, mesh, own, checkpoint)
+    if exact or not (folder.is_export and folder.index.exists()):
+        return ranker
+    if count() > 1:  # An index needs all the classes on one host, and these share them out.
+        if is_leader():
+            warn(f"several processes score every class, and do not use the index of {folder.path}")
+        return ranker
+    return dataclasses.replace(ranker, index=index_files.read(folder, ranker.model, ranker.mesh))
 
 
 def open_head(run_dir: Path | str, mesh: Mesh, checkpoint: Checkpoint) -> Ranker:

@@ -1,4 +1,4 @@
-"""Ranking all classes for the rows of data sets."""
+"""Ranking the classes for the rows of data sets."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.inputs import Inputs
 from hypdist.errors import UsageError
 from hypdist.inference.answers import LEAST_RANKED, Answerer, Prediction, Ranked
+from hypdist.inference.index.ranking import Index
 from hypdist.inference.metrics import Metrics
 from hypdist.inference.programs import Snapshot, rank_batch
 from hypdist.model.module import Model
@@ -46,6 +47,8 @@ class Ranker:
     record: Record
     inputs: Inputs
     mesh: Mesh
+    index: Index | None = None
+    """An export's index. With one, only a shortlist of each row's classes is scored."""
     _kept: list[Snapshot] = dataclasses.field(default_factory=list, init=False, compare=False)
     """The latest snapshot, if any. It is in a list so that a frozen instance can replace it."""
 
@@ -78,11 +81,19 @@ class Ranker:
         """
         sharpness = self.answerer.score_map.sharpness if sharpness is None else sharpness
         featurizer = self.record.featurizer or Featurizer()
-        for rows, (log_p, ids, logsumexp) in self._rank_exactly(dataset, k, sharpness, prepared):
+        if self.index and self.index.covers(dataset, k):
+            found = self.index.rank(dataset, self._depth(k), sharpness, self.batches)
+        else:
+            found = self._rank_exactly(dataset, k, sharpness, prepared)
+        for rows, (log_p, ids, logsumexp) in found:
             has_own = (
                 np.zeros(len(rows), bool) if dataset.has_own_class is None else dataset.has_own_class[rows]
             )
             yield rows, Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows), has_own)
+
+    def _depth(self, k: int) -> int:
+        """How many classes are ranked when k are asked for."""
+        return min(max(k, LEAST_RANKED), len(self.record.classes))
 
     def _rank_exactly(
         self, dataset: Dataset, k: int, sharpness: float, prepared: bool
@@ -119,7 +130,10 @@ class Ranker:
         with jax.set_mesh(self.mesh):
             model, ids = grown(self.model, len(record.classes)), record.classes.ids(labels)
             place_at(model, record.classes, ids, features, np.arange(len(ids)), self.mesh)
-        return Ranker(model, record, record.inputs(self.inputs.featurize, self.inputs.cache), self.mesh)
+        index = self.index.with_classes(model) if self.index and self.index.is_current() else None
+        return Ranker(
+            model, record, record.inputs(self.inputs.featurize, self.inputs.cache), self.mesh, index
+        )
 
     def trace_ranking(self, dataset: Dataset, k: int = LEAST_RANKED) -> jax.stages.Traced:
         """Traces the program with which training will rank `dataset`, so that it can be compiled early."""
@@ -135,7 +149,7 @@ class Ranker:
         self, dataset: Dataset, k: int, sharpness: float, prepared: bool
     ) -> Iterator[tuple[np.ndarray, tuple[Any, ...]]]:
         """Each batch's rows, and its arguments for `rank_batch`."""
-        model, k = self.snapshot, min(max(k, LEAST_RANKED), len(self.record.classes))
+        model, k = self.snapshot, self._depth(k)
         with jax.set_mesh(self.mesh):
             planes = model.planes if prepared else None
         for rows, features, left_out in self.batches(dataset, on_host=prepared):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,16 +22,11 @@ from hypdist.data.ragged import Ragged
 from hypdist.data.rows import Reading
 from hypdist.encoders.bag.terms import Analyzer, are_words, familiarity
 from hypdist.inference.answers import Answerer, Prediction, Ranked
+from hypdist.inference.links import LINKS
 from hypdist.model.scores import Calibration, Sigmoid, Softmax, unlikely
 from hypdist.runs import checksums
 from hypdist.runs.migrations import upgraded
 
-_LINKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "Identity": np.asarray,
-    "Logarithm": np.log,
-    "Asinh": np.arcsinh,
-    "Acosh": lambda a: np.arccosh(np.maximum(a, 1)),
-}
 _LOGITS = 2**18
 """About how many logits are held at a time."""
 
@@ -58,7 +53,7 @@ class Shortcut:
         self._has_texts = header.get("class_texts")
         labels = range(labels["count"]) if isinstance(labels, dict) else labels
         with safetensors.safe_open(folder / "shortcut.safetensors", "numpy") as file:
-            self._link = _LINKS[file.metadata()["link"]]
+            self._link = LINKS[file.metadata()["link"]]
             raw = Sigmoid(unlikely(len(labels))) if file.metadata()["loss"] == "binary" else Softmax()
         # The file's offsets include the binary loss's bias. Score maps take logits without it.
         self._bias = raw.bias if isinstance(raw, Sigmoid) else 0.0
@@ -103,7 +98,7 @@ class Shortcut:
             logits = self.answerer.score_map.sharpness * self._logits(
                 weights.sums(ids, self._embeddings, rows)
             )
-            best = np.stack([_best(row, depth) for row in logits])
+            best = np.stack([best_ids(row, depth) for row in logits])
             peak = logits.max(axis=1, keepdims=True)
             log_mass = np.log(np.exp(logits - peak).sum(axis=1, keepdims=True))
             log_p = np.take_along_axis(logits, best, axis=1) - peak - log_mass
@@ -124,7 +119,7 @@ class Shortcut:
         return head["scale"] * self._link(products) + (head["offset"] - self._bias)
 
 
-def _best(logits: np.ndarray, k: int) -> np.ndarray:
-    """Ties go to the lower id."""
+def best_ids(logits: np.ndarray, k: int) -> np.ndarray:
+    """The ids of one row's k highest logits, best first. Ties go to the lower id."""
     some = np.flatnonzero(logits >= np.partition(logits, -min(k, len(logits)))[-min(k, len(logits))])
     return some[np.argsort(-logits[some], kind="stable")[:k]]

@@ -10,9 +10,14 @@ from hypdist.choices import Json
 from hypdist.runs.folder import versions
 from hypdist.runs.record import Record
 
+_ABOUT_INDEX = (
+    "Predictions score a shortlist of the classes, unless you pass `--exact`. These are the index's "
+    "settings, and its answers against the exact ones, on queries that it was not tuned on."
+)
 
-def card(record: Record, usage: str) -> str:
-    """The text of an export's README.md. `usage` tells how to open the export.
+
+def card(record: Record, usage: str, index: dict[str, Json] | None = None) -> str:
+    """The text of an export's README.md. `usage` tells how to open the export, and `index` about its index.
 
     What users wrote, such as a model's name, appears only in blocks of JSON, so it is never taken for markup.
     """
@@ -27,6 +32,7 @@ def card(record: Record, usage: str) -> str:
         "Training data": _block(data),
         "Metrics": metrics,
         "Scores": _about_scores(record),
+        **({"Index": f"{_ABOUT_INDEX}\n\n{_block(index)}"} if index else {}),
         "Settings": _block(record.spec.sections()),
         "Versions": _block(versions()),
     }

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
+from hypdist.choices import Json
 from hypdist.errors import UsageError
 from hypdist.model.blueprint import Blueprint
 from hypdist.model.module import Model
@@ -30,8 +31,18 @@ from hypdist.sharding.table import unpadded
 _USAGE = "`hypdist predict` and `hypdist.load` open this folder."
 
 
+class NewIndex(Protocol):
+    """An index of the classes to export, from hypdist.inference.index."""
+
+    @property
+    def summary(self) -> dict[str, Json]:
+        """Its settings and what it measured, for the model card."""
+
+    def write(self, folder: Path, weights_sha256: str) -> None: ...
+
+
 @contextlib.contextmanager
-def _new_folder(target: Any, record: Record, usage: str) -> Iterator[Path]:
+def _new_folder(target: Any, record: Record, usage: str, index: NewIndex | None = None) -> Iterator[Path]:
     """Yields a scratch folder. On exit, adds the calibration, card and checksums, and moves all to `target`.
 
     config.json moves last, so that a folder that is only partly filled cannot be opened as an export.
@@ -40,7 +51,8 @@ def _new_folder(target: Any, record: Record, usage: str) -> Iterator[Path]:
         with staged(target, last="config.json") as scratch:
             yield (folder := Path(scratch))
             RunFolder(folder).write_calibration(record.calibration)
-            (folder / "README.md").write_text(card(record, usage), "utf-8", "backslashreplace")
+            text = card(record, usage, index.summary if index else None)
+            (folder / "README.md").write_text(text, "utf-8", "backslashreplace")
             for path in folder.iterdir():  # safetensors makes files that only their owner can read.
                 shutil.copymode(folder / "README.md", path)
             checksums.write(folder)
@@ -56,17 +68,20 @@ def require_vacant(out: Path | str) -> None:
         raise UsageError(f"{target} exists already; export into a new or empty folder")
 
 
-def write(out: Path | str, record: Record, model: Model) -> None:
+def write(out: Path | str, record: Record, model: Model, index: NewIndex | None = None) -> None:
     """Exports the model. Every process must call it: all gather the weights, and the leader writes."""
 
     def write_files() -> None:
-        with _new_folder(place(out), record, _USAGE) as scratch:
+        with _new_folder(place(out), record, _USAGE, index) as scratch:
             folder = RunFolder(scratch)
             arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
             safetensors.numpy.save_file(arrays, folder.weights)
             if count() == 1:  # The shortcut is computed on the mesh, which takes every process.
                 shortcuts.write(scratch, record, model)
-            folder.write_description(record, checksum=checksums.of(folder.weights))
+            checksum = checksums.of(folder.weights)
+            if index:
+                index.write(scratch, checksum)
+            folder.write_description(record, checksum=checksum)
 
     on_leader(lambda: require_vacant(out))
     weights = unpadded(model, arrays_of(nnx.state(model)), keep=is_leader())

@@ -46,6 +46,8 @@ class RunFolder:
         self.events = self.path / "tensorboard"
         self.weights = self.path / "model.safetensors"
         """The file that an export has in place of checkpoints."""
+        self.index = self.path / "index.json"
+        """The settings of an export's index, if it has one."""
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

@@ -97,7 +97,7 @@ class _FirstState:
     def take_over(self) -> None:
         job = self._job
         assert job.parent is not None
-        parent = open_run(job.parent, self._blueprint.mesh, job.own)
+        parent = open_run(job.parent, self._blueprint.mesh, job.own, exact=True)
         self.made, summary = transfer(parent, job.parent, job.record, self._blueprint)
         require_same({"what they find in --init-from": summary})
         say(f"starting from {job.parent}; {summary}")

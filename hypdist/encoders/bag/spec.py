@@ -180,6 +180,24 @@ class BagSpec(FeaturesSpec):
         embeddings = np.asarray(encoder.embedding[...])
         return lambda features: Summed(features, embeddings) if isinstance(features, Bags) else features
 
+    def output_length(self) -> float | None:
+        return self.radius
+
+    def directions_on_host(self, encoder: nnx.Module) -> Callable[[Features, np.ndarray], np.ndarray] | None:
+        assert isinstance(encoder, BagEncoder)
+        if not encoder.radius:
+            return None
+        embeddings = np.asarray(encoder.embedding[...])
+        offset = np.asarray(encoder.offset[...]) if hasattr(encoder, "offset") else 0
+
+        def directions(features: Features, rows: np.ndarray) -> np.ndarray:
+            if isinstance(features, Bags):
+                return features.weights.sums(features.ids, embeddings, rows)
+            assert isinstance(features, Arrays)
+            return features.tree[rows] @ embeddings + offset
+
+        return directions
+
     def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
         assert isinstance(encoder, BagEncoder)
         return (

@@ -65,5 +65,8 @@ class ResNetSpec(EncoderSpec):
         assert isinstance(site.featurizer, Pictures)
         return ResNet(site.featurizer.size, site.dim, rngs)
 
+    def output_length(self) -> float | None:
+        return 1.0
+
     def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
         return encoder(Pixels.unpadded(given["pixels"]))

@@ -103,6 +103,9 @@ class PretrainedSpec(EncoderSpec):
         assert isinstance(encoder, PretrainedEncoder) and isinstance(features, Outputs)
         return Fitted(fit_projection(encoder, features, fresh), radius=1.0)
 
+    def output_length(self) -> float | None:
+        return 1.0
+
     def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
         assert isinstance(encoder, PretrainedEncoder)
         if "pixels" in given:
