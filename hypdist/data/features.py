@@ -44,6 +44,12 @@ def power_of_two(size: int) -> int:
     return 1 << (max(size, 1) - 1).bit_length()
 
 
+def powers_of_two(least: int, most: int) -> list[int]:
+    """Every value that `power_of_two(max(size, least))` has for a size of up to `most`."""
+    first, last = (least - 1).bit_length(), (max(least, most) - 1).bit_length()
+    return [1 << exponent for exponent in range(first, last + 1)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Arrays:
     """Any pytree of arrays with a row for each example."""

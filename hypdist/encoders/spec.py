@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -214,6 +214,17 @@ class EncoderSpec(Part):
         The function maps features and some of their rows to vectors (rows, dim) along the rows' outputs.
         """
         return None
+
+    def serving_batch_size(self, featurizer: Featurizer | None) -> int:
+        """The most rows that the server ranks at a time. So many fill the ranker's small batch."""
+        return 16 if self.cheap else 8
+
+    def of_every_shape(self, featurizer: Featurizer | None, rows: int) -> Iterator[tuple[int, Features]]:
+        """Made-up features to warm a server up with, if a batch's shape depends on the lengths of its rows.
+
+        Each comes with its count of rows. Together they have every shape of a batch of at most `rows`.
+        """
+        return iter(())
 
     def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
         """Its output for `Featurizer.portable_inputs`, in operations that convert to other runtimes."""

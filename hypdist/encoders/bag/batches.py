@@ -25,6 +25,8 @@ PORTABLE = {
 
 FEATURES_A_ROW = 32
 """What `hypdist plan` assumes."""
+NARROWEST_BAG = 32
+"""The least width of a padded `Bag`."""
 
 
 class Bag(NamedTuple):
@@ -72,7 +74,8 @@ class Bags:
     def read(self, rows: np.ndarray, size: int, share: BatchShare, epoch: int = 0) -> Bag | Packed:
         lengths = self.weights.lengths(rows)
         if not self.packed:
-            width, rows = power_of_two(max(int(lengths.max()), 32)), share.of(np.resize(rows, size))
+            width = power_of_two(max(int(lengths.max()), NARROWEST_BAG))
+            rows = share.of(np.resize(rows, size))
             ids = Ragged(self.ids, self.weights.starts).padded(rows, width, 0)
             return Bag(ids, self.weights.padded(rows, width, 0))
         # The rows that fill the batch are empty. Repeats of a few long ones would call for another shape.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import numpy as np
@@ -15,10 +15,11 @@ from hypdist.choices import Json
 from hypdist.data.cache import Cache
 from hypdist.data.classes import Classes
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import Arrays, EncoderInput, Features
+from hypdist.data.features import Arrays, EncoderInput, Features, powers_of_two
+from hypdist.data.ragged import Ragged
 from hypdist.encoders import schedules
 from hypdist.encoders.bag import featurizers, sums, updates
-from hypdist.encoders.bag.batches import Bags, Packed, Summed
+from hypdist.encoders.bag.batches import NARROWEST_BAG, Bags, Packed, Summed
 from hypdist.encoders.bag.columns import Columns
 from hypdist.encoders.bag.network import BagEncoder
 from hypdist.encoders.bag.vocabulary import Vocabulary
@@ -32,6 +33,8 @@ from hypdist.sharding.copying import copy_rows
 
 _MOST_REPLICATED = 2**21
 """The most numbers in a replicated table. A larger one is sharded, and only a batch's rows are updated."""
+_WIDEST_WARMED = 1024
+"""The widest padded `Bag` that a server warms up for. The user's network may have no room for any width."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,6 +77,14 @@ class FeaturesSpec(EncoderSpec):
         if corpus.kind == "image" or not isinstance(featurizer, Vocabulary | Columns):
             return super().features(cache, corpus, featurizer)
         return featurizers.features_of(cache, corpus, featurizer, packed=False)
+
+    def of_every_shape(self, featurizer: Featurizer | None, rows: int) -> Iterator[tuple[int, Features]]:
+        if not isinstance(featurizer, Vocabulary | Columns) or featurizer.takes == "dense":
+            return
+        for width in powers_of_two(NARROWEST_BAG, min(len(featurizer.terms), _WIDEST_WARMED)):
+            for count in (1, rows):
+                weights = Ragged.from_lengths(np.ones(count * width), [width] * count).normalized()
+                yield count, Bags(weights, np.zeros(count * width, np.int32), packed=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -197,6 +208,9 @@ class BagSpec(FeaturesSpec):
             return features.tree[rows] @ embeddings + offset
 
         return directions
+
+    def of_every_shape(self, featurizer: Featurizer | None, rows: int) -> Iterator[tuple[int, Features]]:
+        return iter(())  # The host sums each row's embeddings, so no program sees its length.
 
     def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
         assert isinstance(encoder, BagEncoder)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from flax import nnx
 from jax import Array
@@ -24,6 +24,8 @@ from hypdist.parts import Statistics, Values
 
 _TUNED_WIDTH = 384
 """The width of the model that the encoder's learning rate was tuned on. A narrower one gets the same rate."""
+_SERVED_TOKENS = 4096
+"""The most tokens in a server's batch of several texts. It bounds the memory that requests can take."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,16 @@ class PretrainedSpec(EncoderSpec):
 
     def output_length(self) -> float | None:
         return 1.0
+
+    def serving_batch_size(self, featurizer: Featurizer | None) -> int:
+        rows = super().serving_batch_size(featurizer)
+        if isinstance(featurizer, Tokenizer):
+            return max(1, min(rows, _SERVED_TOKENS // featurizer.limit))
+        return rows
+
+    def of_every_shape(self, featurizer: Featurizer | None, rows: int) -> Iterator[tuple[int, Features]]:
+        if isinstance(featurizer, Tokenizer):
+            yield from ((len(one.texts), one) for one in featurizer.of_every_shape(rows))
 
     def portable_output(self, encoder: nnx.Module, given: Mapping[str, Array]) -> Array:
         assert isinstance(encoder, PretrainedEncoder)

@@ -16,12 +16,15 @@ from jax import Array
 from hypdist.choices import Json, RowKind
 from hypdist.data.cache import Append, Cache, Piece, digest
 from hypdist.data.corpus import Corpus
-from hypdist.data.features import power_of_two
+from hypdist.data.features import power_of_two, powers_of_two
 from hypdist.data.ragged import Offsets, Ragged
 from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError, require_extra
 from hypdist.sharding.layout import round_up
 from hypdist.sharding.processes import BatchShare
+
+_SHORTEST_ROW = 32
+"""The least length of a packed row, in tokens."""
 
 
 class Tokens(NamedTuple):
@@ -77,6 +80,18 @@ class Tokenizer(Featurizer):
 
     def portable_inputs(self) -> dict[str, PortableInput]:
         return dict.fromkeys(("ids", "mask"), PortableInput("int32", ("batch", "width")))
+
+    def of_every_shape(self, most: int) -> Iterator[TokenRows]:
+        """Made-up batches that have every shape into which up to `most` texts are packed, for a `most` ≤ 8.
+
+        Both a packed row's length and the count of such rows are then powers of two.
+        """
+        for length in powers_of_two(_SHORTEST_ROW, self.limit):
+            long = [0] * min(length // 2 + 1, self.limit)  # Each needs a row of this length to itself.
+            for count in powers_of_two(1, most):
+                yield TokenRows(Ragged.of([long] * min(count, most), np.int32))
+            if most > 1:  # Several texts in one row.
+                yield TokenRows(Ragged.of([long, [0]], np.int32))
 
     def limited(self, limit: int | None) -> Tokenizer:
         least = self.prompt_length() + 2 if self.prompt else 3  # With room for one token of a text.
@@ -178,7 +193,7 @@ class TokenRows:
     def _length(self) -> int:
         """A packed row's length: enough for nearly any one text, and for a few of the usual ones together."""
         usual = min(3 * self._sample.mean(), self._sample.max())
-        return power_of_two(math.ceil(max(32, usual, np.quantile(self._sample, 0.9995))))
+        return power_of_two(math.ceil(max(_SHORTEST_ROW, usual, np.quantile(self._sample, 0.9995))))
 
     def _length_for(self, lengths: np.ndarray) -> int:
         return max(self._length, self.least[1], power_of_two(int(lengths.max())))
