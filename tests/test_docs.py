@@ -49,7 +49,7 @@ def test_links_lead_somewhere():
 
 def test_the_api_page_has_every_name_and_its_arguments():
     page = TEXTS["api.md"]
-    modules = hypdist, hypdist.heads, hypdist.manifolds, hypdist.optim, hypdist.testing
+    modules = hypdist, hypdist.heads, hypdist.manifolds, hypdist.optim, hypdist.serving, hypdist.testing
     names = [name for module in modules for name in module.__all__] + [f"hypdist {verb}" for verb in VERBS]
     assert [name for name in names if not re.search(rf"`{name}[`(]", page)] == []
     for name, arguments in re.findall(r"\[`(\w+)\((.*?)\)`", page):

@@ -15,7 +15,7 @@ TABLE_METHODS = ("__call__", "get_weights", "set_weights", "take", "lookup")
 
 def exported():
     """The public functions and classes, by name."""
-    modules = hypdist, hypdist.heads, hypdist.manifolds, hypdist.optim, hypdist.testing
+    modules = hypdist, hypdist.heads, hypdist.manifolds, hypdist.optim, hypdist.serving, hypdist.testing
     found = {name: getattr(module, name) for module in modules for name in module.__all__}
     for name, function in inspect.getmembers(isometry_mappings, inspect.isfunction):
         if function.__module__ == isometry_mappings.__name__:

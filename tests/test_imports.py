@@ -16,7 +16,7 @@ LAYERS = [
     {"runs"},
     {"inference", "saving"},
     {"training"},
-    {"config", "diagnosis", "plots", "reports"},
+    {"config", "diagnosis", "plots", "reports", "serving"},
     {"trainer"},
     {"cli", "sklearn"},
     {"__init__", "__main__"},

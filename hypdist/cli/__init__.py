@@ -23,6 +23,7 @@ from hypdist.cli.plan import Plan
 from hypdist.cli.plot import Plot
 from hypdist.cli.predict import Predict
 from hypdist.cli.reporting import one_line_errors
+from hypdist.cli.serve import Serve
 from hypdist.cli.startup import joined
 from hypdist.cli.train import Train
 from hypdist.config.settings import Placement
@@ -37,6 +38,7 @@ VERBS: dict[str, Callable[..., Verb]] = {
     "eval": Evaluate,
     "calibrate": Calibrate,
     "predict": Predict,
+    "serve": Serve,
     "embed": Embed,
     "export": Export,
     "plan": Plan,
