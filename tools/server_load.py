@@ -127,14 +127,20 @@ async def load(port: int, cases: Sequence[Case], clients: int) -> Load:
     return Load(seconds, [latency for *_, latency in answered], wrong, len(cases) - len(answered))
 
 
-def race(port: int, cases: list[Case], clients: int, per_turn: int) -> None:
-    """One client and many take turns, so that both meet the same noise."""
+def race(port: int, server: psutil.Process, cases: list[Case], clients: int, per_turn: int) -> None:
+    """One client and many take turns, so that both meet the same noise.
+
+    Other programs delay a lone client most, and so raise the ratio. Run this on idle cores.
+    """
     rng = random.Random(1)
     loads: dict[int, list[Load]] = {1: [], clients: []}
+    cpu_seconds = dict.fromkeys(loads, 0.0)
     for _ in range(TURNS):
         for count, found in loads.items():
             some = rng.choices(cases, k=per_turn if count == 1 else 4 * per_turn)
+            before = _cpu_seconds(server)
             found.append(asyncio.run(load(port, some, count)))
+            cpu_seconds[count] += (_cpu_seconds(server) - before) / (TURNS * len(some))
     rows = []
     for count, found in loads.items():
         ratios = [one.rate / alone.rate for one, alone in zip(found, loads[1], strict=True)]
@@ -145,11 +151,18 @@ def race(port: int, cases: list[Case], clients: int, per_turn: int) -> None:
                 f"{statistics.median(one.rate for one in found):,.0f}",
                 f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
                 *(f"{seconds * 1e3:,.1f}" for seconds in latencies),
+                f"{cpu_seconds[count] * 1e3:.2f}",
                 str(sum(one.wrong + one.lost for one in found)),
             ]
         )
-    header = ["clients", "requests a second", "÷ one client", "median ms", "99th percentile", "wrong or lost"]
+    header = ["clients", "requests a second", "÷ one client", "median ms", "99th percentile"]
+    header += ["the server's CPU ms a request", "wrong or lost"]
     print_table(f"Throughput: medians of {TURNS} turns", header, rows)
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
 
 
 def soak(port: int, server: psutil.Process, cases: list[Case], clients: int, requests: int) -> None:
@@ -173,10 +186,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     texts = [text for text in args.texts.read_text(encoding="utf-8").splitlines() if text.strip()]
     cases = cases_of(args.run, texts, args.exact)
     with served(args.run, *["--exact"] * args.exact) as (process, port):
+        server = psutil.Process(process.pid)
         if args.per_turn:
-            race(port, cases, args.clients, args.per_turn)
+            race(port, server, cases, args.clients, args.per_turn)
         if args.requests:
-            soak(port, psutil.Process(process.pid), cases, args.clients, args.requests)
+            soak(port, server, cases, args.clients, args.requests)
 
 
 if __name__ == "__main__":

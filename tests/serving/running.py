@@ -57,16 +57,19 @@ class Client:
         eventually(lambda: self.metric("hypdist_queued_requests") == length)
 
 
-@contextlib.contextmanager
 def running(classifier, wait=True, **options):
-    server = make_server(classifier, port=0, **options)
+    return in_a_thread(make_server(classifier, port=0, **options), wait)
+
+
+@contextlib.contextmanager
+def in_a_thread(server, wait=True):
     with ThreadPoolExecutor(1) as thread:
         ended = thread.submit(server.run)
         try:
             client = Client(server.port)
             client.server = server
-            if wait:
-                client.wait_until_ready()
+            if wait:  # If warming up fails, its error is raised below.
+                eventually(lambda: server.ready.is_set() or ended.done(), seconds=600)
             yield client
         finally:
             server.stop()

@@ -62,12 +62,11 @@ def test_a_bag_compiles_nothing_later_even_where_many_classes_share_a_text(tmp_p
     requests = [random_texts(rng, count, 500) for count in (1, 2, 16, 17, 65, 256)]
     requests += [[name, *others] for name in names[8:] for others in ([], ["key4"] * 20)]
     answers = assert_nothing_compiles(classifier, requests)
-    for texts, found in zip(requests[6:10], answers[6:10], strict=True):
-        expected = classifier.predict(texts, len(found[-1]["labels"]))
-        assert [one["scores"] for one in found] == [pytest.approx(one.scores, rel=1e-4) for one in expected]
-        assert not {label for label, name in zip(labels, names, strict=True) if name == texts[0]} & {
-            *found[0]["labels"]
-        }
+    for texts, found in zip(requests[6:8], answers[6:8], strict=True):  # Those that leave out nine classes.
+        k = len(found[-1]["labels"])
+        expected = [pytest.approx(one.scores[:k], rel=1e-4) for one in classifier.predict(texts, 8)]
+        assert [one["scores"] for one in found] == expected
+        assert not set(labels[:9]) & set(found[0]["labels"])
 
 
 @pytest.mark.slow
