@@ -276,7 +276,7 @@ def _sharding(name: str, leaf: jax.Array | jax.ShapeDtypeStruct, holder: object)
         return NamedSharding(mesh, spec)
     if any(spec):
         raise UsageError(f"{name} is sharded as {spec}, and no mesh is set; restore it under jax.set_mesh")
-    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return jax.device_put(0).sharding  # The default device.
 
 
 @dataclasses.dataclass(frozen=True)
