@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from hypdist.errors import UsageError, require_choice
 from hypdist.heads.base import Head
+from hypdist.heads.matrix import MatrixHead
 from hypdist.losses.binary import binary_call
 from hypdist.losses.softmax import softmax_call
 from hypdist.losses.streamed import Call
@@ -85,7 +86,7 @@ def fused_step(
     require_choice("loss", loss, CALLS)
     if options.get("sample") is not None:
         raise UsageError("a fused step scores all classes; update a sample's rows with touched_rows")
-    if not isinstance(head, Head):
+    if not isinstance(head, Head) or isinstance(head, MatrixHead):
         raise UsageError(
             "a fused step needs a hypdist head; for a matrix, take the gradient and call optimizer.update"
         )

@@ -148,10 +148,10 @@ class Case:
     def reference_logits(self, weights, x, c):
         return reference.logits(self.name, weights, x, c, **self._definition())
 
-    def dense(self, label_smoothing=0.0):
+    def dense(self, label_smoothing=0.0, softcap=None):
         """`streamed`, from the float64 reference."""
         with jax.enable_x64(), jax.set_mesh(None):
-            function = _dense(self.name, label_smoothing, **self._definition())
+            function = _dense(self.name, label_smoothing, softcap, **self._definition())
             return jax.device_get(function(jax.tree.map(np.float64, self.weights), *self._inputs(np.float64)))
 
 
@@ -166,10 +166,10 @@ def _with_gradients(losses):
 
 
 @functools.cache
-def _dense(name, smoothing, **definition):
+def _dense(name, smoothing, softcap, **definition):
     def losses(weights, x, c, scale, labels):
-        return reference.cross_entropy(
-            scale * reference.logits(name, weights, x, c, **definition), labels, smoothing
-        )
+        logits = scale * reference.logits(name, weights, x, c, **definition)
+        capped = softcap * jnp.tanh(logits / softcap) if softcap else logits
+        return reference.cross_entropy(capped, labels, smoothing)
 
     return _with_gradients(losses)

@@ -1,8 +1,10 @@
 import collections
 import gc
 import os
+import types
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -71,6 +73,11 @@ def _no_cloud(monkeypatch):
     monkeypatch.setattr("fsspec.filesystem", lambda name, **_: pytest.fail(f"a client for {name} was made"))
 
 
+def _even_matmul(a, b, dtype):
+    """For the interpreter's wgmma. In float32, BLAS rounds equal columns unequally, and ties would break."""
+    return (np.asarray(a, np.float64) @ np.asarray(b, np.float64)).astype(dtype)
+
+
 @pytest.fixture
 def gpu_interpreter(monkeypatch):
     """The interpreter raises at a race. It does not count wgmma's reads, so they are added here."""
@@ -93,6 +100,7 @@ def gpu_interpreter(monkeypatch):
         return wgmma(**call)
 
     monkeypatch.setattr(gpu_callbacks, "wgmma", gpu_callbacks.fail_on_exception(watched))
+    monkeypatch.setattr(gpu_callbacks, "np", types.SimpleNamespace(**vars(np) | {"matmul": _even_matmul}))
     yield
     jax._src.dispatch.runtime_tokens.clear()  # A launch that failed would fail the next.
     gpu_callbacks.reset_gpu_interpret_mode_state()

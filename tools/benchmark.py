@@ -43,7 +43,7 @@ from tools.contenders import Problem
 from tools.timing import Contender, Cost, print_costs, print_table, race
 
 SECTIONS = (
-    *("check", "heads", "precision", "small", "step", "tiles", "scaling", "top-k"),
+    *("check", "heads", "precision", "small", "step", "tiles", "scaling", "top-k", "label-ranks"),
     *("optimizer", "peers", "busemann", "traffic", "compiled", "jobs", "encoder"),
 )
 DEFAULT = "hyperboloid-busemann"
@@ -212,6 +212,18 @@ class Benchmark:
             )
         contenders["poincare, clamp on"] = self.problem.top_k(self.problem.head("poincare", clamp=True), 10)
         self.report(f"top_k with k = 10: {self.problem}", contenders, DENSE)
+
+    def label_ranks(self) -> None:
+        problem = self.problem
+        seen = np.random.default_rng(0).integers(problem.classes, size=(problem.batch, 200))
+        for name in (DEFAULT, "linear"):
+            head = problem.head(name)
+            contenders = {"top_k of 10": problem.top_k(head, 10)}
+            for implementation in self.implementations:
+                label = "label_ranks" + ("" if implementation == "auto" else f" ({implementation})")
+                contenders[label] = problem.label_ranks(head, implementation=implementation)
+            contenders["label_ranks, 200 excluded"] = problem.label_ranks(head, exclude=seen)
+            self.report(f"Ranking with the {name} head: {problem}", contenders, "top_k of 10")
 
     def optimizer(self) -> None:
         problem = self.large

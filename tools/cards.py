@@ -99,6 +99,18 @@ def _top_k(k: int, options: dict[str, Any], head: Any, x: Any, _: Any) -> Any:
     return normalized_top_k(head, x, k, None, None, **options)
 
 
+def label_ranks(excluded: int = 0) -> Program:
+    """Each row leaves out the `excluded` classes after its label."""
+    return functools.partial(_label_ranks, excluded)
+
+
+def _label_ranks(excluded: int, head: Any, x: Any, labels: Any) -> Any:
+    options: dict[str, Any] = dict(_KERNEL)
+    if excluded:
+        options["exclude"] = labels[:, None] + jnp.arange(1, excluded + 1)
+    return hypdist.label_ranks(head, x, labels, **options)
+
+
 def dense(head: Any, x: Any, labels: Any) -> Any:
     """The benchmark's dense head, with the weights of the head "linear"."""
     return Problem(BATCH, CLASSES, head.dim, "bfloat16").dense_loss()(head.table(), x, labels)

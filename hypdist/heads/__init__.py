@@ -1,4 +1,4 @@
-"""The seven hyperbolic regression heads, the distance head, and two Euclidean baselines."""
+"""The seven hyperbolic regression heads, the distance head, two Euclidean baselines, and any matrix."""
 
 from hypdist.heads.base import Head
 from hypdist.heads.busemann import HypRegressionHyperboloidBusemann, HypRegressionPoincareBusemann
@@ -8,6 +8,7 @@ from hypdist.heads.fgg import FGGLorentzMLR
 from hypdist.heads.ganea import HypRegressionPoincare
 from hypdist.heads.hyperplane import HypRegressionHyperboloid, HypRegressionPoincarePP, HypRegressionPV
 from hypdist.heads.lifting import lift
+from hypdist.heads.matrix import MatrixHead
 
 __all__ = [
     "CosineHead",
@@ -21,5 +22,6 @@ __all__ = [
     "HypRegressionPoincareBusemann",
     "HypRegressionPoincarePP",
     "LinearHead",
+    "MatrixHead",
     "lift",
 ]

@@ -74,7 +74,10 @@ class Backend(abc.ABC):
         raise NotImplementedError(f"{self.name} has no top-k")
 
     def pick(self, formula: Formula, queries: Queries, planes: Planes, positions: Array) -> Array:
-        """Each row's logits at its `positions` in the block, bit for bit as `count_ahead` computes them."""
+        """Each row's logits at its `positions` in the block, bit for bit as `count_ahead` computes them.
+
+        No position is as large as `positions.size`.
+        """
         raise NotImplementedError(f"{self.name} has no label ranks")
 
     def count_ahead(

@@ -92,6 +92,10 @@ class Table:
         return jnp.where(jnp.expand_dims(self._positions(index)[1], range(1, rows.ndim)), rows, others)
 
     def read(self, shard: Rows, index: Array) -> Rows:
+        if any(whole.dtype == jnp.bfloat16 for whole in shard.values()):
+            # On a CPU, jax 0.10 slices bfloat16 as float32. Unless the shard seems to depend on the index,
+            # it converts all of it ahead of the loop.
+            shard, index = lax.optimization_barrier((shard, index))
         start, dims = self.start(index), self.class_dims
         return {
             name: jnp.moveaxis(lax.dynamic_slice_in_dim(whole, start, self.size, dims[name]), dims[name], 0)

@@ -31,6 +31,9 @@ GPU_INTERPRETER_SINCE = (0, 12)
 MOST_K = 64
 """The largest k for the GPU's top-k kernel, which keeps each row's best classes in registers."""
 
+MOST_RANKED = 16
+"""The most ids a row for the GPU's kernel of `label_ranks`, which keeps them all in registers."""
+
 LEAST_LOGITS = 2**20
 """The fewest logits on one device for which "auto" times anything. With fewer, timing does not pay."""
 
@@ -85,8 +88,6 @@ def _autotuned(workload: Workload, autotuner: Autotuner) -> Choice:
         return Choice("xla", None, "there are too few logits for the choice to matter")
     if workload.device.present() is None:
         return Choice("xla", None, f"there is no {workload.device.kind} here to autotune on")
-    if workload.ranked:
-        return Choice("xla", None, "it has no kernel")
     if workload.device.platform == "cpu":
         return _autotuned_tile(workload, autotuner)
     workload = accelerators.stand_in(workload)
@@ -102,7 +103,7 @@ def _autotuned(workload: Workload, autotuner: Autotuner) -> Choice:
 
 
 def _autotuned_tile(workload: Workload, autotuner: Autotuner) -> Choice:
-    if workload.k:
+    if not workload.is_loss:
         return Choice("xla", None, "a CPU has one tile for it")
     # Only the rows in a tile matter, so one measurement serves any class count and any large batch. To share
     # it, round the rows up to a power of two, and put a fixed, huge number in place of the class count.
@@ -137,8 +138,6 @@ def kernels(implementation: Implementation, workload: Workload, tile: Shape | No
     With a `tile`, the list has only the nearest match. Without, it has all that are worth timing, and the one
     that is likeliest to be fastest comes first.
     """
-    if workload.ranked:
-        raise Unavailable("there is no kernel for label_ranks")
     if implementation == "pallas-tpu" or (implementation == "pallas" and workload.device.platform == "tpu"):
         return _tpu_kernels(workload, tile)
     on_hopper = workload.device.capability == tilings.HOPPER
@@ -158,6 +157,8 @@ def _gpu_kernels(instruction: tilings.Instruction, workload: Workload, tile: Sha
         raise Unavailable(f"the GPU kernels need an NVIDIA card from Ampere on, not a {workload.device.kind}")
     if workload.k > MOST_K:
         raise Unavailable(f"the GPU kernels find up to {MOST_K} classes a row, not {workload.k}")
+    if workload.ranked > MOST_RANKED:
+        raise Unavailable(f"the GPU kernels take up to {MOST_RANKED} labels and excluded classes a row")
     from hypdist.kernels.gpu.backend import Gpu
 
     found = tilings.candidates(workload, instruction)
@@ -167,8 +168,8 @@ def _gpu_kernels(instruction: tilings.Instruction, workload: Workload, tile: Sha
 
 
 def _tpu_kernels(workload: Workload, tile: Shape | None) -> list[Backend]:
-    if workload.k:
-        raise Unavailable("TPUs have no kernel for top_k")
+    if not workload.is_loss:
+        raise Unavailable(f"TPUs have no kernel for {workload.name}")
     if tile and any(size % 128 for size in tile):
         raise UsageError(f"the TPU kernel's tile must be multiples of 128, not {tuple(tile)}")
     from hypdist.kernels.tpu.backend import Tpu

@@ -152,7 +152,9 @@ class Walk:
                 else:
                     gradients = formula.gradients(rows, planes, ids, d_summary, spatial)
                 found = None if kept else backend.linearize(formula, rows, planes, ids)
-                return _plus(d_planes, gradients.planes), (gradients.rows, found)
+                # `WeightedPlanes` have one more field than their gradient, which stays zero.
+                summed = _plus(Planes(*d_planes[: len(gradients.planes)]), gradients.planes)
+                return d_planes._replace(**summed._asdict()), (gradients.rows, found)
 
             d_planes, (d_rows, found) = lax.scan(
                 visit_rows, _zeros_like(planes), (batch, cotangent, products)

@@ -3,7 +3,8 @@
     logit[b, k] = scale[k] · link(time[k] · X₀[b] + space[k] · X_s[b]) + offset[k]
 
 X₀ and X_s are the time and space coordinates of row b's point X (`Queries`). Class k has the vector
-W = (time, space), a scale and an offset (`Planes`). So the link's argument is X · W.
+W = (time, space), a scale and an offset (`Planes`). So the link's argument is X · W. With a soft cap,
+each such logit z then becomes softcap · tanh(z / softcap).
 
 A row may have several labels. Its first is left out of every sum here: the loss scores it separately, at full
 precision. Any further ones are summed like all other classes.
@@ -41,6 +42,24 @@ class Planes(NamedTuple):
     offset: Array  # (classes,)
 
 
+class WeightedPlanes(NamedTuple):
+    """Stands in for `Planes` in a sampled softmax with a soft cap.
+
+    A sample's log-weights are added after the cap, so they cannot be part of `offset`. They get no gradient.
+    """
+
+    time: Array
+    space: Array
+    scale: Array
+    offset: Array
+    log_weight: Array  # (classes,)
+
+
+def log_weights(planes: Planes) -> Array | None:
+    """What is added to each class's logit after the soft cap, if anything."""
+    return getattr(planes, "log_weight", None)
+
+
 class Queries(NamedTuple):
     """Rows of the batch."""
 
@@ -63,6 +82,24 @@ class Ranked(NamedTuple):
         """With the ids as positions in the block whose first class is `first`. Most are then outside it."""
         excluded = None if self.excluded is None else self.excluded - first
         return Ranked(self.labels - first, self.logits, excluded)
+
+
+def ahead(logits: Array, ids: Array, label_logit: Array, label: Array) -> Array:
+    """1 for each class that is ahead of the label, and else 0, in float32.
+
+    A tie goes to the lower id, and a NaN against the label.
+    """
+    behind = (logits < label_logit) | ((logits == label_logit) & (ids > label))
+    return jnp.where(behind | (ids == label), jnp.float32(0), jnp.float32(1))
+
+
+class Scored(NamedTuple):
+    """A tile's logits, and the intermediates that their gradient needs; (batch, classes) each."""
+
+    logits: Array
+    value: Array  # link(X · W)
+    slope: Array  # link′(X · W)
+    cap_slope: Array | None  # the soft cap's derivative, if there is a cap
 
 
 class Summary(NamedTuple):
@@ -155,6 +192,12 @@ class Formula:
     """Whether the softmax loss has label smoothing, and so needs the sum of the logits."""
     binary: bool = False
     """Whether the loss is the binary cross-entropy, and not the softmax's."""
+    softcap: float | None = None
+    """The bound that the logits approach, if there is one."""
+
+    def respelled(self, spelling: type[Formula]) -> Formula:
+        """The same fields in another subclass."""
+        return spelling(**{field.name: getattr(self, field.name) for field in dataclasses.fields(self)})
 
     def log(self, x: Array) -> Array:
         return jnp.log(x)
@@ -219,14 +262,26 @@ class Formula:
         spatial = self.spatial(queries, planes) if spatial is None else spatial
         return spatial + self.of_rows(queries.time) * self.of_classes(planes.time)
 
-    def logits(
-        self, queries: Queries, planes: Planes, spatial: Array | None = None
-    ) -> tuple[Array, Array, Array]:
-        """The logits, and the link's value and slope; (batch, classes) each."""
+    def logits(self, queries: Queries, planes: Planes, spatial: Array | None = None) -> Scored:
         a = self.argument(queries, planes, spatial)
         value, slope = self.link(a, self.of_rows(queries.floor), self.log)
         value = self.stored(value)
-        return self.of_classes(planes.scale) * value + self.of_classes(planes.offset), value, slope
+        logits = self.of_classes(planes.scale) * value + self.of_classes(planes.offset)
+        if self.softcap is None:
+            return Scored(logits, value, slope, None)
+        tanh = self.stored(jnp.tanh(logits * (1 / self.softcap)))
+        logits = self.softcap * tanh
+        if (log_weight := log_weights(planes)) is not None:
+            logits += self.of_classes(log_weight)
+        return Scored(logits, value, slope, 1 - tanh * tanh)
+
+    def capped(self, logits: Array, planes: Planes) -> Array:
+        """Applies any soft cap to logits outside a tile, each of which has its own class in `planes`."""
+        if self.softcap is None:
+            return logits
+        logits = self.softcap * jnp.tanh(logits * (1 / self.softcap))
+        log_weight = log_weights(planes)
+        return logits if log_weight is None else logits + log_weight
 
     def paired_logits(self, queries: Queries, planes: Planes) -> Array:
         """Each row's logits for a few classes of its own, rounded and floored as in a tile.
@@ -237,7 +292,7 @@ class Formula:
         if self.precision == "bfloat16":  # It has 8 bits of exponent and 7 of mantissa.
             rows, classes = (lax.reduce_precision(operand, 8, 7) for operand in (rows, classes))
         a = jnp.sum(rows * classes, axis=-1) + queries.time[:, None] * planes.time
-        return planes.scale * self.link.apply(a, queries.floor[:, None]) + planes.offset
+        return self.capped(planes.scale * self.link.apply(a, queries.floor[:, None]) + planes.offset, planes)
 
     def softplus(self, z: Array) -> Array:
         # For most classes e is so small that 1 + e rounds to 1, yet their sum matters. Not every backend can
@@ -265,7 +320,7 @@ class Formula:
 
         `ids` holds each class's global id, or −1 for padding. `spatial` is computed unless it is given.
         """
-        logits, _, _ = self.logits(queries, planes, spatial)
+        logits = self.logits(queries, planes, spatial).logits
         counted = self.counted(queries, ids)
         if self.binary:
             total = jnp.sum(jnp.where(counted, self.softplus(logits), 0), axis=1)
@@ -285,7 +340,7 @@ class Formula:
         classes' `time`, `scale` and `offset`. That of `space` takes a matrix product, which the caller makes.
         The `peak` of `cotangent` is at least the forward pass's.
         """
-        logits, value, slope = self.logits(queries, planes, spatial)
+        logits, value, slope, cap_slope = self.logits(queries, planes, spatial)
         # A logit's gradient is its row's cotangent (`weights`) times the derivative of the logit's term in
         # that row's sum (`shares`).
         if self.binary:
@@ -297,6 +352,8 @@ class Formula:
             weights, shares = jnp.ones_like(weights), self.of_rows(weights) * shares
         if self.smoothing:
             shares += self.of_rows(cotangent.total)
+        if cap_slope is not None:
+            shares *= cap_slope
         shares = self.stored(jnp.where(self.counted(queries, ids), shares, 0))
         d_a = shares * slope * self.of_classes(planes.scale) * self.of_rows(weights)
 

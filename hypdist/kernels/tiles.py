@@ -35,14 +35,20 @@ def fitted(block: Shape, work: Shape, row_multiple: int = 1) -> Shape:
 def for_xla(workload: Workload, wanted: Shape | None) -> Shape:
     """XLA's tile: the `wanted` one or else the default, adjusted to fit the workload."""
     on_cpu, work = workload.device.platform == "cpu", workload.size
-    if on_cpu and not workload.is_loss:  # Longer: each row of a tile pays for a selection, or a gather.
+    if on_cpu and workload.k:  # Longer: each row of a tile pays for a selection.
         return fitted(Shape(64, 8192 if work.rows > 2 else 2**16), work)
+    if on_cpu and workload.ranked:
+        # Short, as the labels' own logits cost one more block. But each tile pays for a row's excluded ids,
+        # and one of a few rows is hardly worth its turn of the loop.
+        least_classes = 1024 if work.rows > 16 else 4096
+        wanted = Shape(128, _aligned(max(least_classes, 4 * workload.ranked), on_cpu))
     rows, classes = wanted or worth_timing(workload)[0]
     blocks = -(-work.classes // classes)
     # A last block that is not full costs as much as a full one. If that wastes over 1%, even the blocks out.
     if blocks * classes > 1.01 * work.classes:
         classes = _aligned(-(-work.classes // blocks), on_cpu)
-    return fitted(Shape(rows, classes), work)
+    # A product with a single row may round equal classes unequally, which would break their tie in a rank.
+    return fitted(Shape(rows, classes), work, row_multiple=2 if workload.ranked else 1)
 
 
 def worth_timing(workload: Workload) -> list[Shape]:
@@ -72,7 +78,7 @@ def _aligned(classes: int, on_cpu: bool) -> int:
 
 def for_gpu(workload: Workload, tiling: Tiling) -> Shape:
     """The block that a GPU kernel takes in one launch."""
-    if tiling.narrow or workload.k:
+    if tiling.narrow or not workload.is_loss:
         return _for_kernel(workload, tiling.tile, 2**15)
     # A wide tiling (see `gpu.backend`) writes out the gradient of X · W for the whole block. Limit that to
     # 128 MiB: 2²⁶ bfloat16 numbers.

@@ -75,7 +75,7 @@ class Workload(NamedTuple):
     devices: int = 1
     """How many devices compete for this process's cores: see `Device.working_at_once`."""
     ranked: int = 0
-    """How many labels a row `label_ranks` ranks, or else 0."""
+    """How many ids `label_ranks` has for a row, labels and excluded classes together, or else 0."""
 
     @property
     def is_loss(self) -> bool:

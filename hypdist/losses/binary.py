@@ -13,9 +13,8 @@ from jax.typing import ArrayLike
 from hypdist.choices import Precision
 from hypdist.heads.matrix import HeadLike, as_head
 from hypdist.kernels.selection import Implementation
-from hypdist.losses.plan import LossPlan, Options, as_constants
+from hypdist.losses.plan import BatchAxes, LossPlan, Options, as_constants
 from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
-from hypdist.sharding.layout import Axes
 
 
 def binary_cross_entropy(
@@ -27,7 +26,7 @@ def binary_cross_entropy(
     exclude: ArrayLike | None = None,
     logit_scale: ArrayLike = 1.0,
     logit_bias: ArrayLike = 0.0,
-    batch_axes: Axes = None,
+    batch_axes: BatchAxes = None,
     precision: Precision = "highest",
     implementation: Implementation = "auto",
     tile: tuple[int, int] | None = None,
@@ -42,7 +41,7 @@ def binary_cross_entropy(
     `logit_scale` and `logit_bias`.
 
     Args:
-        head: A head; or a (classes, dim) matrix or an `Embedding`, for the logits x · row.
+        head: A head; or a (classes, dim) matrix, an `Embedding`, an `nnx.Embed` or an `nnx.Linear`.
         x: The head's input, (..., head.in_dim); see `lift`.
         labels: Each row's class ids, (..., width), padded with −1; or any other form that `cross_entropy`
             takes. A row with no label is a negative for every class. To ignore a row, multiply its loss by 0.
@@ -51,7 +50,7 @@ def binary_cross_entropy(
         logit_scale: A scalar factor on all logits, which may be learned.
         logit_bias: A scalar added to all logits, which may be learned. Set it near −ln(classes), or the first
             steps go into learning that most classes are absent.
-        batch_axes: The mesh axes that split the batch. Defaults to all that do not split the classes.
+        batch_axes: The mesh axes that split the batch, as in `cross_entropy`.
         precision: "highest", "bfloat16x3" or "bfloat16", as in `cross_entropy`.
         implementation: "auto", "xla" or "pallas", as in `cross_entropy`.
         tile: The (rows, classes) that a device scores at a time. By default it is autotuned.

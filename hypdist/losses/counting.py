@@ -18,10 +18,10 @@ from hypdist.kernels.counting import Counter, Shard
 from hypdist.kernels.selection import Implementation
 from hypdist.kernels.tile import Ranked
 from hypdist.losses.labels import IGNORED, exclusion_sets, in_range, mask_ignored
-from hypdist.losses.plan import Constants, LossPlan, Options, as_constants
+from hypdist.losses.plan import BatchAxes, Constants, LossPlan, Options, as_constants
 from hypdist.losses.streamed import Targets
 from hypdist.manifolds.unit import Points
-from hypdist.sharding.layout import Axes, pad_rows, spec_of, vary, varying_axes
+from hypdist.sharding.layout import pad_rows, spec_of, vary, varying_axes
 
 
 def label_ranks(
@@ -32,7 +32,7 @@ def label_ranks(
     *,
     exclude: ArrayLike | None = None,
     ignore_index: int | None = None,
-    batch_axes: Axes = None,
+    batch_axes: BatchAxes = None,
     precision: Precision = "highest",
     implementation: Implementation = "auto",
     tile: tuple[int, int] | None = None,
@@ -44,14 +44,14 @@ def label_ranks(
     model that has diverged ranks its labels last. Each device counts its own classes, in one pass.
 
     Args:
-        head: A head; or a (classes, dim) matrix or an `Embedding`, for the logits x · row.
+        head: A head; or a (classes, dim) matrix, an `Embedding`, an `nnx.Embed` or an `nnx.Linear`.
         x: The head's input, (..., head.in_dim); see `lift`.
         labels: Integer class ids, (...), or (..., width) for several a row. −1 means no label.
         c: The curvature is −c. Defaults to the head's own `curvature` if it has one, else to 1.
         exclude: Classes that each row leaves out, such as the items that a user has seen: ids (..., width)
             padded with −1, or any other form that `cross_entropy` takes for labels. A row's own labels stay.
         ignore_index: A further label that means none, such as −100.
-        batch_axes: The mesh axes that split the batch. Defaults to all that do not split the classes.
+        batch_axes: The mesh axes that split the batch, as in `cross_entropy`.
         precision: "highest", "bfloat16x3" or "bfloat16", as in `cross_entropy`.
         implementation: "auto", "xla" or "pallas", as in `cross_entropy`.
         tile: The (rows, classes) that a device scores at a time. By default it is chosen for the device.
@@ -76,7 +76,8 @@ def label_ranks(
     labels = mask_ignored(labels, ignore_index, (*x.shape[:-1], head.num_classes))
     targets = Targets.checked(labels, exclude, x, head)
     options = Options(batch_axes=batch_axes, precision=precision, implementation=implementation, tile=tile)
-    plan = LossPlan.make(head, x, ranked=math.prod(targets.ids.shape[x.ndim - 1 :]), **options)
+    ids_a_row = sum(math.prod(ids.shape[x.ndim - 1 :]) for ids in jax.tree.leaves(targets))
+    plan = LossPlan.make(head, x, ranked=ids_a_row, **options)
     return _label_ranks(head, x, targets, as_constants(c, 1.0), plan)
 
 
@@ -96,8 +97,8 @@ def _label_ranks(head: Head, x: Array, targets: Targets, constants: Constants, p
     def ranks(table: Rows, x: Array, targets: Targets, constants: Constants) -> Array:
         if x.size == 0:
             return jnp.zeros(shape, jnp.int32)
-        rows = x.reshape(-1, head.in_dim)
-        given, excluded = targets.flat(len(rows))
+        rows = plan.rows.flatten(x)
+        given, excluded = targets.flat(plan.rows)
         labels, valid = given.astype(jnp.int32), in_range(given, head.num_classes)
         if excluded is not None:
             excluded, valid_exclusions = exclusion_sets(excluded, labels, head.num_classes)
@@ -107,7 +108,8 @@ def _label_ranks(head: Head, x: Array, targets: Targets, constants: Constants, p
         on_devices = plan.on_each_device(device_ranks, head, layout.batch_spec)
         counts = on_devices((points, padded), table, constants)[: len(rows)]
         counts = jnp.where(valid[:, None], counts, head.num_classes)
-        return jnp.where((labels == IGNORED) & (given < 0), IGNORED, counts).reshape(shape)
+        is_none = (labels == IGNORED) & (given < 0)  # An unsigned id may have wrapped around to −1.
+        return plan.rows.restore(jnp.where(is_none, IGNORED, counts)).reshape(shape)
 
     arrays = lax.stop_gradient((head.table(), x, targets, constants))
     return layout.run(ranks, *arrays, out_spec=spec_of(x)[:-1])

@@ -31,7 +31,7 @@ class Margin:
 
     def logit(self, link: Link, points: Points, label_planes: Planes) -> Array:
         """Each row's logit for its label, with the margin applied. `label_planes` has one class a row."""
-        time, space, scale, offset = label_planes
+        time, space, scale, offset, *_ = label_planes
         penalty = jnp.asarray(self.size, scale.dtype)
         if self.size and self.kind == "angular":
             points, space, penalty = self._rotated(points, label_planes)

@@ -20,9 +20,9 @@ from hypdist.kernels.ranking import best_of, shard_top_k
 from hypdist.kernels.selection import Implementation
 from hypdist.kernels.tile import Ranking
 from hypdist.losses.labels import IGNORED, checked_exclusions
-from hypdist.losses.plan import Constants, LossPlan, Options, as_constants
+from hypdist.losses.plan import BatchAxes, Constants, LossPlan, Options, as_constants
 from hypdist.manifolds.unit import Points
-from hypdist.sharding.layout import Axes, pad_rows, spec_of
+from hypdist.sharding.layout import pad_rows, spec_of
 
 
 def top_k(
@@ -32,7 +32,7 @@ def top_k(
     c: ArrayLike | None = None,
     *,
     exclude: ArrayLike | None = None,
-    batch_axes: Axes = None,
+    batch_axes: BatchAxes = None,
     precision: Precision = "highest",
     implementation: Implementation = "auto",
     tile: tuple[int, int] | None = None,
@@ -43,14 +43,14 @@ def top_k(
     streams its own classes, and sends on only its k best. NVIDIA GPUs have a fused kernel for k up to 64.
 
     Args:
-        head: A head; or a (classes, dim) matrix or an `Embedding`, for the logits x · row.
+        head: A head; or a (classes, dim) matrix, an `Embedding`, an `nnx.Embed` or an `nnx.Linear`.
         x: The head's input, (..., head.in_dim); see `lift`.
         k: How many classes to return, from 1 to the number of classes.
         c: The curvature is −c. Defaults to the head's own `curvature` if it has one, else to 1.
         exclude: Classes that each row leaves out: ids (..., width) padded with −1, or any other form that
             `cross_entropy` takes for labels. A row with fewer than k classes left is padded with the logit −∞
             and the id −1.
-        batch_axes: The mesh axes that split the batch. Defaults to all that do not split the classes.
+        batch_axes: The mesh axes that split the batch, as in `cross_entropy`.
         precision: "highest", "bfloat16x3" or "bfloat16", as in `cross_entropy`.
         implementation: "auto", "xla" or "pallas", as in `cross_entropy`.
         tile: The (rows, classes) that a device scores at a time. By default it is chosen for the device.
@@ -139,10 +139,10 @@ def _top_k(
         if x.size == 0:
             scores, ids = jnp.zeros(shape, constants.c.dtype), jnp.zeros(shape, jnp.int32)
             return (scores, ids, scores[..., :1]) if normalize else (scores, ids)
-        rows = x.reshape(-1, head.in_dim)
+        rows = plan.rows.flatten(x)
         points = head.points(pad_rows(rows, layout.batch_shards), constants.c)
         if excluded is not None:
-            excluded = pad_rows(excluded.reshape(len(rows), -1), layout.batch_shards)
+            excluded = pad_rows(plan.rows.flatten(excluded), layout.batch_shards)
         # The shards' results are joined along axis 1, so the candidates are (rows, shards · k).
         side_by_side = P(layout.batch_axes or None, layout.class_axes or None)
         on_devices = plan.on_each_device(device_best, head, side_by_side)
@@ -154,7 +154,7 @@ def _top_k(
         if summaries is not None:
             log_p, logsumexp = _normalized(scores, peaks=summaries[..., 0], masses=summaries[..., 1])
             results = log_p, ids, logsumexp
-        return tuple(result[: len(rows)].reshape(*shape[:-1], -1) for result in results)
+        return tuple(plan.rows.restore(result[: len(rows)]) for result in results)
 
     arrays = lax.stop_gradient((head.table(), x, excluded, constants))
     return layout.run(overall_best, *arrays, out_spec=(*spec_of(x)[:-1], None))

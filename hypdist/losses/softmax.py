@@ -11,15 +11,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from hypdist.choices import MarginKind, Precision
-from hypdist.errors import UsageError
+from hypdist.errors import UsageError, require_positive
 from hypdist.heads.matrix import HeadLike, as_head
 from hypdist.kernels.selection import Implementation
 from hypdist.losses.labels import mask_ignored
 from hypdist.losses.margins import Margin
-from hypdist.losses.plan import LossPlan, Options, as_constants
+from hypdist.losses.plan import BatchAxes, LossPlan, Options, as_constants
 from hypdist.losses.sampling import Sample
 from hypdist.losses.streamed import Call, Objective, Targets, Terms, streamed_losses
-from hypdist.sharding.layout import Axes
 
 
 def cross_entropy(
@@ -35,7 +34,8 @@ def cross_entropy(
     margin: float = 0.0,
     margin_kind: MarginKind = "angular",
     logit_scale: ArrayLike = 1.0,
-    batch_axes: Axes = None,
+    softcap: float | None = None,
+    batch_axes: BatchAxes = None,
     precision: Precision = "highest",
     implementation: Implementation = "auto",
     tile: tuple[int, int] | None = None,
@@ -52,7 +52,7 @@ def cross_entropy(
     and `logit_scale`.
 
     Args:
-        head: A head; or a (classes, dim) matrix or an `Embedding`, for the logits x · row.
+        head: A head; or a (classes, dim) matrix, an `Embedding`, an `nnx.Embed` or an `nnx.Linear`.
         x: The head's input, (..., head.in_dim); see `lift`.
         labels: Integer class ids, (...). A row whose label is −1 has no loss and no gradient. For several
             labels a row, give ids (..., width) padded with −1, or a label matrix (..., classes) of 0 and 1,
@@ -69,7 +69,10 @@ def cross_entropy(
             "additive" subtracts it from the cosine (CosFace), or adds it to a hyperbolic head's distance, in
             units of 1/√c.
         logit_scale: A scalar factor on all logits, which may be learned.
+        softcap: Bounds the logits, as Gemma does: each z becomes softcap · tanh(z / softcap), after any
+            margin and before a sample's weights. It must be a positive Python number.
         batch_axes: The mesh axes that split the batch. Defaults to all that do not split the classes.
+            On Auto axes, pass x's `PartitionSpec` if it is split along a later axis, such as the sequence.
         precision: The precision of the batch × classes products. "highest" is the compute type's on every
             device; "bfloat16x3" keeps 16 bits of their operands, on tensor cores; "bfloat16" keeps 8. Sums
             and the label's logit keep the compute type.
@@ -111,6 +114,7 @@ def cross_entropy(
         margin=margin,
         margin_kind=margin_kind,
         logit_scale=logit_scale,
+        softcap=softcap,
         batch_axes=batch_axes,
         precision=precision,
         implementation=implementation,
@@ -146,6 +150,7 @@ def softmax_call(
     margin: float = 0.0,
     margin_kind: MarginKind = "angular",
     logit_scale: ArrayLike = 1.0,
+    softcap: float | None = None,
     **options: Unpack[Options],
 ) -> Call:
     """Checks the arguments of `cross_entropy`, and chooses its backend."""
@@ -153,6 +158,9 @@ def softmax_call(
     x, c = head.checked_input(x, c)
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if isinstance(softcap, jax.core.Tracer):
+        raise UsageError("softcap is compiled into the kernels, so pass a Python number and not a traced one")
+    require_positive(softcap=softcap)
     labels = mask_ignored(labels, ignore_index, (*x.shape[:-1], head.num_classes))
     targets = Targets.checked(labels, exclude, x, head)
     num_rows = x.size // head.in_dim
@@ -168,7 +176,14 @@ def softmax_call(
         if label_smoothing:
             raise UsageError("label smoothing needs every class's logit; use it or sampling, not both")
         head = head.take(sample.ids)
-    plan = LossPlan.make(head, x, smoothing=label_smoothing > 0, sampled=sample is not None, **options)
+    plan = LossPlan.make(
+        head,
+        x,
+        smoothing=label_smoothing > 0,
+        softcap=None if softcap is None else float(softcap),
+        sampled=sample is not None,
+        **options,
+    )
     objective = Softmax(float(label_smoothing), head.num_classes, Margin(float(margin), margin_kind))
     return Call(head, x, targets, as_constants(c, logit_scale), sample, plan, objective)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,6 +20,7 @@ from hypdist.heads.base import Head
 from hypdist.kernels.blocks import Rows
 from hypdist.kernels.stream import ShardInputs, Walk, stream
 from hypdist.kernels.tile import Planes, Summary
+from hypdist.losses.flattening import Flattening
 from hypdist.losses.labels import IGNORED, checked_exclusions, checked_labels, exclusion_sets, label_sets
 from hypdist.losses.margins import Margin
 from hypdist.losses.plan import LOG_WEIGHT, Constants, LossPlan
@@ -90,9 +90,9 @@ class Targets(NamedTuple):
         sizes = x.shape[:-1], head.num_classes
         return cls(checked_labels(labels, *sizes), checked_exclusions(exclude, *sizes))
 
-    def flat(self, rows: int) -> Targets:
+    def flat(self, rows: Flattening) -> Targets:
         """Reshapes both arrays to (rows, width)."""
-        return jax.tree.map(lambda ids: ids.reshape(rows, -1), self)
+        return jax.tree.map(rows.flatten, self)
 
 
 class Call(NamedTuple):
@@ -132,11 +132,11 @@ class ScoredRows(NamedTuple):
         return cls(Targets(ids, excluded), scored, valid)
 
     def batch(self, head: Head, x: Array, c: Array, shards: int) -> tuple[Points, Targets]:
-        """Converts x to points, one a row, and pads them and the targets to a multiple of `shards` rows."""
+        """Converts x (rows, in_dim) to points, and pads them and the targets to a multiple of `shards`."""
         # A row with no loss is replaced by the origin: it may hold a NaN, which the products would spread.
         origin = lax.stop_gradient(head.from_activations(jnp.zeros(head.dim, c.dtype), c))
         scored = pad_rows(self.scored, shards)[:, None]
-        rows = jnp.where(scored, pad_rows(x.reshape(-1, head.in_dim), shards), origin)
+        rows = jnp.where(scored, pad_rows(x, shards), origin)
         points = head.points(rows, c)
         return points, jax.tree.map(lambda ids: pad_rows(ids, shards, IGNORED), self.targets)
 
@@ -164,8 +164,6 @@ def streamed_losses(
     Each is masked and reshaped as the losses would be.
     """
     layout = plan.layout
-    shape = x.shape[:-1]
-    size = math.prod(shape)
 
     def device_losses(
         batch: tuple[Points, Targets], shard: Rows, constants: Constants, start: Array
@@ -178,10 +176,10 @@ def streamed_losses(
         return finish(row_losses, terms) if finish else row_losses
 
     def losses(table: Rows, x: Array, labels: Targets, constants: Constants, sample: Sample | None) -> Array:
-        if size == 0:
-            empty = jnp.zeros(shape, constants.c.dtype)
+        if x.size == 0:
+            empty = jnp.zeros(x.shape[:-1], constants.c.dtype)
             return finish(empty, Terms(Summary.empty(empty), empty, empty, empty, empty)) if finish else empty
-        labels = labels.flat(size)
+        labels = labels.flat(plan.rows)
         if sample is not None:
             # `head` has only the sampled classes, so class ids become positions in the sample. A label that
             # is not in the sample gets a position out of range, which makes its row's loss NaN.
@@ -190,9 +188,9 @@ def streamed_losses(
             labels = in_sample._replace(ids=jnp.where(missing, head.num_classes, in_sample.ids))
             table = table | {LOG_WEIGHT: pad_rows(sample.log_weights, layout.class_shards)}
         rows = ScoredRows.of(labels, head, objective)
-        batch = rows.batch(head, x, constants.c, layout.batch_shards)
+        batch = rows.batch(head, plan.rows.flatten(x), constants.c, layout.batch_shards)
         results = plan.on_each_device(device_losses, head, layout.batch_spec)(batch, table, constants)
-        return jax.tree.map(lambda padded: rows.losses(padded).reshape(shape), results)
+        return jax.tree.map(lambda padded: plan.rows.restore(rows.losses(padded)), results)
 
     return layout.run(losses, head.table(), x, labels, constants, sample, out_spec=spec_of(x)[:-1])
 
@@ -228,7 +226,7 @@ def shard_terms(
     here = in_shard(labels)
 
     first_planes = jax.tree.map(lambda leaf: leaf[:, 0], planes)
-    first = margin.logit(formula.link, points, first_planes)
+    first = formula.capped(margin.logit(formula.link, points, first_planes), first_planes)
     # The further labels' logits are also inside `other_classes`. Round them as the kernels did there, so
     # that the two copies cancel in the loss.
     queries = formula.queries(points, labels[:, 0])

@@ -79,7 +79,6 @@ def _update(
 ) -> tuple[Updated, tuple[Array, Constants]]:
     """Runs the step on the mesh. Returns its result, and the gradients of x and the constants."""
     layout = plan.layout
-    shape = x.shape[:-1]
     specs = tuple({name: plan.table_specs(head)[name] for name in table} for table in tables)
     updated_specs = Updated(layout.batch_spec, specs, P())  # type: ignore[arg-type]
     on_devices = plan.on_each_device(
@@ -92,17 +91,20 @@ def _update(
     def run(
         x: Array, labels: Targets, constants: Constants, weights: Array | None, tables: Tables, update: Update
     ) -> Any:
-        rows = ScoredRows.of(labels.flat(x.size // head.in_dim), head, objective)
+        rows = ScoredRows.of(labels.flat(plan.rows), head, objective)
         dtype = constants.c.dtype
         num_scored = rows.scored.sum(dtype=dtype)
-        weights = 1 / jnp.maximum(num_scored, 1) if weights is None else weights.reshape(-1)
+        weights = 1 / jnp.maximum(num_scored, 1) if weights is None else plan.rows.flatten(weights)[:, 0]
         weights = pad_rows(jnp.where(rows.scored, weights, 0).astype(dtype), layout.batch_shards)
         points, pull_back, targets = jax.vjp(
-            lambda x, c: rows.batch(head, x, c, layout.batch_shards), x, constants.c, has_aux=True
+            lambda x, c: rows.batch(head, plan.rows.flatten(x), c, layout.batch_shards),
+            x,
+            constants.c,
+            has_aux=True,
         )
         updated, d_points, d_constants = on_devices((points, targets, weights), (tables, update), constants)
         d_x, d_c = pull_back(d_points)
-        losses = rows.losses(updated.losses).reshape(shape)
+        losses = plan.rows.restore(rows.losses(updated.losses))
         d_constants = d_constants._replace(c=d_constants.c + d_c)  # c shapes both the classes and the points.
         return updated._replace(losses=losses), (d_x, d_constants)
 

@@ -77,21 +77,22 @@ def test_top_k_is_autotuned_too(monkeypatch, kernel, taken):
 
 
 @pytest.mark.parametrize(
-    "implementation, link, precision, k",
+    "implementation, link, precision, task",
     [
-        ("pallas-tpu", Asinh(1.0), "bfloat16", 0),
-        ("pallas-hopper", Acosh(), "bfloat16x3", 0),
-        ("pallas-gpu", Logarithm(), "bfloat16", 0),
-        ("pallas-hopper", Asinh(), "highest", 5),
+        ("pallas-tpu", Asinh(1.0), "bfloat16", {}),
+        ("pallas-hopper", Acosh(), "bfloat16x3", {}),
+        ("pallas-gpu", Logarithm(), "bfloat16", {}),
+        ("pallas-hopper", Asinh(), "highest", {"k": 5}),
+        pytest.param("pallas-hopper", Logarithm(), "bfloat16", {"ranked": 2}, marks=pytest.mark.sweep),
     ],
 )
 @pytest.mark.slow
-def test_the_real_kernels_are_found_right(request, monkeypatch, implementation, link, precision, k):
+def test_the_real_kernels_are_found_right(request, monkeypatch, implementation, link, precision, task):
     if implementation != "pallas-tpu":
         request.getfixturevalue("gpu_interpreter")
     monkeypatch.setattr(accelerators, "seconds", lambda _: 1)
     job = WORKLOAD._replace(
-        device=Device("cpu", "cpu"), formula=Formula(link, precision), size=Shape(63, 127), k=k
+        device=Device("cpu", "cpu"), formula=Formula(link, precision), size=Shape(63, 127), **task
     )
     kernels = selection.kernels(implementation, job, None)[:1]
     assert "is right" in accelerators.best_backend(job, selection.xla(job, None), kernels).reason

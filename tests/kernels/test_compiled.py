@@ -87,6 +87,11 @@ def test_the_loss_takes_two_launches_that_spill_nothing_and_fit(card, name, dim)
                 ("h100", "pv", 768, cards.top_k(64, precision="highest")),
                 ("l4", "linear", 768, cards.loss(precision="highest")),
                 ("a100", "pv", 64, cards.top_k()),
+                ("h100", "linear", 2048, cards.loss(softcap=30.0)),
+                ("h100", cards.DEFAULT, 64, cards.loss(softcap=30.0)),
+                ("a100", "linear", 2048, cards.loss(softcap=30.0)),
+                ("h100", "linear", 768, cards.label_ranks(excluded=15)),
+                ("a100", "pv", 64, cards.label_ranks()),
             ]
         ),
     ],
@@ -103,6 +108,21 @@ def test_no_wgmma_reads_the_held_rows_from_registers():
     for kernel in compiled("h100", cards.DEFAULT, 64):
         operands = re.findall(r"HGMMA\S* R\d+, (R|gdesc)", kernel.listing)
         assert operands == ["gdesc"] * 4 + ["R"] * 4
+
+
+@SWEEP
+def test_both_launches_of_label_ranks_round_a_logit_alike():
+    """Each multiplication is fused with its addition, masked or not, so copies of a class tie."""
+    kernels = cards.kernels("h100", cards.DEFAULT, 64, cards.label_ranks())
+    assert_sound("h100", kernels)
+    picking, counting = (re.findall(r"\b(FFMA|FMUL)\b", kernel.listing) for kernel in kernels)
+    assert picking == counting and set(picking) == {"FFMA"}
+
+
+@pytest.mark.parametrize("program", [cards.label_ranks(excluded=2), cards.loss(softcap=30.0)])
+def test_label_ranks_and_a_soft_cap_lower(program):
+    with cards.on("h100"):
+        assert jax.jit(program).lower(*cards.arguments("linear", 64)).as_text().count("mosaic_gpu_v2") == 2
 
 
 @pytest.mark.parametrize("name", ALL)

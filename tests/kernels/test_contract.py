@@ -59,6 +59,39 @@ def test_float32_under_shard_map(backend, name, clamp):
         assert_close(case.streamed(**backend), case.dense(), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "name, dim, smoothing, softcap",
+    [("hyperboloid-busemann", 5, 0.1, 1.5), ("linear", 130, 0, 0.5), ("pv", 5, 0, 1e4)],
+)
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_a_soft_cap(backend, name, dim, smoothing, softcap):
+    case = Case(name, dim=dim, batch=9, classes=backend["tile"][1] + 5)
+    found = case.streamed(label_smoothing=smoothing, softcap=softcap, **backend)
+    assert_close(found, case.dense(smoothing, softcap), 2e-5)
+
+
+@pytest.mark.slow
+def test_a_soft_cap_comes_after_a_margin_and_before_a_samples_weights(backend):
+    rng, labels = np.random.default_rng(0), np.array([3, 199, 64])
+    table, x = (rng.normal(size=shape).astype(np.float32) for shape in [(200, 4), (3, 4)])
+    ids = np.union1d(labels, np.arange(0, 200, 9))
+    log_weights = rng.uniform(0, 4, len(ids)).astype(np.float32)
+
+    def streamed(table, x):
+        options = {"softcap": 2.0, "margin": 0.3, "margin_kind": "additive"} | backend
+        return hypdist.cross_entropy(
+            table, x, labels, sample=hypdist.Sample(ids, log_weights), **options
+        ).sum()
+
+    def dense(table, x):
+        is_label = ids == labels[:, None]
+        logits = 2 * jnp.tanh((x @ table[ids].T - 0.3 * is_label) / 2) + log_weights
+        return -jnp.sum(is_label * jax.nn.log_softmax(logits))
+
+    assert_close(*(jax.jit(jax.value_and_grad(loss, (0, 1)))(table, x) for loss in (streamed, dense)), 2e-5)
+
+
 @pytest.mark.parametrize("name", ["poincare-pp", "poincare-busemann"])
 @pytest.mark.slow
 @pytest.mark.sweep_beyond(4)

@@ -1,6 +1,7 @@
 """The GPU kernels in the interpreter, beyond the contract."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -133,6 +134,25 @@ def test_top_k_fills_a_short_ranking_and_hides_no_nan():
     scores, ids = hypdist.top_k(head, x, 3, exclude=[1, -1], implementation=HOPPER)
     np.testing.assert_array_equal(scores, [[2, 1, -np.inf], [np.nan] * 3])
     np.testing.assert_array_equal(ids[0], [2, 0, -1])
+
+
+@pytest.mark.parametrize(
+    "implementation, name, dim, distinct",
+    [(HOPPER, "linear", 130, 11), (OTHERS, "linear", 5, 11), (HOPPER, "hyperboloid-busemann", 5, 300)],
+)
+@pytest.mark.sweep_beyond(1)
+def test_label_ranks_equal_xlas_among_copies_and_exclusions(monkeypatch, implementation, name, dim, distinct):
+    """Only linear classes have copies: the interpreter rounds other logits differently in a masked tile.
+
+    On a card they round alike, which `test_compiled.py` checks in the machine code.
+    """
+    case = Case(name, dim=dim, batch=3, classes=300)
+    case.head.set_weights({key: value[np.arange(300) % distinct] for key, value in case.weights.items()})
+    labels, exclude = np.array([[299, 0], [-1, 150], [7, 7]]), np.array([[2, 288], [150, 139], [-1, 200]])
+    ranks = functools.partial(hypdist.label_ranks, case.head, case.x, labels, case.c, exclude=exclude)
+    expected = ranks(implementation="xla")
+    in_blocks(monkeypatch, 64, 200)
+    np.testing.assert_array_equal(ranks(implementation=implementation), expected)
 
 
 @pytest.mark.parametrize("stages, steps", [(1, 4), (2, 1), (3, 2), (3, 8)])

@@ -39,6 +39,7 @@ def lowered(device, name, dim, **options):
     "name, dim, options",
     [(name, 64, {"precision": "bfloat16"}) for name in ALL]
     + [
+        ("linear", 256, {"softcap": 30.0, "precision": "bfloat16"}),
         ("pv", 17, {"label_smoothing": 0.1, "tile": (128, 128)}),
         ("poincare-busemann", 512, {"precision": "bfloat16x3", "tile": (128, 128)}),
     ],
@@ -55,9 +56,9 @@ def test_auto_takes_no_kernel_that_has_not_run(device):
     assert "mosaic_gpu" not in text and "tpu_custom_call" not in text
 
 
-def chosen(implementation, kind, dim=64, precision="bfloat16", dtype="float32", tile=None, k=0):
+def chosen(implementation, kind, dim=64, precision="bfloat16", dtype="float32", tile=None, **task):
     device = Device("cpu" if kind == "cpu" else "tpu" if "TPU" in kind else "gpu", kind)
-    job = Workload(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype), k=k)
+    job = Workload(device, WORK, dim, Formula(Logarithm(), precision), jnp.dtype(dtype), **task)
     return selection.select(implementation, job, tile)
 
 
@@ -89,12 +90,14 @@ def test_a_gpu_kernel_takes_the_nearest_tile_that_it_has():
     "kind, options, reason",
     [
         ("TPU v4", {"k": 5}, "no kernel for top_k"),
+        ("TPU v4", {"ranked": 1}, "no kernel for label_ranks"),
         *(
             pytest.param(*case, marks=[needs_gpu_kernels, pytest.mark.slow])
             for case in [
                 ("Tesla T4", {}, "from Ampere on"),
                 ("NVIDIA A100", {"dtype": "float64"}, "compute in float32"),
                 ("NVIDIA H200", {"k": 65}, "up to 64 classes"),
+                ("NVIDIA H200", {"ranked": 17}, "up to 16 labels and excluded classes"),
             ]
         ),
     ],

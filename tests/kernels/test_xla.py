@@ -34,6 +34,13 @@ def test_each_precision(precision, tile, tolerance):
 
 
 @pytest.mark.slow
+def test_a_soft_cap():
+    case = Case("linear")
+    found = case.streamed(label_smoothing=0.1, softcap=1.5, tile=(4, 16), **XLA)
+    assert_close(found, case.dense(0.1, 1.5), 2e-5)
+
+
+@pytest.mark.slow
 def test_the_binary_loss():
     case, marks = Case("fgg"), np.eye(37)[[3] * 7]
 

@@ -73,6 +73,16 @@ def test_copies_of_a_class_tie_although_their_logits_are_rounded(optimized, name
 
 
 @SLOW
+@pytest.mark.sweep
+def test_copies_tie_for_a_single_row_too(optimized):
+    rng = np.random.default_rng(0)
+    distinct, x = (rng.normal(size=size).astype(np.float32) for size in [(100, 7), (1, 100)])
+    copies, labels = np.arange(1003) % 7, np.arange(995, 1003)[None]
+    ranks = hypdist.label_ranks(hypdist.heads.MatrixHead(distinct[:, copies], transposed=True), x, labels)
+    np.testing.assert_array_equal(ranks, sorted_ranks((x @ distinct)[:, copies], labels))
+
+
+@SLOW
 def test_the_best_classes_have_the_first_ranks():
     case = Case("hyperboloid-busemann", classes=20_000, batch=6)
     x, exclude = case.x.reshape(2, 3, -1), np.arange(0, 6000, 100).reshape(2, 3, 10)

@@ -8,6 +8,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import hypdist
+from hypdist.heads import MatrixHead
 from tests.cases import ALL, assert_close, new_head, on_mesh
 
 RNG = np.random.default_rng(0)
@@ -56,8 +57,25 @@ def test_a_parameter_is_a_head_too_and_any_label_may_be_ignored():
 def test_mistakes_get_their_remedy():
     with pytest.raises(ValueError, match="or pass ignore_index=-100"):
         hypdist.cross_entropy(TABLE, TABLE[TOKENS], TARGETS)
-    with pytest.raises(ValueError, match=r"a matrix \(classes, dim\), not Linear"):
-        hypdist.top_k(nnx.Linear(4, 22, rngs=nnx.Rngs(0)), TABLE, 1)
+    with pytest.raises(ValueError, match=r"a matrix \(classes, dim\), not LoRALinear"):
+        hypdist.top_k(nnx.LoRALinear(4, 22, lora_rank=1, rngs=nnx.Rngs(0)), TABLE, 1)
+    with pytest.raises(ValueError, match=r"MatrixHead\(matrix, transposed=True\)"):
+        hypdist.top_k(TABLE.T, TABLE, 1)
+    with pytest.raises(ValueError, match=r"22 classes of dim 4; pass x of shape \(\.\.\., 4\)"):
+        hypdist.top_k(TABLE, TABLE[:, :3], 1)
+    with pytest.raises(ValueError, match="for a matrix, take the gradient"):
+        hypdist.fused_step(None, None, MatrixHead(TABLE), lambda _: TABLE[0], 0)
+    with pytest.raises(ValueError, match=r"bias must have the shape \(22,\), one a class, not \(4,\)"):
+        MatrixHead(TABLE, TABLE[0])
+    with pytest.raises(ValueError, match="num_classes must be from 1 to the matrix's 22, not 23"):
+        MatrixHead(TABLE, num_classes=23)
+    with pytest.raises(ValueError, match="splits more than the leading axes"):
+        hypdist.top_k(TABLE, TABLE, 1, batch_axes=P(None, "model"))
+    for softcap in (0, -1.0, np.inf, np.nan):
+        with pytest.raises(ValueError, match="softcap must be a positive number"):
+            hypdist.cross_entropy(TABLE, TABLE[0], 0, softcap=softcap)
+    with pytest.raises(ValueError, match="pass a Python number"):
+        jax.jit(lambda softcap: hypdist.cross_entropy(TABLE, TABLE[0], 0, softcap=softcap))(30.0)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(benchmark, "PEERS", ["poincare-busemann"])
     monkeypatch.setattr(benchmark, "TILES", {("cpu", "xla"): [(2, 16)]})
     options = "--batch 4 --classes 32 --dim 4 --rounds 2 --only"
-    options += " heads precision small step tiles scaling top-k optimizer peers busemann"
+    options += " heads precision small step tiles scaling top-k label-ranks optimizer peers busemann"
     assert benchmark.main([*options.split(), "--plot", str(tmp_path / "plot.png")]) == 0
     printed = capsys.readouterr().out
     for row in (
@@ -24,6 +24,7 @@ def test_the_tables_and_the_plot_are_made(tmp_path, capsys, monkeypatch):
         "pv, clamp on",
         "xla 2 × 16",
         "pv | 320",
+        "label_ranks, 200 excluded",
         "optax.adam",
         "dense, bfloat16, 8 devices",
         "fused, 8 devices",

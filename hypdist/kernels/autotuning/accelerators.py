@@ -16,10 +16,11 @@ from hypdist.kernels.autotuning.choices import Choice
 from hypdist.kernels.autotuning.clock import seconds
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Rows, Shape, Table
+from hypdist.kernels.counting import Counter, Shard
 from hypdist.kernels.links import Acosh, Logarithm
 from hypdist.kernels.ranking import shard_top_k
 from hypdist.kernels.stream import ShardInputs, Walk, stream
-from hypdist.kernels.tile import Planes
+from hypdist.kernels.tile import Planes, Ranked
 from hypdist.kernels.workload import Workload
 from hypdist.manifolds import unit
 
@@ -43,7 +44,8 @@ def stand_in(workload: Workload) -> Workload:
     the results covers a partly filled tile.
     """
     sizes = (min(1 << (size - 1).bit_length(), most) for size, most in zip(workload.size, MOST, strict=True))
-    return workload._replace(size=Shape(*(max(1, size - 1) for size in sizes)))
+    ranked = workload.ranked and 1 << (workload.ranked - 1).bit_length()
+    return workload._replace(size=Shape(*(max(1, size - 1) for size in sizes)), ranked=ranked)
 
 
 def best_backend(workload: Workload, baseline: Backend, others: list[Backend]) -> Choice:
@@ -110,7 +112,7 @@ def _arrays(workload: Workload) -> tuple[Array, Rows, Array, Array]:
 
 
 def _program(workload: Workload, backend: Backend) -> Callable[..., object]:
-    """The jitted function that is checked and timed: top-k, or a loss with gradients. It takes `_arrays`."""
+    """The jitted function that is checked and timed: a ranking, or a loss with gradients, of `_arrays`."""
     classes, formula = workload.size.classes, backend.spelled(workload.formula)
     dims = dict.fromkeys(Planes._fields, 0)
     table = Table(lambda rows, _: Planes(**rows), dims, classes, classes, backend.block.classes)
@@ -131,7 +133,20 @@ def _program(workload: Workload, backend: Backend) -> Callable[..., object]:
         of_ids = formula.paired_logits(queries, Planes(**{name: rows[ids] for name, rows in shard.items()}))
         return scores, of_ids, summary.peak + jnp.log(summary.mass)
 
-    function = top_k if workload.k else jax.grad(loss, (0, 1), has_aux=True)
+    def label_ranks(points: unit.Points, shard: Rows, labels: Array, _: Array) -> tuple[Array, ...]:
+        """Rounding may swap near ties. So all classes are copies of two, which lie far apart."""
+        is_odd = jnp.arange(classes) % 2
+        shard = {name: rows[is_odd] for name, rows in shard.items()}
+        copies = Shard(shard | {"offset": shard["offset"] - 30 * is_odd}, None, jnp.int32(0))
+        counter, queries = Counter(backend, formula, table), formula.queries(points, labels)
+        ids = labels[:, None] + jnp.arange(workload.ranked, dtype=jnp.int32)
+        ids = jnp.where(ids < classes, ids, -1)
+        logits = counter.label_logits(queries, ids[:, :1], copies)
+        ranked = Ranked(ids[:, :1], logits, ids[:, 1:] if workload.ranked > 1 else None)
+        return logits, counter.count_ahead(queries, ranked, copies).astype(logits.dtype)
+
+    ranking = top_k if workload.k else label_ranks
+    function = jax.grad(loss, (0, 1), has_aux=True) if workload.is_loss else ranking
     return jax.jit(lambda x, *rest: function(unit.from_tangent(x), *rest))
 
 

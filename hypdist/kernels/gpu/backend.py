@@ -1,4 +1,4 @@
-"""The loss in two launches, and `top_k` in one.
+"""The loss in two launches, `top_k` in one, and `label_ranks` in one after a small one for its labels.
 
 The loss has two designs, and `Tiling.narrow` says which one runs.
 
@@ -15,12 +15,14 @@ from __future__ import annotations
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from hypdist.kernels import products
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.blocks import Shape
+from hypdist.kernels.gpu.counting import Count
 from hypdist.kernels.gpu.interface import Pass
 from hypdist.kernels.gpu.launch import launch
 from hypdist.kernels.gpu.links import spelling
@@ -29,7 +31,17 @@ from hypdist.kernels.gpu.passes import Backward, Forward
 from hypdist.kernels.gpu.program import Results
 from hypdist.kernels.gpu.ranking import Rank
 from hypdist.kernels.gpu.tilings import Tiling
-from hypdist.kernels.tile import Formula, Gradients, Linearized, Planes, Queries, Ranking, Slopes, Summary
+from hypdist.kernels.tile import (
+    Formula,
+    Gradients,
+    Linearized,
+    Planes,
+    Queries,
+    Ranked,
+    Ranking,
+    Slopes,
+    Summary,
+)
 from hypdist.sharding.layout import pad_rows, round_up
 
 
@@ -54,8 +66,10 @@ class Gpu(Backend):
     def linearizes(self) -> bool:
         return self.tiling.narrow
 
-    def _launch(self, work: Pass, formula: Formula, rows: Side, planes: Planes, ids: Array) -> Results:
-        classes = Side.of_classes(planes, ids, spelling(formula.link).unit)
+    def _launch(
+        self, work: Pass, formula: Formula, rows: Side, planes: Planes, ids: Array, **further: Array
+    ) -> Results:
+        classes = Side.of_classes(planes, ids, spelling(formula.link).unit, **further)
         return launch(work, self.tiling, rows, classes, interpret=self.interpret)
 
     def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
@@ -112,6 +126,42 @@ class Gpu(Backend):
         # A NaN logit loses every comparison in the kernel, so only the peak shows it. Pass it on.
         scores = jnp.where(jnp.isnan(summary.peak + best[0][:, 0])[:, None], jnp.nan, -negated[:, :k])
         return (scores, classes[:, :k]), summary
+
+    def pick(self, formula: Formula, queries: Queries, planes: Planes, positions: Array) -> Array:
+        # A kernel's logits do not depend on the size of its block, so the unused classes can go.
+        planes = jax.tree.map(lambda leaf: leaf[: positions.size], planes)
+        work = Count(formula, positions.shape[1], picks=True)
+        real = jnp.ones(len(planes.time), bool)
+        return self._count(work, queries, planes, real, None, position=positions)
+
+    def count_ahead(
+        self, formula: Formula, queries: Queries, planes: Planes, real: Array, ranked: Ranked
+    ) -> Array:
+        work = Count(formula, ranked.labels.shape[1], picks=False)
+        labels = {"position": ranked.labels, "logit": ranked.logits}
+        return self._count(work, queries, planes, real, ranked.excluded, **labels).astype(jnp.int32)
+
+    def _count(
+        self,
+        work: Count,
+        queries: Queries,
+        planes: Planes,
+        real: Array,
+        excluded: Array | None,
+        **labels: Array,
+    ) -> Array:
+        """Launches a `Count`. Each of `labels` has a column for each label, and so has the result."""
+        vectors = {
+            f"{name}_{label}": columns[:, label].astype(jnp.float32)
+            for name, columns in labels.items()
+            for label in range(work.labels)
+        }
+        left_out = jnp.full_like(queries.labels, -1)[:, None] if excluded is None else excluded
+        rows = Side.of_rows(queries, **vectors)._replace(ids=left_out)
+        positions = jnp.arange(len(real), dtype=jnp.int32)
+        ids = jnp.where(real, positions, -1)
+        found = self._launch(work, work.formula, rows, planes, ids, position=positions.astype(jnp.float32))
+        return jnp.stack([found.sums[str(label)].sum(axis=0) for label in range(work.labels)], axis=1)
 
 
 def _summaries(found: Results) -> Summary:

@@ -1,6 +1,6 @@
 """`Pass`, the mathematics that a launch runs on each tile, with its inputs and results.
 
-The passes are `Forward` and `Backward` in `passes.py`, and `Rank` in `ranking.py`.
+The passes are `Forward` and `Backward` in `passes.py`, `Rank` in `ranking.py`, and `Count` in `counting.py`.
 """
 
 from __future__ import annotations

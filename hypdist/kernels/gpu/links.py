@@ -99,3 +99,17 @@ def _log_of_sum_with_root(a: Array, shrunk_square: Array) -> Linked:
     """
     inverse = lax.rsqrt(shrunk_square)
     return Linked(jnp.log2(shrunk_square * inverse * (1 / _SHRINK) + a), inverse)
+
+
+def soft_cap(z: Array, cap: float) -> tuple[Array, Array]:
+    """cap · tanh(z / cap) and its derivative.
+
+    The units' own tanh is good to only 11 bits, so this uses tanh(u) = 1 − 2 / (1 + e²ᵘ). That cancels near
+    0, and the cap would magnify the error, so a small u takes the series.
+    """
+    root = lax.rsqrt(1 + jnp.exp2(z * (2 * LOG2E / cap)))
+    u = z * (1 / cap)
+    square = u * u
+    series = u + u * square * (square * (2 / 15) - 1 / 3)
+    tanh = jnp.where(square < 1 / 64, series, 1 - 2 * root * root)
+    return cap * tanh, 1 - tanh * tanh

@@ -9,7 +9,7 @@ from jax import Array
 
 from hypdist.kernels import products
 from hypdist.kernels.gpu.tilings import Tiling
-from hypdist.kernels.tile import NO_LOGIT, Planes, Queries
+from hypdist.kernels.tile import NO_LOGIT, Planes, Queries, log_weights
 from hypdist.sharding.layout import pad_rows
 
 _PADDING = {"floor": 2.0, "peak": -NO_LOGIT}
@@ -32,10 +32,12 @@ class Side(NamedTuple):
         return cls(queries.space, {"time": queries.time, "floor": queries.floor, **further}, left_out)
 
     @classmethod
-    def of_classes(cls, planes: Planes, ids: Array, unit: float) -> Side:
+    def of_classes(cls, planes: Planes, ids: Array, unit: float, **further: Array) -> Side:
         """The classes' side. `unit` is the link's `Spelling.unit`, which is folded into their scales."""
         vectors = {"time": planes.time, "scale": planes.scale * unit, "offset": planes.offset}
-        return cls(planes.space, vectors, ids[:, None])
+        if (log_weight := log_weights(planes)) is not None:
+            vectors["log_weight"] = log_weight
+        return cls(planes.space, vectors | further, ids[:, None])
 
     def padded(self, multiple: int) -> Side:
         vectors = {name: pad_rows(one, multiple, _PADDING.get(name, 0)) for name, one in self.vectors.items()}

@@ -8,16 +8,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from hypdist.kernels.gpu.interface import Pass, Sums, Tile, Visited
-from hypdist.kernels.gpu.links import LOG2E, Linked, spelling
+from hypdist.kernels.gpu.links import LOG2E, Linked, soft_cap, spelling
 from hypdist.kernels.gpu.tensor_cores import TensorCores
 from hypdist.kernels.tile import NO_LOGIT, Formula
 
 
-def logits_of(formula: Formula, tile: Tile) -> tuple[Array, Linked]:
-    """The tile's logits, with −∞ for those that do not count, and the link's value and slope."""
+def logits_of(formula: Formula, tile: Tile) -> tuple[Array, Linked, Array | None]:
+    """The tile's logits, with −∞ for those that do not count, the link's result, and any soft cap's slope."""
     argument = tile.products + tile.rows["time"] * tile.classes["time"]
     linked = spelling(formula.link).apply(argument, tile.rows["floor"])
-    return tile.masked(tile.classes["scale"] * linked.value + tile.classes["offset"], -jnp.inf), linked
+    logits, cap_slope = tile.classes["scale"] * linked.value + tile.classes["offset"], None
+    if formula.softcap is not None:
+        logits, cap_slope = soft_cap(logits, formula.softcap)
+        if "log_weight" in tile.classes:
+            logits += tile.classes["log_weight"]
+    return tile.masked(logits, -jnp.inf), linked, cap_slope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +55,13 @@ class Forward(Pass):
 
     def visit(self, cores: TensorCores, tile: Tile, sums: Sums) -> Visited:
         formula, sums, weights = self.formula, dict(sums), {}
-        logits, linked = logits_of(formula, tile)
+        logits, linked, cap_slope = logits_of(formula, tile)
 
         def add(name: str, summands: Array, slopes: Array) -> None:
-            """Adds to one sum. `slopes` times the class's scale is the summands' derivative for X · W."""
+            """Adds to one sum. The summands' derivative for X · W is `slopes` × scale × the cap's slope."""
             sums[name] += summands.sum(axis=1)
             if self.linearize:
+                slopes = slopes if cap_slope is None else slopes * cap_slope
                 weights[name] = slopes * tile.classes["scale"]
                 sums[f"d_{name}"] += (weights[name] * tile.classes["time"]).sum(axis=1)
 
@@ -96,7 +102,7 @@ class Backward(Pass):
 
     def visit(self, cores: TensorCores, tile: Tile, sums: Sums) -> Visited:
         formula, rows = self.formula, tile.rows
-        logits, linked = logits_of(formula, tile)
+        logits, linked, cap_slope = logits_of(formula, tile)
         if formula.binary:
             d_logits = formula.sigmoid(logits) * rows["d_total"]
             sloped = d_logits * linked.slope
@@ -105,6 +111,8 @@ class Backward(Pass):
         if formula.smoothing:  # Only the softmax has it.
             uniform = tile.masked(rows["d_total"], 0.0)
             d_logits, sloped = d_logits + uniform, sloped + uniform * linked.slope
+        if cap_slope is not None:
+            d_logits, sloped = d_logits * cap_slope, sloped * cap_slope
         summands = {"time": sloped * rows["time"], "scale": d_logits * linked.value, "offset": d_logits}
         sums = {name: sums[name] + values.sum(axis=1) for name, values in summands.items()}
         return Visited(sums, (sloped * tile.classes["scale"] if self.scaled else sloped,))

@@ -48,7 +48,7 @@ class Rank(Pass):
         }
 
     def visit(self, cores: TensorCores, tile: Tile, sums: Sums) -> Visited:
-        logits, _ = logits_of(self.formula, tile)
+        logits, _, _ = logits_of(self.formula, tile)
         top = logits.max(axis=1)
         peak, mass = jnp.maximum(sums["peak"], top), sums["mass"]
         if self.summarize:

@@ -99,13 +99,15 @@ def candidates(workload: Workload, instruction: Instruction) -> list[Tiling]:
     narrow = width == CHUNK or (width == 2 * CHUNK and terms < 3 and not formula.smoothing)
     # These need more registers for each logit, and so spill from the largest tiles.
     is_clamped = isinstance(formula.link, Asinh) and formula.link.clamping_factor is not None
-    heavy = formula.smoothing or formula.binary or is_clamped
+    heavy = formula.smoothing or formula.binary or is_clamped or formula.softcap is not None
 
     # Each shape is (warpgroups, held, streamed).
     if workload.k:
         # Only one warpgroup: the condition of `Rank`'s loop reduces over all warps, and the scratch memory
         # for that serves just one.
         shapes = [(1, 64, 64), (1, 64, 128)] if instruction == "wgmma" else [(1, 64, 64)]
+    elif workload.ranked and instruction == "wgmma":
+        shapes = [(2, 64, 64), (1, 64, 64)] if narrow else [(2, 64, 128), (1, 64, 64)]
     elif instruction == "mma":
         shapes = [(1, 64, 64)] if narrow else [(1, 64, 128), (1, 128, 128), (1, 64, 64)]
     elif narrow and not heavy and width == CHUNK and terms == 1:
@@ -118,7 +120,7 @@ def candidates(workload: Workload, instruction: Instruction) -> list[Tiling]:
         shapes = [(2, 64, 192), (2, 64, 256), (2, 64, 128), (1, 64, 64)]
     tilings = [Tiling(instruction, capability, terms, width, narrow, *shape) for shape in shapes]
     # The last and smallest fits any card, though with split products it may have room for one stage only.
-    return [tiling for tiling in tilings if tiling.stages(gradients=not workload.k) >= 2] or tilings[-1:]
+    return [tiling for tiling in tilings if tiling.stages(gradients=workload.is_loss) >= 2] or tilings[-1:]
 
 
 def nearest(tilings: list[Tiling], tile: Shape) -> Tiling:

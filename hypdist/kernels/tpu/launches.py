@@ -55,14 +55,15 @@ def gradients(
 
     grid = (len(ids), len(queries.time))
     queries, planes, ids, cotangent = _as_matrices((queries, planes, ids, cotangent))
-    results = _result_like(Gradients(Slopes(queries.time, queries.space), planes), queries.time)
+    d_planes = Planes(planes.time, planes.space, planes.scale, planes.offset)
+    results = _result_like(Gradients(Slopes(queries.time, queries.space), d_planes), queries.time)
     found = pl.pallas_call(
         kernel,
         results,
         grid=grid,
         in_specs=[_tiles(queries, 1), _tiles(planes, 0), _tiles(ids, 0), _tiles(cotangent, 1)],
         # Every class adds to every row, so the block's whole row gradient stays in VMEM.
-        out_specs=Gradients(Slopes(pl.BlockSpec(), pl.BlockSpec()), _tiles(planes, 0)),  # type: ignore[arg-type]
+        out_specs=Gradients(Slopes(pl.BlockSpec(), pl.BlockSpec()), _tiles(d_planes, 0)),  # type: ignore[arg-type]
         compiler_params=tpu.CompilerParams(dimension_semantics=("arbitrary", "arbitrary")),
         interpret=interpret,
     )(queries, planes, ids, cotangent)

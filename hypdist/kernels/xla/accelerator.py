@@ -8,8 +8,6 @@ intermediates that a single operation reads.
 
 from __future__ import annotations
 
-import dataclasses
-
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -24,7 +22,7 @@ class AcceleratorFormula(Formula):
         if self.binary:
             return super().summarize(queries, planes, ids, spatial)
         spatial = self.spatial(queries, planes) if spatial is None else spatial
-        logits = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial)[0], NO_LOGIT)
+        logits = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial).logits, NO_LOGIT)
         # Each logit is the summary of one class, and merging those finds the peak and the mass together.
         nothing = jnp.asarray(NO_LOGIT, logits.dtype), jnp.zeros((), logits.dtype)
         peak, mass = lax.reduce((logits, jnp.ones_like(logits)), nothing, _merged, (1,))
@@ -32,17 +30,15 @@ class AcceleratorFormula(Formula):
         if self.smoothing:
             # The barrier gives this sum its own copy of the logits, so that each copy has a single reader.
             queries, planes, ids = lax.optimization_barrier((queries, planes, ids))
-            total = jnp.where(self.counted(queries, ids), self.logits(queries, planes, spatial)[0], 0).sum(
-                axis=1
-            )
+            total = jnp.where(
+                self.counted(queries, ids), self.logits(queries, planes, spatial).logits, 0
+            ).sum(axis=1)
         return Summary(peak, jnp.where(peak == NO_LOGIT, 0, mass), total)
 
     def gradients(
         self, queries: Queries, planes: Planes, ids: Array, cotangent: Summary, spatial: Array | None = None
     ) -> Gradients:
-        formula = _ClassesFirst(
-            **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        )
+        formula = self.respelled(_ClassesFirst)
         # The logits' product and the rows' gradient both read `w`, so that XLA builds only one such matrix.
         # The logits' product must skip the time columns of `w`, so the rows get zeros in those columns.
         dim = queries.space.shape[1]

@@ -9,7 +9,17 @@ from jax import Array, lax
 
 from hypdist.kernels.backend import Backend
 from hypdist.kernels.ranking import best_of, candidates
-from hypdist.kernels.tile import NO_LOGIT, Formula, Gradients, Planes, Queries, Ranked, Ranking, Summary
+from hypdist.kernels.tile import (
+    NO_LOGIT,
+    Formula,
+    Gradients,
+    Planes,
+    Queries,
+    Ranked,
+    Ranking,
+    Summary,
+    ahead,
+)
 from hypdist.kernels.xla.accelerator import AcceleratorFormula
 from hypdist.kernels.xla.cpu import CpuFormula
 
@@ -24,8 +34,7 @@ class Xla(Backend):
         return "xla"
 
     def spelled(self, formula: Formula) -> Formula:
-        spelling = CpuFormula if self.on_cpu else AcceleratorFormula
-        return spelling(formula.link, formula.precision, formula.smoothing, formula.binary)
+        return formula.respelled(CpuFormula if self.on_cpu else AcceleratorFormula)
 
     def summarize(self, formula: Formula, queries: Queries, planes: Planes, ids: Array) -> Summary:
         return formula.summarize(queries, planes, ids)
@@ -39,7 +48,7 @@ class Xla(Backend):
         self, formula: Formula, queries: Queries, planes: Planes, ids: Array, best: Ranking, summarize: bool
     ) -> tuple[Ranking, Summary]:
         k = best[0].shape[1]
-        logits = jnp.where(formula.counted(queries, ids), formula.logits(queries, planes)[0], -jnp.inf)
+        logits = jnp.where(formula.counted(queries, ids), formula.logits(queries, planes).logits, -jnp.inf)
         best = best_of(k, best, candidates(logits, ids, k))
         # The best score so far is at least this block's largest logit, so it can serve as the peak.
         peak = jnp.maximum(best[0][:, 0], NO_LOGIT)
@@ -68,15 +77,17 @@ class Xla(Backend):
 
 def _stored_logits(formula: Formula, queries: Queries, planes: Planes) -> Array:
     """A tile's logits. The barrier makes XLA compute them in the same way, whatever reads them."""
-    return lax.optimization_barrier(formula.logits(queries, planes)[0])
+    return lax.optimization_barrier(formula.logits(queries, planes).logits)
 
 
 def _count_ahead(logits: Array, positions: Array, ranked: Ranked) -> Array:
     """Counts among the classes at `positions`, which is −1 for none and broadcasts to their `logits`."""
 
     def count(column: tuple[Array, Array]) -> Array:
-        label, bar = (vector[:, None] for vector in column)
-        behind = (logits < bar) | ((logits == bar) & (positions > label))
-        return jnp.sum(~behind & (positions >= 0) & (positions != label), axis=1, dtype=jnp.int32)
+        label, label_logit = (vector[:, None] for vector in column)
+        ones = jnp.where(positions >= 0, ahead(logits, positions, label_logit, label), 0)
+        # A CPU sums floats faster than integers, and up to 2²⁴ they count exactly.
+        dtype = jnp.float32 if ones.shape[1] <= 2**24 else jnp.int32
+        return ones.sum(axis=1, dtype=dtype).astype(jnp.int32)
 
     return lax.map(count, (ranked.labels.T, ranked.logits.T)).T
