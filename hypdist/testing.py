@@ -1,4 +1,4 @@
-"""Helps you test your own model on simulated CPU meshes."""
+"""Helps you test your own model on simulated CPU meshes, and compile it for GPUs that you do not have."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from hypdist.sharding.cards import compile_only_devices
 from hypdist.sharding.mesh import make_mesh, simulate_devices
 from hypdist.sharding.table import unpadded
 
-__all__ = ["assert_same_gradients", "assert_same_on_meshes", "simulate_devices"]
+__all__ = ["assert_same_gradients", "assert_same_on_meshes", "compile_only_devices", "simulate_devices"]
 
 
 _SHAPES = ((8, 1), (1, 8), (2, 4), (2, 3))

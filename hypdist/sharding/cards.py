@@ -9,6 +9,7 @@ from jax import Device
 from jax.experimental import topologies
 
 from hypdist.choices import CardName
+from hypdist.errors import require_choice, require_positive
 
 
 class Card(NamedTuple):
@@ -71,7 +72,29 @@ CARDS: dict[CardName, Card] = {
 
 
 def compile_only_devices(name: CardName, count: int) -> Sequence[Device] | None:
-    """Makes `count` compile-only devices of this GPU model. Returns None without the CUDA plugin."""
+    """Makes GPUs that you can compile for but not run on, to find out how much memory a program needs there.
+
+    This takes JAX's CUDA plugin (the extra `cuda12` or `cuda13`), but no card and no driver. Compile under a
+    mesh of the devices, and with the first as `jax.default_device`, which the GPU kernels are built for.
+
+    Args:
+        name: The card: "h100", "a100", "l4" or "b200".
+        count: How many devices to make.
+
+    Returns:
+        The devices, or None if the plugin is not installed.
+
+    Raises:
+        ValueError: If the card is unknown, or `count` is not positive.
+
+    Example:
+        >>> import hypdist
+        >>> gpus = hypdist.testing.compile_only_devices("h100", 8)
+        >>> hypdist.make_mesh(data=2, devices=gpus or hypdist.testing.simulate_devices(8)).axis_sizes
+        (2, 4)
+    """
+    require_choice("name", name, CARDS)
+    require_positive(count=count)
     try:
         described = topologies.get_topology_desc(
             platform="cuda", target_config=CARDS[name].description(), topology=f"1x1x{count}"
