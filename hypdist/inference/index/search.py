@@ -153,7 +153,8 @@ class Search:
         # The parameters go with the call, and not on the index, so that threads may share it.
         # With more probes than lists, faiss's fast scan gives wrong classes and no error.
         parameters = faiss().SearchParametersIVF(nprobe=min(probes, self.kind.lists))
-        vectors = self.tangent.row_vectors(points, self.link) @ self._projection
+        # Row by row, since a whole batch's product rounds by the batch's size, which can change a shortlist.
+        vectors = (self.tangent.row_vectors(points, self.link)[:, None] @ self._projection)[:, 0]
         # faiss must not meet a NaN. Scoring the shortlist brings it back, and then it is reported.
         return self._index.search(np.where(np.isfinite(vectors), vectors, 1), size, params=parameters)[1]
 
