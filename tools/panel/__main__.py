@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import filelock
+import numpy as np
 
 from hypdist.model.kinds import HEADS
 from hypdist.runs.places import replace
@@ -32,50 +34,85 @@ def once(path: Path, measure: Callable[[], Result]) -> Result:
         return json.loads(path.read_text())
 
 
+def mean(results: Sequence[Result], weights: Sequence[int] | None = None) -> Result:
+    """Of the figures that all the results have."""
+    names = (name for name in results[0] if all(name in one for one in results))
+    return {name: float(np.average([one[name] for one in results], weights=weights)) for name in names}
+
+
 def results(folder: Path, make: Callable[[], tasks.Task], args: argparse.Namespace) -> dict[str, Result]:
-    split = functools.cache(lambda: make().split(args.tune))
+    """A task's sizes, and each model's figures, averaged over the seeds and any folds."""
+    splits = functools.cache(lambda: make().splits(args.tune))
+
+    def over_folds(measure: Callable[[tasks.Split], Result]) -> Result:
+        return mean([measure(split) for split in splits()], [len(split.test.labels) for split in splits()])
 
     def sizes() -> Result:
-        train, test = split()
-        classes = len({label for labels in train.labels for label in labels})
-        return {"rows": len(train.labels), "classes": classes, "scored": len(test.labels)}
-
-    def ours(head: str, dim: int) -> Result:
-        return runs.ours(*split(), head=head, dim=dim, raw_scores=args.raw_scores)
+        train = splits()[0].train.labels if splits() else []
+        classes = len({label for labels in train for label in labels})
+        return {
+            "rows": len(train),
+            "classes": classes,
+            "scored": sum(len(one.test.labels) for one in splits()),
+        }
 
     def peer(name: str) -> Result:
-        return runs.peer(name, *split())
+        return {"p@1": max(over_folds(functools.partial(runs.peer, name)).values())}
 
-    work = {"sizes": sizes} | {name: functools.partial(peer, name) for name in args.peers}
-    work |= {f"{head} {dim}": functools.partial(ours, head, dim) for dim in args.dims for head in args.heads}
-    return {name: once(folder / f"{name}.json", measure) for name, measure in work.items()}
+    def ours(head: str, dim: int, seed: int) -> Result:
+        options = {"head": head, "dim": dim or None, "seed": seed, "raw_scores": args.raw_scores}
+        if dim:  # Heads are compared at a given dim, where class terms would hide their differences.
+            options["class_terms"] = 0
+        return over_folds(functools.partial(runs.ours, **options))
+
+    found = {"sizes": once(folder / "sizes.json", sizes)}
+    if not found["sizes"]["scored"]:
+        return {}
+    for name in args.peers:
+        found[name] = once(folder / f"{name}.json", functools.partial(peer, name))
+    for dim, head in itertools.product(args.dims, args.heads):
+        name = f"{head} {dim}" if dim else head
+        seeds = {folder / f"{name} seed {n}.json": functools.partial(ours, head, dim, n) for n in args.seeds}
+        found[name] = mean([once(path, measure) for path, measure in seeds.items()])
+    return found
 
 
 def report(found: dict[str, dict[str, Result]]) -> None:
     def percent(value: float) -> str:
         return f"{100 * value:.1f}" if value == value else ""
 
+    def standard_error(one: dict[str, Result]) -> float:
+        """Of the best model's P@1."""
+        best = max(one[model]["p@1"] for model in models)
+        return (best * (1 - best) / one["sizes"]["scored"]) ** 0.5
+
     models = [name for name in next(iter(found.values())) if name != "sizes"]
+    ours = [name for name in models if name not in runs.PEERS]
     rows = (
-        [task, *(f"{count:,}" for count in one["sizes"].values()), *(percent(one[m]["p@1"]) for m in models)]
+        [task, *(f"{count:,}" for count in one["sizes"].values())]
+        + [percent(value) for value in (*(one[model]["p@1"] for model in models), standard_error(one))]
         for task, one in found.items()
     )
-    print_table("P@1, %", ["Task", "Rows", "Classes", "Scored", *models], rows)
+    print_table("P@1, %", ["Task", "Rows", "Classes", "Scored", *models, "Standard error"], rows)
     for figure in ("small", "calibration", "noise", "capped"):
-        ours = [name for name in models if name not in runs.PEERS]
         rows = ([task, *(percent(one[model][figure]) for model in ours)] for task, one in found.items())
         print_table(f"{figure}, %", ["Task", *ours], rows)
+    totals = [f"{sum(one[model]['seconds'] for one in found.values()):.0f}" for model in ours]
+    print_table("Training each task once, CPU seconds", ours, [totals])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    known = tasks.CHOSEN_ON | tasks.HELD_OUT
+    known = tasks.PANEL | tasks.HELD_OUT | tasks.LARGE
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="the folder of results")
-    parser.add_argument("--tasks", nargs="*", choices=known, default=[*known])
+    parser.add_argument("--tasks", nargs="*", choices=known, default=[*tasks.PANEL, *tasks.HELD_OUT])
     parser.add_argument("--data", nargs=3, action="append", default=[], metavar=("NAME", "TRAIN", "TEST"))
     parser.add_argument("--heads", nargs="*", choices=HEADS, default=(DEFAULT, *EUCLIDEAN), metavar="HEAD")
     parser.add_argument("--peers", nargs="*", choices=runs.PEERS, default=runs.PEERS)
-    parser.add_argument("--dims", nargs="+", type=int, default=(128, 8))
+    parser.add_argument(
+        "--dims", nargs="+", type=int, default=(0, 8), help="0 is the default; others get no class terms"
+    )
+    parser.add_argument("--seeds", nargs="+", type=int, default=(0, 1, 2))
     parser.add_argument(
         "--tune", action="store_true", help="score tuning rows, and leave the reported unseen"
     )
@@ -85,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, train, test in args.data:
         chosen[name] = functools.partial(tasks.from_files, Path(train), Path(test))
     folder = args.out / ("tuning" if args.tune else "reported") / ("raw" if args.raw_scores else "")
-    report({name: results(folder / name, make, args) for name, make in chosen.items()})
+    report({name: found for name, make in chosen.items() if (found := results(folder / name, make, args))})
 
 
 if __name__ == "__main__":
