@@ -46,7 +46,9 @@ def read_corpus(
     dataset = elements.checked(source)
 
     def rows() -> Iterator[Row]:
-        yield from elements.as_rows(elements.understood(map(elements.split, dataset), reading))
+        # Grain hands each element between threads, which takes far longer than reading a list.
+        examples = source if isinstance(source, list | tuple) else dataset
+        yield from elements.as_rows(elements.understood(map(elements.split, examples), reading))
 
     # The stamp tells the cache whether its entry is still current. With None, the entry is made anew.
     # The new `Cache` has no team, so this process reads the whole data set itself.
