@@ -12,9 +12,6 @@ Value = int | float | str | None
 Values = dict[str, Value]
 """Settings, by the names of their options."""
 
-SMALL = 20_000
-"""With fewer rows, a model fits the noise in its many weak features unless they are played down."""
-
 MAX_FEATURES = 200_000
 """How many features are kept, where no rule says otherwise."""
 
@@ -32,10 +29,6 @@ class Statistics:
     """Of a pretrained encoder's output."""
     classes: int = 0
     labels_per_row: float = 1.0
-
-    @property
-    def small(self) -> bool:
-        return self.rows < SMALL
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ class Recipe(RecipeSettings):
     cities: Literal[15000, 5000, 1000, 500] = 15000
     """The least population of a city."""
     presets: tyro.conf.Suppress[Values] = presets(
-        dim=128, init_scale=1.0, ngrams=1, char_ngrams=4, negatives=2048, max_features=500_000
+        class_terms=0, dim=128, init_scale=1.0, ngrams=1, char_ngrams=4, negatives=2048, max_features=500_000
     )
     checkpoint_every: int = 4000
 

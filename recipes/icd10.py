@@ -23,24 +23,18 @@ from hypdist.config.open_settings import FALLBACKS
 from hypdist.config.settings import presets
 from hypdist.parts import Values
 
+EPOCHS = 8
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(RecipeSettings):
     """Train on ICD-10-CM, and evaluate on the held-out tenth.
 
-    By default it takes 6 epochs, or 18 below dim 32, samples classes, and drops no features.
+    By default it takes 8 epochs, or 24 below dim 32, samples classes, and drops no features.
     --negatives None scores all classes, as do the options that cannot go with sampling.
     """
 
-    presets: tyro.conf.Suppress[Values] = presets(
-        dim=128,
-        ngrams=2,
-        char_ngrams=0,
-        label_smoothing=0.0,
-        feature_dropout=0.0,
-        batch_size=512,
-        negatives=1024,
-    )
+    presets: tyro.conf.Suppress[Values] = presets(feature_dropout=0.0, negatives=1024)
 
 
 def task() -> Task:
@@ -78,7 +72,7 @@ def with_possible_sampling(recipe: Recipe) -> Recipe:
 
 
 def main(recipe: Recipe) -> None:
-    run(with_possible_sampling(recipe), "icd10", task, epochs=6)
+    run(with_possible_sampling(recipe), "icd10", task, EPOCHS)
 
 
 if __name__ == "__main__":

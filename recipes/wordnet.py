@@ -22,6 +22,7 @@ from hypdist.errors import UsageError
 from hypdist.parts import Values
 
 DEBIAN_FOLDER = Path("/usr/share/wordnet")
+EPOCHS = 6
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,9 +31,7 @@ class Recipe(RecipeSettings):
 
     wordnet: Path = DEBIAN_FOLDER
     """WordNet 3.0's dict folder."""
-    presets: tyro.conf.Suppress[Values] = presets(
-        dim=256, negatives=1024, char_ngrams=0, opening_words=8, max_features=120_000
-    )
+    presets: tyro.conf.Suppress[Values] = presets(dim=256, negatives=1024, char_ngrams=0, opening_words=8)
 
 
 class Synset(NamedTuple):
@@ -76,7 +75,7 @@ def task(folder: Path, part: str = "noun") -> Task:
 
 
 def main(recipe: Recipe) -> None:
-    run(recipe, "wordnet", lambda: task(recipe.wordnet), epochs=6)
+    run(recipe, "wordnet", lambda: task(recipe.wordnet), EPOCHS)
 
 
 if __name__ == "__main__":

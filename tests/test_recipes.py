@@ -52,7 +52,7 @@ TASK = Task([Row(str(i), f"class{i % 3}", f"word{i % 3}") for i in range(30)], [
 def test_a_recipes_defaults_come_before_the_datas_and_after_a_resumed_runs(tmp_path):
     recipe = icd10.Recipe(out=tmp_path / "run", head="fgg", dim=8)
     began = pretend_saved(configure(recipe, "made-up", TASK, 6)).spec
-    expected = {"batch_size": 512, "steps": 18, "feature_dropout": 0, "negatives": 1024, "char_ngrams": 0}
+    expected = {"batch_size": 32, "steps": 18, "feature_dropout": 0, "negatives": 1024, "char_ngrams": 4}
     assert began.settings().items() >= expected.items()
     later = dataclasses.replace(recipe, presets=recipe.presets | {"negatives": 7, "feature_dropout": 0.5})
     assert job_of(configure(later, "made-up", TASK, 1)).record.spec == began

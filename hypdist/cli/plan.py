@@ -72,7 +72,7 @@ class Plan(Architecture):
         if featurizer := encoder.given_featurizer():  # Such as a pretrained encoder's tokenizer.
             spec = planned(self, platform, featurizer.takes, featurizer.output_width)
         else:
-            spec = planned(self, platform, encoder.usual_rows)
+            spec = planned(self, platform, encoder.usual_rows, classes=self.classes)
         record = planning.abstract_run(spec, self.classes, self.features)
         costs = [
             planning.cost(record, make_mesh(*shape, devices=devices), self.implementation, self.tokens)

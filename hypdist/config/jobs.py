@@ -98,6 +98,7 @@ def job_of(
         features_digest=rows.features_digest,
         earlier_classes=earlier_classes,
         sets_rows_aside=config.valid is None and rows.classes.counts is not None,
+        has_valid=config.valid is not None,
     )
     spec = resolve(config, context)
     refuse_unused(config, _unused(config, reading, spec), saved)

@@ -22,6 +22,7 @@ FALLBACKS: Values = {
     "opening_words": 0,
     "max_features": MAX_FEATURES,
     "feature_dropout": 0.1,
+    "class_terms": 0,
     "margin": 0.0,
     "learning_rate": 0.02,
     "label_smoothing": 0.0,

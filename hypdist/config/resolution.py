@@ -68,6 +68,7 @@ class Context(NamedTuple):
     """How many classes come from the parent in an update (a run on new and corrected rows only), else 0."""
     sets_rows_aside: bool = False
     """Whether training rows may be held out to calibrate on: no --valid, and each class's count is known."""
+    has_valid: bool = False
 
 
 @dataclasses.dataclass
@@ -135,6 +136,8 @@ def resolve(config: Settings, context: Context) -> RunSpec:
         draft.settle({"head": parent.spec.model.names["head"]})
         if not config.forget:
             draft.settle({"loss": parent.spec.model.names["loss"]})
+        if context.earlier_classes:
+            draft.settle({"class_terms": parent.spec.settings().get("class_terms", 0)})
         for part in parent.spec.model.parts.values():
             draft.settle({name: getattr(part, name) for name in part.inherited})
 
@@ -162,7 +165,24 @@ def resolve(config: Settings, context: Context) -> RunSpec:
         draft.overrule({"raw_scores": config.raw_scores or saved.spec.data.raw_scores})
     elif context.sets_rows_aside and not (config.raw_scores or context.earlier_classes):
         draft.overrule(calibration.plan(data.rows, Schedule.of(draft.values).steps))
+    if not saved and (reason := _why_no_class_terms(draft, config, context)):
+        refuse_unused(config, {"class_terms": reason}, saved)
+        draft.overrule({"class_terms": 0})
     return RunSpec.of(draft.values)
+
+
+def _why_no_class_terms(draft: _Draft, config: Settings, context: Context) -> str | None:
+    """Class terms need rows to fit their factors on, or an earlier run's table to go on with."""
+    if config.raw_scores:
+        return "--raw-scores leaves the head's scores as they are"
+    if context.earlier_classes:
+        kept = context.parent and context.parent.spec.settings().get("class_terms")
+        if kept and draft.values["class_terms"] not in (0, kept):
+            raise UsageError(f"an update keeps the earlier run's class_terms, {kept}; leave it out")
+        return None if kept else "the run that this one updates has none"
+    if context.has_valid or draft.values.get("aside_rows"):
+        return None
+    return "the run is too small or too short to set rows aside and fit them; give --valid"
 
 
 def _adapt(draft: _Draft, config: Settings, context: Context) -> None:
@@ -261,10 +281,17 @@ def refuse_unused(config: Settings, reasons: Mapping[str, str], saved: Record | 
 
 
 def planned(
-    architecture: Architecture, platform: str = "cpu", kind: RowKind = "sparse", width: int | None = None
+    architecture: Architecture,
+    platform: str = "cpu",
+    kind: RowKind = "sparse",
+    width: int | None = None,
+    classes: int = 0,
 ) -> RunSpec:
-    """A spec for `hypdist plan`, which has no data: it assumes a million rows, and images of side 112."""
+    """A spec for `hypdist plan`, which has no data: it assumes a million rows, and images of side 112.
+
+    Without a count of `classes`, the model has no class terms.
+    """
     settings = Config(train="", out="", steps=1000, **values_of(Architecture, architecture))  # type: ignore[arg-type]
     settings.check()
-    data = Statistics(kind, rows=10**6, row_size=112 if kind == "image" else 0, width=width)
-    return resolve(settings, Context(data, digest="", platform=platform))
+    data = Statistics(kind, rows=10**6, row_size=112 if kind == "image" else 0, width=width, classes=classes)
+    return resolve(settings, Context(data, digest="", platform=platform, has_valid=classes > 0))

@@ -127,6 +127,8 @@ class Architecture:
     """Examples a step, over all devices."""
     negatives: int | None = None
     """Score the batch's labels and this many sampled classes, and update only their rows. Default: all."""
+    class_terms: Annotated[int | None, _default("suited to the classes and dim")] = None
+    """Each class keeps this many sparse features, with which the best classes are scored again."""
     optimizer: Optimizer = "adam"
     """adagrad stores one number per row of a table, where adam stores two per weight."""
     table_dtype: TableType = "float32"
@@ -187,7 +189,7 @@ class Settings(Placement, Architecture):
     exclude_own_class: bool = False
     """For each example, leave out any class whose text equals the example's, in training and prediction."""
     raw_scores: bool = False
-    """Do not calibrate the scores, and so set no rows aside for that."""
+    """Neither calibrate the scores nor use class terms, and so set no rows aside to fit them."""
 
     epochs: int | None = None
     """Passes over the training rows. Default: suited to the data, unless steps is given."""
@@ -244,7 +246,7 @@ class Settings(Placement, Architecture):
             raise UsageError(f"seed must be from 0 to {2**32 - 1}, not {self.seed}")
         if self.char_ngrams not in (None, 0, *range(2, 11)):
             raise UsageError(f"char_ngrams must be 0, or from 2 to 10, not {self.char_ngrams}")
-        for name in ("opening_words", "warmup", "workers"):
+        for name in ("opening_words", "class_terms", "warmup", "workers"):
             if (getattr(self, name) or 0) < 0:
                 raise UsageError(f"{name} must be 0 or more, not {getattr(self, name)}")
         if self.epochs is not None and self.steps is not None:

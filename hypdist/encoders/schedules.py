@@ -63,37 +63,45 @@ def epoch_factor(dim: int) -> int:
 
 
 def batch_size(rows: int) -> int:
-    return batch_between(rows, {1000: 32, 10_000: 192, 32_000: 512, 100_000: 512, 250_000: 1024})
+    return 32 * round(_unrounded_batch(rows) / 32)
+
+
+def _unrounded_batch(rows: int) -> float:
+    return float(np.clip(rows / 64, 32, 1024))
 
 
 def steps(rows: int, dim: int, batch: int) -> int:
     """The default number of steps. Another batch size than the default keeps the number of epochs."""
-    count = interpolated(rows, {100: 120, 1000: 450, 10_000: 520, 42_000: 560, 100_000: 1400, 10**6: 4900})
     # A dim below `NARROW` needs more steps. Small data has many epochs already, and gets only the square
     # root of that factor.
-    exponent = interpolated(rows, {10_000: 0.5, 32_000: 1})
-    count *= max(1, rows / 10**6) * epoch_factor(dim) ** exponent
+    usual = np.clip(rows, 120, 500) * epoch_factor(dim) ** 0.5
+    count = max(usual, 5 * epoch_factor(dim) * rows / _unrounded_batch(rows))
     return max(1, round(count * batches_per_epoch(rows, batch) / batches_per_epoch(rows, batch_size(rows))))
 
 
 def learning_rate(situation: Situation) -> float:
-    """The default learning rate, which falls as 1 / √dim.
+    """The default learning rate, which grows as √batch and falls as 1 / √dim.
 
-    Adam moves each coordinate by about the learning rate, so a unit vector turns by that times √dim.
+    A gradient's noise falls as 1 / √batch. And Adam moves each coordinate by about the learning rate, so a
+    unit vector turns by that times √dim.
     """
-    at_dim_128 = interpolated(situation.data.rows, {1000: 0.007, 10_000: 0.004, 32_000: 0.014})
-    return situation.rate(at_dim_128 * (128 / situation.head.dim) ** 0.5)
+    return situation.rate(0.005 * (batch_size(situation.data.rows) / situation.head.dim) ** 0.5)
 
 
 def logit_gap(situation: Situation) -> float:
-    """How far the right class's logit should lie above the others'. It is more for many classes."""
-    for_one_label = 1.4 * math.log(max(situation.data.classes, 20))
-    labels = situation.data.labels_per_row
+    """How far the right class's logit should lie above the others'. It is more for many classes.
+
+    A small gap also keeps a model from fitting its rows too closely. Dense rows have too few features for
+    that to help, so they get at least the gap that suits a class for every four rows.
+    """
+    data = situation.data
+    for_one_label = 1.4 * math.log(max(data.classes, 20, data.rows / 4 if data.kind == "dense" else 0))
     if situation.labels_compete:
-        return for_one_label / labels**0.2  # They share the probability, so none needs all of it.
+        # They share the probability, so none needs all of it.
+        return for_one_label / data.labels_per_row**0.2
     # Each label must be likely on its own, and an input among n unrelated classes has a cosine of only 1/√n
     # with each. Many labels of one row tend to be related, hence the cap.
-    return for_one_label * min(labels**0.5, 2)
+    return for_one_label * min(data.labels_per_row**0.5, 2)
 
 
 def logit_scale(situation: Situation, radius: float) -> float:

@@ -159,6 +159,10 @@ class EncoderSpec(Part):
         """A module from a batch of features to (batch, dim). A parameter is sharded as it is annotated."""
         raise NotImplementedError
 
+    def class_terms_shape(self, featurizer: Featurizer | None) -> tuple[int, int] | None:
+        """If the model has `ClassTerms`: how many features there are, and how many a class keeps."""
+        return None
+
     def body(self, encoder: nnx.Module) -> nnx.Module:
         """The part that is frozen, or has the encoder's own learning rate. `finish` runs the rest."""
         return encoder

@@ -43,6 +43,9 @@ class Ranked(NamedTuple):
         columns = self.log_p, self.logsumexp, self.has_own_class[:, None]
         return Evidence(*(column.astype(np.float64) for column in columns))
 
+    def first(self, k: int) -> Ranked:
+        return self._replace(log_p=self.log_p[:, :k], ids=self.ids[:, :k])
+
     @classmethod
     def joined(cls, parts: Sequence[Ranked]) -> Ranked:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))

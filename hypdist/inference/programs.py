@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec as P
@@ -16,6 +17,7 @@ from jax.typing import ArrayLike
 
 from hypdist.data.features import EncoderInput, Features
 from hypdist.heads.prepared import PreparedHead, all_planes
+from hypdist.inference.rescoring import Rescorer
 from hypdist.kernels.tile import Planes
 from hypdist.losses.ranking import normalized_top_k
 from hypdist.model.module import Model
@@ -78,6 +80,16 @@ class Snapshot:
     def on_host(self) -> Callable[[Features], Features]:
         """The part of the encoder that runs on the host, such as summing a bag's embeddings."""
         return self._model.spec.encoder.on_host(self._model.encoder)
+
+    @functools.cached_property
+    def rescorer(self) -> Rescorer | None:
+        """For the model's class terms, if it has any."""
+        if (table := self._model.class_terms) is None:
+            return None
+        factors = np.asarray(table.factors[...])
+        if jax.process_count() > 1:  # No host has the whole table.
+            return Rescorer(table.read, factors, table.num_features)
+        return Rescorer.of_arrays([*map(np.asarray, table.table().values())], factors, table.num_features)
 
 
 @functools.partial(jax.jit, static_argnums=0)

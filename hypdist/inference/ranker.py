@@ -20,6 +20,7 @@ from hypdist.data.class_texts import Texts
 from hypdist.data.corpus import Corpus
 from hypdist.data.features import EncoderInput
 from hypdist.data.rows import Row
+from hypdist.encoders.bag.batches import Bags
 from hypdist.encoders.featurizer import Featurizer
 from hypdist.encoders.inputs import Inputs
 from hypdist.errors import UsageError
@@ -27,8 +28,9 @@ from hypdist.inference.answers import LEAST_RANKED, Answerer, Prediction, Ranked
 from hypdist.inference.index.ranking import Index
 from hypdist.inference.metrics import Metrics
 from hypdist.inference.programs import Snapshot, rank_batch
+from hypdist.inference.rescoring import RESCORED
 from hypdist.model.module import Model
-from hypdist.model.placing import grown, place_at
+from hypdist.model.placing import grown, place_at, take_terms_from
 from hypdist.model.scores import Calibration
 from hypdist.runs.record import Record
 from hypdist.sharding.layout import round_up
@@ -89,11 +91,20 @@ class Ranker:
             has_own = (
                 np.zeros(len(rows), bool) if dataset.has_own_class is None else dataset.has_own_class[rows]
             )
-            yield rows, Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows), has_own)
+            ranked = Ranked(log_p, ids, logsumexp, featurizer.familiarity(dataset.features, rows), has_own)
+            yield rows, self._rescored(ranked, sharpness, dataset, rows).first(max(k, LEAST_RANKED))
+
+    def _rescored(self, ranked: Ranked, sharpness: float, dataset: Dataset, rows: np.ndarray) -> Ranked:
+        rescorer, bags = self.snapshot.rescorer, dataset.features
+        if rescorer is None or not rescorer.factors.any():
+            return ranked
+        assert isinstance(bags, Bags)
+        return rescorer(ranked, sharpness, bags.weights, bags.ids, rows)
 
     def _depth(self, k: int) -> int:
-        """How many classes are ranked when k are asked for."""
-        return min(max(k, LEAST_RANKED), len(self.record.classes))
+        """How many classes the head ranks when k are asked for."""
+        least = LEAST_RANKED if self.model.class_terms is None else RESCORED
+        return min(max(k, least), len(self.record.classes))
 
     def _rank_exactly(
         self, dataset: Dataset, k: int, sharpness: float, prepared: bool
@@ -130,6 +141,8 @@ class Ranker:
         with jax.set_mesh(self.mesh):
             model, ids = grown(self.model, len(record.classes)), record.classes.ids(labels)
             place_at(model, record.classes, ids, features, np.arange(len(ids)), self.mesh)
+            if model.class_terms is not None:
+                take_terms_from(model.class_terms, ids, features)
         index = self.index.with_classes(model) if self.index and self.index.is_current() else None
         return Ranker(
             model, record, record.inputs(self.inputs.featurize, self.inputs.cache), self.mesh, index

@@ -23,6 +23,7 @@ from hypdist.data.rows import Reading
 from hypdist.encoders.bag.terms import Analyzer, are_words, familiarity
 from hypdist.inference.answers import Answerer, Prediction, Ranked
 from hypdist.inference.links import LINKS
+from hypdist.inference.rescoring import RESCORED, Rescorer
 from hypdist.model.scores import Calibration, Sigmoid, Softmax, unlikely
 from hypdist.runs import checksums
 from hypdist.runs.migrations import upgraded
@@ -73,6 +74,10 @@ class Shortcut:
         self._term_ids = dict(zip(features["terms"], itertools.count()))
         self._idf = np.array(features["idf"], np.float32)
         self._embeddings, self._head = files["model"]["encoder.embedding"], files["shortcut"]
+        self._rescorer = None
+        if (factors := files["model"].get("class_terms.factors")) is not None:
+            table = [files["model"][f"class_terms.{name}"] for name in ("ids", "weights", "sizes")]
+            self._rescorer = Rescorer.of_arrays(table, factors, len(self._idf))
 
     @classmethod
     def of(cls, folder: Path) -> Shortcut | None:
@@ -94,18 +99,18 @@ class Shortcut:
     def predict(self, texts: Sequence[str], k: int, threshold: float) -> Iterator[Prediction]:
         weights, ids = self._analyze(texts).weighted(self._term_ids, self._idf)
         size, depth = 1 + _LOGITS // len(self.answerer.labels), self.answerer.depth(k)
+        sharpness = self.answerer.score_map.sharpness
         for rows in np.split(np.arange(len(texts)), range(size, len(texts), size)):
-            logits = self.answerer.score_map.sharpness * self._logits(
-                weights.sums(ids, self._embeddings, rows)
-            )
-            best = np.stack([best_ids(row, depth) for row in logits])
+            logits = sharpness * self._logits(weights.sums(ids, self._embeddings, rows))
+            best = np.stack([best_ids(row, max(depth, RESCORED)) for row in logits])
             peak = logits.max(axis=1, keepdims=True)
             log_mass = np.log(np.exp(logits - peak).sum(axis=1, keepdims=True))
             log_p = np.take_along_axis(logits, best, axis=1) - peak - log_mass
             known = familiarity(self._is_word, Ragged(ids, weights.starts), rows)
-            yield from self.answerer.predictions(
-                Ranked(log_p, best, peak + log_mass, known, np.zeros(len(rows), bool)), k, threshold
-            )
+            ranked = Ranked(log_p, best, peak + log_mass, known, np.zeros(len(rows), bool))
+            if self._rescorer:
+                ranked = self._rescorer(ranked, sharpness, weights, ids, rows)
+            yield from self.answerer.predictions(ranked.first(depth), k, threshold)
 
     def _logits(self, sums: np.ndarray) -> np.ndarray:
         """scale · link(u · space + time) + offset, where u is the direction of a row's summed embeddings.

@@ -17,6 +17,7 @@ from hypdist.errors import UsageError
 from hypdist.heads import lift
 from hypdist.heads.euclidean import EuclideanHead
 from hypdist.manifolds.vectors import MAX_RADIUS, norm
+from hypdist.model.class_terms import ClassTerms
 from hypdist.model.spec import ModelSpec
 
 
@@ -35,7 +36,7 @@ def exact_products() -> AbstractContextManager[None]:
 
 
 class Model(nnx.Module):
-    """An encoder, a head and their curvature.
+    """An encoder, a head and their curvature; and for a bag of sparse features, any `class_terms`.
 
     An encoder is a `body`, which may be followed by more layers, such as a projection. Each method below
     gives the output of one stage:
@@ -57,6 +58,8 @@ class Model(nnx.Module):
         self.curvature = spec.head.new_curvature()
         self.head = spec.head.build(classes, self.curvature, rngs)
         self.encoder = spec.encoder.build(spec.site(featurizer), rngs) if own is None else own
+        shape = spec.encoder.class_terms_shape(featurizer)
+        self.class_terms = ClassTerms(classes, *shape) if shape else None
 
     def c(self) -> ArrayLike:
         """The current value of c, whether it is fixed or learned. The curvature is −c."""

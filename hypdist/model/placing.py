@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
 from hypdist.data.classes import Classes
 from hypdist.data.features import EncoderInput, Features
-from hypdist.heads.base import Head
+from hypdist.encoders.bag.batches import Bags
 from hypdist.kernels.blocks import Rows
 from hypdist.manifolds.vectors import norm
+from hypdist.model.class_terms import ClassTerms, table_rows
 from hypdist.model.module import Model
 from hypdist.sharding.layout import pad_rows, round_up
 from hypdist.sharding.processes import BatchShare, to_devices
+from hypdist.sharding.table import ShardedTable
 
 _MAX_EXEMPLARS = 1024
 """The most trained classes that `place_at` averages over."""
@@ -25,17 +29,17 @@ _BATCH_SIZE = 256
 """How many classes `place_at` encodes and places at a time."""
 
 
-def put_classes(head: Head, ids: np.ndarray, rows: Rows) -> None:
-    """Overwrites the classes `ids` with `rows`, skipping −1. The head's arrays are donated, not copied."""
-    graph, state = nnx.split(head)
-    nnx.update(head, _put(graph, state, ids, rows))
+def put_classes(table: ShardedTable, ids: np.ndarray, rows: Mapping[str, ArrayLike]) -> None:
+    """Overwrites the classes `ids` with `rows`, skipping −1. The table's arrays are donated, not copied."""
+    graph, state = nnx.split(table)
+    nnx.update(table, _put(graph, state, ids, rows))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _put(graph: nnx.GraphDef, state: nnx.State, ids: Array, rows: Rows) -> nnx.State:
-    head = nnx.merge(graph, state)
-    head.put(ids, rows)
-    return nnx.state(head)
+    table = nnx.merge(graph, state)
+    table.put(ids, rows)
+    return nnx.state(table)
 
 
 def place_at(
@@ -89,17 +93,33 @@ def _new_class_rows(graph: nnx.GraphDef, state: nnx.State, exemplars: Array, fea
     return placed | {name: placed[name] + exemplar_rows[name].mean() for name in scalars}
 
 
+def take_terms_from(table: ClassTerms, ids: np.ndarray, features: Features) -> None:
+    """Gives the class `ids[i]` the terms of the example i."""
+    assert isinstance(features, Bags)
+    size = round_up(len(ids), table.layout().class_shards)
+    rows = table_rows(features.weights, features.ids, np.zeros(size), table.width)
+    put_classes(table, np.pad(ids, (0, size - len(ids)), constant_values=-1), rows)
+
+
 def grown(model: Model, count: int) -> Model:
-    """A model with room for `count` classes, which shares all but its head's rows with this one."""
+    """A model with room for `count` classes, which shares all but its classes' rows with this one."""
     model = nnx.merge(*nnx.split(model), copy=True)
-    head, padded = model.head, round_up(count, model.head.layout().class_shards)
-    for name, dim in head.class_dims.items():
-        parameter = getattr(head, name)
+    _grow(model.head, count)
+    model.head.out_dim = count
+    if model.class_terms is not None:
+        _grow(model.class_terms, count)
+        model.class_terms.factors.set_value(model.class_terms.factors[...].copy())  # It will be donated too.
+    return model
+
+
+def _grow(table: ShardedTable, count: int) -> None:
+    padded = round_up(count, table.layout().class_shards)
+    for name, dim in table.class_dims.items():
+        parameter = getattr(table, name)
         old = parameter[...]
         extra = padded - old.shape[dim]
         widths = tuple((0, extra if axis == dim else 0) for axis in range(old.ndim))
         pad = jax.jit(jnp.pad, static_argnums=1, out_shardings=old.sharding)
         # `put_classes` will donate the result, so it must not share memory with `old`, even if `extra` is 0.
         parameter.set_value(pad(old, widths).copy())
-    head.num_classes = head.out_dim = count
-    return model
+    table.num_classes = count

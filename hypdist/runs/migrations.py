@@ -7,7 +7,7 @@ import re
 from hypdist.choices import Json
 from hypdist.parts import Values
 
-FORMAT = 4
+FORMAT = 5
 
 _FORMAT_1_DEFAULTS = {
     "head": "hyperboloid-busemann",
@@ -43,7 +43,7 @@ def upgraded(header: dict[str, Json], features: Json) -> dict[str, Json]:
     # A header without this key predates Grain data sets. Then only a run with the user's own `featurize`
     # stored no features.
     header = {"own_featurize": features is None} | header
-    for version, migrate in ((1, _from_format_1), (2, _from_format_2), (3, _from_format_3)):
+    for version, migrate in enumerate((_from_format_1, _from_format_2, _from_format_3, _from_format_4), 1):
         if header["hypdist_format"] == version:
             header = migrate(header) | {"hypdist_format": version + 1}
     return header
@@ -113,6 +113,12 @@ def _from_format_3(header: dict[str, Json]) -> dict[str, Json]:
     reading |= {"exact_labels": old.get("literal", False), "vetted": True}
     spec = header["spec"] | {"data": header["spec"]["data"] | {"raw_scores": True}}
     return header | {"spec": spec, "origin": header["origin"] | {"reading": reading}}
+
+
+def _from_format_4(header: dict[str, Json]) -> dict[str, Json]:
+    """Format 4 had no class terms. As if they had been chosen, they stay at 0 when the run resumes."""
+    origin = header["origin"]
+    return header | {"origin": origin | {"chosen": [*origin["chosen"], "class_terms"]}}
 
 
 def _number(value: Json) -> Json:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -49,11 +49,11 @@ class ShardedTable(nnx.Module):
         entry: tuple[int, ...],
         rngs: nnx.Rngs,
         dtype: DTypeLike,
-        variable: Callable[..., nnx.Param] = nnx.Param,
+        variable: Callable[..., Any] = nnx.Param,
     ) -> nnx.Param:
         """Creates the sharded parameter `name`, which holds an array of shape `entry` for each class.
 
-        `class_dims[name]` says where the class axis goes. `variable` wraps the values as an `nnx.Param`.
+        `class_dims[name]` says where the class axis goes. `variable` wraps the values.
         """
         dim = self.class_dims[name]
         shape = (*entry[:dim], self.num_classes, *entry[dim:])

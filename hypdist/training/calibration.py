@@ -23,6 +23,8 @@ from hypdist.parts import Values
 from hypdist.runs.spec import DataSpec
 from hypdist.sharding.peers import on_leader
 from hypdist.sharding.processes import BatchShare
+from hypdist.training import class_terms
+from hypdist.training.class_texts import Refresher
 from hypdist.training.job import Job
 
 LEAST_ROWS, LEAST_STEPS = 200, 20
@@ -98,13 +100,18 @@ def phases(spec: DataSpec, data: Source, steps: range) -> Iterator[tuple[Source,
 
 @dataclasses.dataclass(frozen=True)
 class Calibrator:
-    """Fits a run's calibration and writes it to the folder: in `take_rows_back`, or in `finish`."""
+    """Fits what needs rows that the model has not seen: its class terms' factors, and then its calibration.
+
+    It writes the calibration to the folder, in `take_rows_back` or in `finish`.
+    """
 
     job: Job
     blueprint: Blueprint
     data: Source
     """The training rows, without augmentation."""
     valid: Dataset | None
+    texts: Dataset | None
+    """With a row for each class."""
 
     @property
     def aside_until(self) -> int:
@@ -118,8 +125,19 @@ class Calibrator:
             return None
         return dataclasses.replace(self.data, kept=self.data.rows(set_aside(spec, len(self.data))))
 
-    def take_rows_back(self, state: nnx.State) -> nnx.State:
-        """Fits the calibration on the rows that were set aside, just before they rejoin training.
+    def start(self, state: nnx.State) -> nnx.State:
+        """A new run's first state, with any class terms filled from the rows that are not set aside."""
+        aside = self.aside()
+        return self._with_terms(
+            state, np.empty(0, int) if aside is None else aside.rows(np.arange(len(aside)))
+        )
+
+    def before_saving(self, state: nnx.State) -> nnx.State:
+        """Fits the class terms' factors on any validation rows, so that each checkpoint has its own."""
+        return state if self.valid is None else self._with_factors(state, self._validation_rows(MOST))
+
+    def take_rows_back(self, state: nnx.State, refresher: Refresher | None) -> nnx.State:
+        """Fits both on the rows that were set aside, just before they rejoin training.
 
         A class with no other rows and no text has learned nothing yet, so it is then pointed at the encoder's
         output for its first row.
@@ -133,7 +151,20 @@ class Calibrator:
         is_unseen = (counts == classes.counts[ids]) & ~classes.has_text[ids]
         # The fit counts those classes as unknown labels (−1), which the model will also meet in use.
         known = np.where(np.isin(aside.class_ids, ids[is_unseen]), -1, aside.class_ids)
-        self._fit(state, dataclasses.replace(aside, class_ids=known), self.aside_until)
+        unseen_rows = dataclasses.replace(aside, class_ids=known)
+
+        def fitted(state: nnx.State) -> nnx.State:
+            state = self._with_factors(state, unseen_rows)
+            self._fit(state, unseen_rows, self.aside_until)
+            return state
+
+        if refresher and self.blueprint.model(state).class_terms is not None:
+            # The classes will turn towards their texts at the end, and then gain less from their terms.
+            seen = classes.counts - np.bincount(label_classes, minlength=len(classes))
+            state = refresher.preview(state, seen, fitted)
+        else:
+            state = fitted(state)
+        state = self._with_terms(state, without=np.empty(0, int))
         if not is_unseen.any():
             return state
         parts = nnx.merge(self.blueprint.graph, state)
@@ -147,9 +178,7 @@ class Calibrator:
         if record.spec.data.raw_scores:
             return
         if self.valid is not None:
-            valid = self.valid.labelled()
-            some = _some(len(valid), _MOST_VALIDATION_ROWS, record.spec.data.seed)
-            self._fit(state, dataclasses.replace(valid, kept=valid.rows(some)), step)
+            self._fit(state, self._validation_rows(_MOST_VALIDATION_ROWS), step)
         elif record.spec.data.aside_rows or record.spec.data.is_update:
             return  # It keeps the calibration from `take_rows_back`, or that of the earlier run.
         elif record.classes.several_a_row and isinstance(self.data, Dataset):
@@ -157,6 +186,36 @@ class Calibrator:
             # rows that the model was trained on is better than that.
             some = _some(len(self.data), MOST, record.spec.data.seed)
             self._fit(state, dataclasses.replace(self.data, kept=self.data.rows(some)), step)
+
+    def _validation_rows(self, most: int) -> Dataset:
+        assert self.valid is not None
+        valid = self.valid.labelled()
+        some = _some(len(valid), most, self.job.record.spec.data.seed)
+        return dataclasses.replace(valid, kept=valid.rows(some))
+
+    def _with_terms(self, state: nnx.State, without: np.ndarray) -> nnx.State:
+        parts = nnx.merge(self.blueprint.graph, state)
+        if (table := parts["model"].class_terms) is None:
+            return state
+        assert isinstance(self.data, Dataset)
+        class_terms.fill(table, self.job.record, self.data, self.texts, without)
+        return jax.device_put(nnx.state(parts), self.blueprint.shardings)
+
+    def _with_factors(self, state: nnx.State, rows: Dataset) -> nnx.State:
+        parts = nnx.merge(self.blueprint.graph, state)
+        if (table := parts["model"].class_terms) is None:
+            return state
+
+        def having(factors: np.ndarray) -> nnx.State:
+            table.factors.set_value(factors)
+            return jax.device_put(nnx.state(parts), self.blueprint.shardings)
+
+        model = self.blueprint.model(having(np.zeros(2, np.float32)))
+        return having(
+            class_terms.best_factors(
+                Ranker(model, self.job.record, self.job.inputs, self.blueprint.mesh), rows
+            )
+        )
 
     def _fit(self, state: nnx.State, rows: Dataset, step: int) -> None:
         record = dataclasses.replace(self.job.record, step=step)

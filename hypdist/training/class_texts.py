@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -133,12 +134,14 @@ class Refresher:
 
         return jax.jit(refresh, donate_argnums=0, out_shardings=self.blueprint.shardings)
 
-    def finish(self, state: nnx.State) -> nnx.State:
+    def finish(self, state: nnx.State, counts: np.ndarray | None = None) -> nnx.State:
         """Turns each row towards its text after the last step, the more so the fewer examples its class has.
 
         A class with no example was only ever a negative, so its row is replaced by one from its text alone.
+        `counts` stands in for the classes' own counts of examples.
         """
         classes = self.source.classes
+        classes = classes if counts is None else dataclasses.replace(classes, counts=counts)
         assert classes.counts is not None
         lean = self.finishes * TEXTS_WORTH / (classes.counts + 2)
         parts = nnx.merge(self.blueprint.graph, self(state, lean=lean))
@@ -146,4 +149,14 @@ class Refresher:
         ids = classes.untrained[may_change[classes.untrained]]
         if len(ids):
             place_at(parts["model"], classes, ids, self.source.texts, ids, self.blueprint.mesh)
+        return jax.device_put(nnx.state(parts), self.blueprint.shardings)
+
+    def preview(
+        self, state: nnx.State, counts: np.ndarray, use: Callable[[nnx.State], nnx.State]
+    ) -> nnx.State:
+        """Applies `use` to the state as `finish` would leave it, and then undoes `finish`."""
+        parts = nnx.merge(self.blueprint.graph, state)
+        kept = jax.tree.map(jnp.copy, nnx.state((parts["model"].head, parts["texts"])))
+        parts = nnx.merge(self.blueprint.graph, use(self.finish(state, counts)))
+        nnx.update((parts["model"].head, parts["texts"]), kept)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)

@@ -59,9 +59,12 @@ def initialise(job: Job, blueprint: Blueprint, sources: Sources, wait: Callable[
         if encoder.fits_to == "outputs":
             state.get()  # Makes it now, so that damaged pretrained weights raise before anything is written.
     # A Grain data set that is read as it is needed may be augmented anew in each epoch.
-    if encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements):
+    is_fixed = (
+        encoder.freeze_encoder and isinstance(data, Dataset) and not isinstance(data.features, Elements)
+    )
+    if is_fixed and not encoder.class_terms_shape(job.record.featurizer):  # Those need the features.
         sources = _encoded_once(job, blueprint, sources, state)
-    calibrator = Calibrator(job, blueprint, sources.data, sources.valid)
+    calibrator = Calibrator(job, blueprint, sources.data, sources.valid, sources.texts)
     is_encoded = sources.data is not data  # The encoder's stored outputs cannot be augmented.
     if not is_encoded and isinstance(data, Dataset) and job.record.featurizer:
         features = job.record.featurizer.for_training(

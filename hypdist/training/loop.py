@@ -71,7 +71,7 @@ class Loop(contextlib.ExitStack):
                 signal = self._take_step(batch)
             if self.step == self._calibrator.aside_until:
                 self._window.metrics(self.step)  # Raises if training has diverged.
-                self.state = self._calibrator.take_rows_back(self.state)
+                self.state = self._calibrator.take_rows_back(self.state, self._refresher)
             is_last = self.step == self._last_step
             saves = bool(signal) or is_last or self.step % self._job.logging.checkpoint_every == 0
             logs = saves or self.step % self._job.logging.log_every == 0
@@ -161,11 +161,13 @@ class Loop(contextlib.ExitStack):
         is_regular = self.step % self._job.logging.checkpoint_every == 0
         if self._refresher and is_regular and self._job.record.spec.model.loss.sampled_classes:
             self.state = self._refresher(self.state)
+        self.state = self._calibrator.before_saving(self.state)
         self._save()
 
     def _finish(self) -> None:
         if self._refresher:
             self.state = self._refresher.finish(self.state)
+        self.state = self._calibrator.before_saving(self.state)
         self._validate()  # First, as once the last checkpoint exists no command runs this loop again.
         self._calibrator.finish(self.state, self.step)
         self._save()

@@ -82,9 +82,8 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
             depth = calibrating.depth(job.record.classes.several_a_row)
             ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_ranking(aside, depth))
         start, restored = checkpoints.restore_newest(job.folder, blueprint)
-        loop = Loop(
-            job, blueprint, step.advance, restored or first_state(), start, validation, refresher, calibrator
-        )
+        state = restored or calibrator.start(first_state())
+        loop = Loop(job, blueprint, step.advance, state, start, validation, refresher, calibrator)
         on_leader(lambda: job.folder.write(job.record, job.repeat))
         if not job.saved:
             on_leader(lambda: job.folder.write_calibration(job.record.calibration))

@@ -67,7 +67,13 @@ def test_in_small_data_a_feature_that_tells_the_label_weighs_more():
 def test_features_that_most_rows_have_are_standardised(form):
     rows = corpus(*map(form, [[1000, 0.1, 3, 1], [1200, 0.3, 3, -1]]))
     weights, _ = Columns.fit(rows, 9).encode(rows)
-    np.testing.assert_allclose(2 * weights.values, [-1, -1, 0, 1, 1, 1, 0, -1], atol=1e-5)
+    np.testing.assert_allclose(3**0.5 * weights.values, [-1, -1, 0, 1, 1, 1, 0, -1], atol=1e-5)
+
+
+def test_a_dense_feature_that_is_mostly_zero_gets_less_of_a_rows_length():
+    rows = corpus(*np.float32([[1, 0], [2, 0], [3, 0], [4, 500]]))
+    weights, _ = Columns.fit(rows, 9).encode(rows)
+    np.testing.assert_allclose(weights.values.reshape(4, 2).var(axis=0), [4 / 5, 1 / 5], rtol=1e-5)
 
 
 def test_input_of_another_kind_is_refused():

@@ -26,6 +26,7 @@ COMMANDS = {
     "2": f"{SHARED} --head distance --negatives 4 --max-features 60",
     "3": f"{SHARED} --head pv --loss binary --max-features 60 --table-dtype bfloat16",
     "4": f"{SHARED} --head fgg --max-features 60 --hierarchy tree.tsv",
+    "5": f"{SHARED} --max-features 60 --valid valid.tsv --class-terms 4",
 }
 
 
@@ -55,9 +56,9 @@ def test_each_format_predicts_and_resumes_with_the_command_that_began_it(saved, 
     main(["train", *command.split()])
     np.testing.assert_allclose(logged(Path("run"), "loss"), saved["losses"], rtol=1e-4)
     assert job(command).record.spec == RunFolder("run").read().spec == began
-    was_calibrated = command == COMMANDS["4"]
+    was_calibrated = command in (COMMANDS["4"], COMMANDS["5"])
     assert (RunFolder("run").calibration() is not None) == was_calibrated
-    assert Path("run/repeat.toml").exists() == (command in (COMMANDS["3"], COMMANDS["4"]))
+    assert Path("run/repeat.toml").exists() == (command in (COMMANDS["3"], COMMANDS["4"], COMMANDS["5"]))
 
     before = snapshot(Path("run"))
     assert hypdist.train(parse(Train, command.split())).evaluate(["key3 noise1"], ["003"])["examples"] == 1
@@ -69,6 +70,7 @@ def test_a_setting_that_a_run_lacks_keeps_its_plain_value(saved, command):
     spec = job(command).record.spec
     assert spec == RunFolder("run").read().spec
     assert (spec.model.head.init_scale, spec.model.encoder.opening_words) == (1, 0)
+    assert spec.model.encoder.class_terms == (4 if command == COMMANDS["5"] else 0)
 
 
 @pytest.mark.parametrize("saved", ["2"], indirect=True)
@@ -100,7 +102,7 @@ def test_a_recipes_run_keeps_the_defaults_that_its_release_had(saved, recipe):
     assert job_of(config).record.spec.settings().items() >= (began | {"steps": 6}).items()
 
 
-@pytest.mark.parametrize("saved", ["2", "3", "4"], indirect=True)
+@pytest.mark.parametrize("saved", ["2", "3", "4", "5"], indirect=True)
 def test_an_export_predicts(saved):
     (prediction,) = hypdist.load("export").predict([saved.get("text", "key3 noise1")], top_k=3)
     assert (prediction.labels, prediction.decision) == (saved["labels"], saved.get("decision"))

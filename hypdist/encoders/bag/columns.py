@@ -19,8 +19,9 @@ from hypdist.encoders.bag import batches
 from hypdist.encoders.bag.outliers import Limits
 from hypdist.encoders.featurizer import BatchOutline, Featurizer, PortableInput
 from hypdist.errors import UsageError
-from hypdist.parts import SMALL
 
+_FEW_ROWS = 20_000
+"""With fewer rows, a model fits the noise in its many weak features unless they are played down."""
 _FARTHEST = 1e6
 """Where a standardised value is cut off, so that its square fits float32."""
 
@@ -101,11 +102,14 @@ class Columns(Featurizer):
             mean = totals / rows
             variance = squares / rows - mean**2
             varies = variance > 1e-13 * mean**2
-            # A constant feature gets 0. Dividing by √len(kept) gives a row a length of about 1.
-            scale = varies / np.sqrt(np.where(varies, variance, 1) * len(kept))
+            # A feature that is mostly 0, like a pixel at the edge, has a small variance, and standardising
+            # alone would magnify its noise. So each gets a part of a row's squared length, which is about 1,
+            # in proportion to how often it is not 0. A constant feature gets none.
+            parts = varies * counts / max(1, np.sum(varies * counts))
+            scale = np.sqrt(parts / np.where(varies, variance, 1))
             return cls(ids[kept].tolist(), scale.tolist(), mean.tolist(), width, *source)
         # `_relevance` holds every pair of an entry and a label of its row, so there must not be too many.
-        small = rows < SMALL and len(corpus.ids) * corpus.labels.lengths().mean() < 2e7
+        small = rows < _FEW_ROWS and len(corpus.ids) * corpus.labels.lengths().mean() < 2e7
         weight = _relevance(corpus, ids[kept], counts) if small else 1 + np.log((1 + rows) / (1 + counts))
         scale = weight * np.sqrt(counts / np.where(counts, squares, 1))  # Over the root mean square.
         return cls(ids[kept].tolist(), scale.tolist(), None, None, *source)

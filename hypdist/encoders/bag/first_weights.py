@@ -35,12 +35,7 @@ def fit(
 
     def matrix(rows: np.ndarray) -> Matrix:
         """Rows × features."""
-        if isinstance(features, Arrays):
-            return features.tree[rows]
-        _, entries = features.weights.entries(rows)
-        starts = np.append(0, np.cumsum(features.weights.lengths(rows))).astype(np.int32)
-        parts = features.weights.values[entries], features.ids[entries], starts
-        return scipy.sparse.csr_array(parts, shape=(len(rows), len(table)))
+        return features.tree[rows] if isinstance(features, Arrays) else matrix_of(features, rows, len(table))
 
     if fresh:
         count = members.shape[1]
@@ -57,6 +52,14 @@ def fit(
         table = axes + _NOISE * table
         encoder.set_weights({"embedding": table})
     return lambda rows: matrix(rows) @ table + offset
+
+
+def matrix_of(bags: Bags, rows: np.ndarray, features: int) -> scipy.sparse.csr_array:
+    """These rows × the features."""
+    _, entries = bags.weights.entries(rows)
+    starts = np.append(0, np.cumsum(bags.weights.lengths(rows))).astype(np.int32)
+    parts = bags.weights.values[entries], bags.ids[entries], starts
+    return scipy.sparse.csr_array(parts, shape=(len(rows), features))
 
 
 def principal_axes(centroids: Matrix, axes: np.ndarray) -> np.ndarray:

@@ -90,6 +90,7 @@ class FeaturesSpec(EncoderSpec):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BagSpec(FeaturesSpec):
     feature_dropout: float = 0.1
+    class_terms: int = 0
     padded: bool = False
     """Whether a batch is a padded `Bag` and not `Packed`. Only runs stored in an older format have it set.
 
@@ -102,16 +103,17 @@ class BagSpec(FeaturesSpec):
     fits_to = "features"
 
     def defaults(self, data: Statistics) -> Values:
-        dropout = 0.0 if data.kind == "dense" else 0.3 if data.small else 0.2
-        return super().defaults(data) | {"feature_dropout": dropout}
+        return super().defaults(data) | {"feature_dropout": 0.0 if data.kind == "dense" else 0.2}
 
     def unused(self, data: Statistics) -> dict[str, str]:
-        return super().unused(data) | dict.fromkeys(("activations", "remat"), "a bag has no layers")
+        reasons = super().unused(data) | dict.fromkeys(("activations", "remat"), "a bag has no layers")
+        return reasons | ({"class_terms": "the features are dense"} if data.kind == "dense" else {})
 
     def training_defaults(self, situation: Situation) -> Values:
         radius = _suited_radius(situation)
         return super().training_defaults(situation) | {
             "logit_scale": schedules.logit_scale(situation, radius),
+            "class_terms": _suited_class_terms(situation.data.classes, situation.head.dim),
             # Up to dim 3 the output is not scaled, as directions alone cannot tell the classes apart. The
             # logit scale then suits a typical length.
             "radius": radius if situation.head.dim > 3 else None,
@@ -150,6 +152,11 @@ class BagSpec(FeaturesSpec):
         return BagEncoder(
             count, site.dim, self.feature_dropout, self._is_sharded(site), self.radius, dense, rngs=rngs
         )
+
+    def class_terms_shape(self, featurizer: Featurizer | None) -> tuple[int, int] | None:
+        assert isinstance(featurizer, Vocabulary | Columns)
+        has_terms = self.class_terms and featurizer.takes != "dense"
+        return (len(featurizer.terms), self.class_terms) if has_terms else None
 
     def _is_sharded(self, site: Site) -> bool:
         assert isinstance(site.featurizer, Vocabulary | Columns)
@@ -222,6 +229,14 @@ class BagSpec(FeaturesSpec):
 
     def has_shortcut(self, featurizer: Featurizer | None) -> bool:
         return isinstance(featurizer, Vocabulary) and bool(self.radius)
+
+
+def _suited_class_terms(classes: int, dim: int) -> int:
+    """A table of 4 MiB; or for many classes, as many terms as the head has dimensions, up to 128.
+
+    Few classes tend to be large ones, with many telling features. Above a million, memory is scarce.
+    """
+    return 0 if classes > 10**6 else int(np.clip(2**19 // max(classes, 1), min(dim, 128), 1024))
 
 
 def _suited_radius(situation: Situation) -> float:

@@ -15,7 +15,10 @@ from hypdist.encoders.featurizer import PortableInput
 from hypdist.errors import UsageError
 from hypdist.heads.prepared import all_planes
 from hypdist.inference.ranker import Ranker
+from hypdist.inference.rescoring import RESCORED, raised
 from hypdist.kernels.tile import Formula, Planes
+from hypdist.manifolds.vectors import norm
+from hypdist.model.class_terms import ClassTerms
 from hypdist.model.module import exact_products
 from hypdist.model.scores import Evidence, ScoreMap
 from hypdist.sharding.arrays import arrays_of
@@ -25,6 +28,9 @@ from hypdist.sharding.table import unpadded
 
 OUTPUTS = ("probabilities", "classes")
 
+_EXCLUDED = -1e30
+"""The logit of an excluded class, before it is scaled."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Function:
@@ -32,7 +38,7 @@ class Function:
 
     inputs: dict[str, PortableInput]
     weights: dict[str, np.ndarray]
-    """The model's float arrays by name, with precomputed `Planes` in place of the head's parameters.
+    """The model's float arrays and class terms, with precomputed `Planes` in place of the head's parameters.
 
     They are passed as an argument, as a program's own constants may not exceed 2 GB.
     """
@@ -56,7 +62,7 @@ class Function:
         weights = {
             name: array
             for name, array in arrays.items()
-            if not name.startswith("head.") and array.dtype.kind == "f"
+            if not name.startswith("head.") and (array.dtype.kind == "f" or name.startswith("class_terms."))
         }
         count = len(record.classes)
         weights |= {
@@ -81,15 +87,33 @@ class Function:
         logits = formula.logits(formula.queries(model.head.points(x, c), x[:, 0]), planes)[0]
         if "excluded" in given:
             classes = np.arange(len(planes.time), dtype=np.int32)
-            logits = jnp.where(jnp.any(given["excluded"][:, :, None] == classes, axis=1), -1e30, logits)
+            logits = jnp.where(jnp.any(given["excluded"][:, :, None] == classes, axis=1), _EXCLUDED, logits)
         logits *= self.score_map.sharpness * model.spec.loss.logit_scale
-        depth = min(max(self.k, 2), len(planes.time))  # The best class's score may depend on the second's.
+        least = 2 if model.class_terms is None else RESCORED  # The best's score may depend on the second's.
+        depth = min(max(self.k, least), len(planes.time))
         best, ids = jax.lax.top_k(logits, depth)
         log_mass = jnp.log(jnp.sum(jnp.exp(logits - best[:, :1]), axis=1, keepdims=True))
+        log_p, logsumexp = best - best[:, :1] - log_mass, best[:, :1] + log_mass
+        if model.class_terms is not None:
+            rescored = jnp.where(best > _EXCLUDED / 1e10, ids, ids[:, :1])[:, :RESCORED]
+            bonuses = _bonuses(model.class_terms, given["ids"], given["values"], rescored)
+            log_p, growth = raised(log_p, self.score_map.sharpness * bonuses, jnp)
+            log_p, order = jax.lax.top_k(log_p, depth)
+            ids, logsumexp = jnp.take_along_axis(ids, order, axis=1), logsumexp + growth
         has_own = jnp.zeros_like(log_mass)
         if "excluded" in given:
             has_own = jnp.any(given["excluded"] >= 0, axis=1, keepdims=True).astype(log_mass.dtype)
-        scores = self.score_map.scores(
-            Evidence(best - best[:, :1] - log_mass, best[:, :1] + log_mass, has_own), jnp
-        )
+        scores = self.score_map.scores(Evidence(log_p, logsumexp, has_own), jnp)
         return scores[:, : self.k], ids[:, : self.k]
+
+
+def _bonuses(table: ClassTerms, ids: Array, values: Array, classes: Array) -> Array:
+    """As in hypdist.inference.rescoring, for a padded `Bag` and each of its rows' best `classes`."""
+    terms, weights, sizes = (jnp.take(array, classes, axis=0) for array in table.table().values())
+
+    def cosines(ids: Array, values: Array, terms: Array, weights: Array) -> Array:
+        dense = jnp.zeros(table.num_features).at[ids].add(values)
+        return jnp.sum(jnp.take(dense, terms) * weights, axis=-1)
+
+    factors = table.factors[...]
+    return factors[0] * jax.vmap(cosines)(ids, values / norm(values), terms, weights) + factors[1] * sizes
