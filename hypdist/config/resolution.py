@@ -177,7 +177,7 @@ def _why_no_class_terms(draft: _Draft, config: Settings, context: Context) -> st
         return "--raw-scores leaves the head's scores as they are"
     if context.earlier_classes:
         kept = context.parent and context.parent.spec.settings().get("class_terms")
-        if kept and draft.values["class_terms"] not in (0, kept):
+        if kept and draft.values["class_terms"] != kept:
             raise UsageError(f"an update keeps the earlier run's class_terms, {kept}; leave it out")
         return None if kept else "the run that this one updates has none"
     if context.has_valid or draft.values.get("aside_rows"):

@@ -99,7 +99,8 @@ class Ranker:
         if rescorer is None or not rescorer.factors.any():
             return ranked
         assert isinstance(bags, Bags)
-        return rescorer(ranked, sharpness, bags.weights, bags.ids, rows)
+        with jax.set_mesh(self.mesh):  # With several processes, it reads the terms from the devices.
+            return rescorer(ranked, sharpness, bags.weights, bags.ids, rows)
 
     def _depth(self, k: int) -> int:
         """How many classes the head ranks when k are asked for."""

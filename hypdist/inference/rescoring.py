@@ -72,6 +72,7 @@ def raised(log_p: Floats, bonuses: Floats, xp: Any = np) -> tuple[Floats, Floats
     count = bonuses.shape[1]
     old, rest = log_p[:, :count], log_p[:, count:]
     new = old + bonuses - xp.min(bonuses, axis=1, keepdims=True)
+    # The total probability grows from 1 by Σ (exp(new) − exp(old)). `peak` keeps that from overflowing.
     peak = xp.maximum(xp.max(new, axis=1, keepdims=True), 0)
     gained = xp.sum(xp.exp(new - peak) - xp.exp(old - peak), axis=1, keepdims=True)
     growth = peak + xp.log(xp.exp(-peak) + gained)

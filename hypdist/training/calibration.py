@@ -125,8 +125,13 @@ class Calibrator:
             return None
         return dataclasses.replace(self.data, kept=self.data.rows(set_aside(spec, len(self.data))))
 
-    def start(self, state: nnx.State) -> nnx.State:
-        """A new run's first state, with any class terms filled from the rows that are not set aside."""
+    def begin(self, state: nnx.State, step: int) -> nnx.State:
+        """The state to train on from `step`, with any class terms filled from the rows that are not set aside.
+
+        A run that was cut short and then extended has put those rows in its terms, so this takes them out.
+        """
+        if step and step >= self.aside_until:
+            return state
         aside = self.aside()
         return self._with_terms(
             state, np.empty(0, int) if aside is None else aside.rows(np.arange(len(aside)))
@@ -151,11 +156,11 @@ class Calibrator:
         is_unseen = (counts == classes.counts[ids]) & ~classes.has_text[ids]
         # The fit counts those classes as unknown labels (−1), which the model will also meet in use.
         known = np.where(np.isin(aside.class_ids, ids[is_unseen]), -1, aside.class_ids)
-        unseen_rows = dataclasses.replace(aside, class_ids=known)
+        rows = dataclasses.replace(aside, class_ids=known)
 
         def fitted(state: nnx.State) -> nnx.State:
-            state = self._with_factors(state, unseen_rows)
-            self._fit(state, unseen_rows, self.aside_until)
+            state = self._with_factors(state, rows)
+            self._fit(state, rows, self.aside_until)
             return state
 
         if refresher and self.blueprint.model(state).class_terms is not None:

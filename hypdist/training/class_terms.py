@@ -31,9 +31,9 @@ the features that many classes have."""
 _CLASSES_AT_A_TIME = 2**14
 _ENTRIES_AT_A_TIME = 2**24
 _BOUNDS = [(0.05, None), (0, None), (-1, 1)]
-"""On the weights of the head's logit, of the cosine and of the size. With −1, all classes are equally likely
-beforehand. A fit would go further where every class was given the same number of rows, as a class is then
-small just because a row of it was set aside.
+"""On the weights of the head's logit, of the cosine and of the size. The head learns to favour a class by
+about ln(its rows), and −1 takes all of that back. A fit would go further where every class was given the
+same number of rows, as a class is then small just because a row of it was set aside.
 """
 
 
@@ -94,14 +94,18 @@ def _used_rows(members: scipy.sparse.csr_array, bags: Bags) -> list[np.ndarray]:
 def _with_earlier_rows(
     sums: scipy.sparse.csr_array, table: ClassTerms, block: np.ndarray, counts: np.ndarray, classes: Classes
 ) -> scipy.sparse.csr_array:
-    """The directions of these sums and of the stored centroids, each weighted by its count of rows."""
+    """The directions of these sums and of the stored centroids, each weighted by √(its count of rows).
+
+    That is the length of a sum of unrelated rows. A corrected row then weighs as much in its new class as it
+    still does in its old one, and the head decides between them.
+    """
     assert classes.counts is not None
     ids, weights, _ = table.read(block)
-    weights = weights * (classes.counts - counts)[block, None]
+    weights = weights * np.sqrt(classes.counts - counts)[block, None]
     starts = table.width * np.arange(len(block) + 1)
     stored = scipy.sparse.csr_array((weights.ravel(), ids.ravel().copy(), starts), shape=sums.shape)
     lengths = np.sqrt(np.maximum((sums * sums).sum(axis=1), 1e-24))
-    return stored + scipy.sparse.diags_array(np.maximum(counts[block], 1) / lengths) @ sums
+    return stored + scipy.sparse.diags_array(np.sqrt(np.maximum(counts[block], 1)) / lengths) @ sums
 
 
 def best_factors(ranker: Ranker, rows: Dataset) -> np.ndarray:
@@ -117,10 +121,10 @@ def best_factors(ranker: Ranker, rows: Dataset) -> np.ndarray:
 
 
 def fitted_factors(log_p: np.ndarray, signals: np.ndarray, hits: np.ndarray) -> np.ndarray:
-    """b / a, for the most probable softmax of a · log_p + signals · b over each row's ranked classes.
+    """w / s, for the most probable softmax of s · log_p + signals · w over each row's ranked classes.
 
-    `hits` marks the rows' labels. The head may be too sure of itself or too little, which `a` takes up. A
-    normal prior keeps `a` near 1 and `b` near 0 where the rows are few.
+    `hits` marks the rows' labels. The head may be too sure of itself or too little, which `s` takes up. A
+    normal prior keeps `s` near 1 and `w` near 0 where the rows are few.
     """
     is_usable = hits.any(axis=1) & np.isfinite(log_p).all(axis=1)
     if not is_usable.any():
@@ -135,6 +139,6 @@ def fitted_factors(log_p: np.ndarray, signals: np.ndarray, hits: np.ndarray) -> 
         slopes = np.einsum("rk,rkw->w", np.exp(found) - targets, inputs)
         return offsets @ offsets / 2 - np.sum(targets * found), slopes + offsets
 
-    a, *b = scipy.optimize.minimize(cost, prior, jac=True, bounds=_BOUNDS, options={"ftol": 1e-14}).x
+    s, *w = scipy.optimize.minimize(cost, prior, jac=True, bounds=_BOUNDS, options={"ftol": 1e-14}).x
     # More digits would only vary with the mesh.
-    return np.array([f"{factor:.2g}" for factor in np.round(b / spreads / a, 2)], np.float32)
+    return np.array([f"{factor:.2g}" for factor in np.round(w / spreads / s, 2)], np.float32)

@@ -82,7 +82,7 @@ def run(job: Job, mesh: Mesh, share: BatchShare) -> Ranker:
             depth = calibrating.depth(job.record.classes.several_a_row)
             ahead.compile(_ranker(job, blueprint, blueprint.shapes).trace_ranking(aside, depth))
         start, restored = checkpoints.restore_newest(job.folder, blueprint)
-        state = restored or calibrator.start(first_state())
+        state = calibrator.begin(restored or first_state(), start)
         loop = Loop(job, blueprint, step.advance, state, start, validation, refresher, calibrator)
         on_leader(lambda: job.folder.write(job.record, job.repeat))
         if not job.saved:
@@ -176,7 +176,7 @@ def _back_to_the_best(
     if refresher and validation:
         # `refresher.finish` changes the weights, so they are validated and saved as one more step.
         on_leader(lambda: checkpoints.remove_after(folder, best))
-        last, state = best + 1, refresher.finish(state)
+        last, state = best + 1, calibrator.before_saving(refresher.finish(state))
         scores = validation(blueprint.model(state))
         if is_leader():
             with Logs(folder, best, last, job.hooks.callbacks) as logs:

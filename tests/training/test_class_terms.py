@@ -197,8 +197,9 @@ def test_an_update_keeps_the_earlier_terms_and_adds_its_own(trained, tmp_path):
     folder, earlier = trained
     rows = rows_of(20, classes=range(150, 153)) + [("aardvark key7", "c7")] * 5
     settings = settings_of(tmp_path, train=rows, init_from=folder / "run", mesh="1x2", class_terms=None)
-    with pytest.raises(ValueError, match="keeps the earlier run's class_terms, 4"):
-        job_of(dataclasses.replace(settings, class_terms=8))
+    for other in 0, 8:
+        with pytest.raises(ValueError, match="keeps the earlier run's class_terms, 4"):
+            job_of(dataclasses.replace(settings, class_terms=other))
     updated = hypdist.train(settings)
     assert terms_of(updated, "c3") == terms_of(earlier, "c3")
     assert [*terms_of(updated, "c7")][:2] == ["key7", "aardvark"] and "key151" in terms_of(updated, "c151")
@@ -226,3 +227,19 @@ def test_fitting_them_leaves_the_training_with_class_texts_as_it_was(tmp_path):
         np.testing.assert_allclose(second.model.head.get_weights()[name], weights, atol=1e-6)
     assert terms_of(second, f"c{CLASSES}").keys() == {f"key{CLASSES}", f"name{CLASSES}"}
     assert "name3" in terms_of(second, "c3")
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_a_run_that_was_cut_short_and_extended_fits_on_rows_that_its_terms_lack(tmp_path):
+    rows = [(f"word{i} common{i % 2}", i * 7 % 20) for i in range(400)]  # Only memory could tell the label.
+    settings = settings_of(tmp_path, train=rows, steps=40, checkpoint_every=4, class_terms=64)
+
+    def stop(line):
+        if line["step"] == 6:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        hypdist.train(settings, callbacks=[stop])
+    hypdist.train(dataclasses.replace(settings, steps=8))
+    assert hypdist.train(settings).predict(["common0"])[0].scores[0] < 0.3
