@@ -1,8 +1,9 @@
-"""The HTTP server. A request goes one way:
+"""The HTTP server. A request passes through three modules, named on the arrows:
 
     body ─queries→ query ─batcher→ batch of queries ─predictor→ each query's answers
 
-`service.py` takes it along that way, `app.py` has the routes, and `server.py` the socket.
+A query is a request's checked examples and its `top_k`. `service.py` calls those modules and turns their
+errors into statuses, `app.py` has the routes, and `server.py` the socket.
 Importing this package needs neither JAX nor the extra `serve`, so that `--help` works without them.
 """
 

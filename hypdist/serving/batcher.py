@@ -20,7 +20,8 @@ class Batcher:
     """Answers one batch at a time, in a thread of its own, so that the event loop stays free.
 
     It never waits for a batch to fill. A query that finds the thread idle starts at once, and those that
-    arrive meanwhile make up the next batch, in order, as far as they fit in `batch_rows`.
+    arrive meanwhile make up the next batch, in order, as far as they fit in `batch_rows` examples.
+    A query is never split here: one with more examples than that is a batch by itself.
     """
 
     def __init__(self, answer: Callable[[Sequence[Query]], list[bytes]], batch_rows: int) -> None:
@@ -29,7 +30,7 @@ class Batcher:
         self._arrived = asyncio.Event()
 
     def submit(self, query: Query) -> asyncio.Future[bytes]:
-        """The query's answer, or the error that it causes on its own."""
+        """Queues the query. The future gets its answer, or its error if it fails even in a batch alone."""
         self._queue.append(waiting := _Waiting(query, asyncio.get_running_loop().create_future()))
         self._arrived.set()
         return waiting.answer

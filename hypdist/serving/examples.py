@@ -81,7 +81,7 @@ class Vectors(Kind):
         self._width = inputs.featurizer.input_width if inputs.featurizer else None
         width = f" of {self._width:,} features" if self._width else ""
         self.description = f"Vectors{width}. Each is a list of numbers, or an object with ids and values."
-        # The user's encoder may take vectors as they are, and then the run does not record their width.
+        # `raw` vectors go straight to the user's encoder. Their width is unknown, so there is no sample.
         self.sample = None if inputs.raw else Sparse(np.zeros(1, np.int32), np.ones(1, np.float32))
 
     def read(self, items: Sequence[list[float] | SparseVector]) -> list[Example]:
@@ -117,7 +117,7 @@ class Images(Kind):
     is_slow_to_read = True
 
     def __init__(self, inputs: Inputs) -> None:
-        decoding.pillow()  # Names the extra, if it is missing.
+        decoding.pillow()  # If Pillow is missing, fails at the start and says what to install.
         self._inputs = inputs
 
     def read(self, items: Sequence[str]) -> list[Example]:
@@ -137,7 +137,7 @@ class Images(Kind):
                 ) from None
             if pixels > decoding.MAX_PIXELS:  # A small file may hold a huge image, which is slow to decode.
                 raise UsageError(f"a request's images may have {decoding.MAX_PIXELS:,} pixels together")
-        # This refuses a set of images whose range the model would misread. In a whole batch, another
-        # request's images could hide that.
+        # Called only for its check, which refuses images whose bit depth the model would misread. It judges
+        # them as a set, so in a whole batch another request's images could hide the fault.
         self._inputs.encoder.features_of_values(files, self._inputs.featurizer)
         return files

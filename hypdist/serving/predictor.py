@@ -21,14 +21,18 @@ from hypdist.serving.examples import Example
 from hypdist.serving.queries import Query
 
 _FEW_EXCLUDED = 4
-"""Rows that leave out no more classes than this share a program; see `Ranker.batches`."""
+"""`Ranker.batches` pads each row's exclusions to at least this many, so counts up to it share a program."""
 
 
 class Predictor:
-    """A ranker, held to a small set of shapes.
+    """Calls a `Ranker` with only a few shapes of input, so that all can be compiled before the first request.
 
-    JAX compiles a program for each depth of ranking, batch size, count of exclusions and, for some encoders,
-    length of row. So every row is ranked to `max_top_k`, at most `batch_rows` rows at a time.
+    JAX compiles a program for each count of labels asked for, batch size, count of exclusions and, for some
+    encoders, length of row. So it finds `max_top_k` labels for every row, at most `batch_rows` rows at a
+    time, and then keeps each query's `top_k`.
+
+    A row is one example. Its exclusions are the classes left out of its ranking: in a model trained with
+    `--exclude-own-class`, those whose class text is the same as the row's text.
     """
 
     def __init__(self, ranker: Ranker, max_top_k: int) -> None:
@@ -49,7 +53,7 @@ class Predictor:
 
     def warm_up_steps(self, sample: Example) -> list[Callable[[], object]]:
         """Calls that together compile every program that `answer` can need. `sample` is any valid example."""
-        # One row has a batch of its own size, and any more are padded to one other size.
+        # The ranker gives a single row a batch of 1, and pads 2 to `batch_rows` rows to one larger size.
         datasets = [*self._datasets([sample]), *self._datasets([sample] * self.batch_rows)]
         for count, features in self._inputs.encoder.of_every_shape(self._inputs.featurizer, self.batch_rows):
             no_labels = Ragged.of([[]] * count, np.int32)
@@ -87,7 +91,7 @@ class Predictor:
 
     @functools.cached_property
     def _most_excluded(self) -> int:
-        """The most classes that a row can leave out: those whose text is its own."""
+        """The most exclusions that a row can have: the largest count of classes that share one text."""
         if not self._inputs.exclude_own_class:
             return 0
         classes = self._inputs.classes

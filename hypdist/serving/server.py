@@ -20,7 +20,7 @@ from hypdist.training import signals
 
 
 class Server:
-    """It has its `port` as soon as it is made, and answers there while `run` runs."""
+    """Opens its port when it is made, so `port` is known at once. It answers only while `run` runs."""
 
     def __init__(self, ranker: Ranker, options: ServingOptions) -> None:
         options.check()
@@ -45,6 +45,7 @@ class Server:
     def run(self) -> None:
         """Returns after `stop`, or in the main thread after SIGTERM or Ctrl-C."""
         # uvicorn raises the signal again once it has finished, which would end the process with a failure.
+        # `deferred` catches it.
         with self._socket, signals.deferred():
             asyncio.run(self._serve())
 
@@ -61,7 +62,7 @@ class Server:
             await answering
 
     async def _answer(self) -> None:
-        # This task starts after uvicorn has taken over the signals, so none that follows the line is lost.
+        # uvicorn handles signals by now, so a caller may send SIGTERM as soon as it reads "listening on".
         host = f"[{self.host}]" if ":" in self.host else self.host
         tell(f"listening on http://{host}:{self.port}")
         if not ipaddress.ip_address(self.host).is_loopback:

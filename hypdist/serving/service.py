@@ -53,7 +53,7 @@ class Service:
     async def predict(self, request: Request) -> Response:
         started = time.perf_counter()
         try:
-            self._require_room()  # So that a body is not read in vain.
+            self._require_room()  # Before the body is read, and again after, as the queue may have filled.
             answer = await self._answered(await self._body(request))
         except HTTPException as refusal:
             self.metrics.requests.labels(refusal.status_code).inc()
