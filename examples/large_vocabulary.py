@@ -4,7 +4,8 @@
     python examples/large_vocabulary.py train --vocabulary 1000 --dim 32 --batch 2 --length 16
 
 `plan` compiles a training step for eight H100s, and prints each card's memory beside a dense head's. It needs
-JAX's CUDA plugin, but no card. `train` runs the same step on the devices at hand.
+JAX's CUDA plugin, but no card. `train` runs the same step on the devices at hand, to memorise one batch of
+distinct random tokens. So it needs a vocabulary of at least batch × (length + 1).
 """
 
 import argparse
@@ -44,12 +45,14 @@ class Model(nnx.Module):
 
 
 def streamed(words: nnx.Embed, x: jax.Array, targets: jax.Array, **options: Any) -> jax.Array:
+    """hypdist's loss, which scores a block of the vocabulary at a time."""
     return hypdist.cross_entropy(
         words, x, targets, softcap=SOFTCAP, batch_axes=TOKENS, precision="bfloat16", **options
     )
 
 
 def dense(words: nnx.Embed, x: jax.Array, targets: jax.Array) -> jax.Array:
+    """The same loss computed the usual way, from all the logits at once."""
     logits = jax.lax.with_sharding_constraint(words.attend(x), P(*TOKENS, "model")).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(SOFTCAP * jnp.tanh(logits / SOFTCAP), targets)
 

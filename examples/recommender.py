@@ -2,8 +2,9 @@
 
     python examples/recommender.py LOG --out runs/movies [--head cosine] [--mesh 2x4 --simulate 8]
 
-LOG is tab-separated, with a header, and has the user and the item first and the time last. Each user's
-last item is held out. Repeat the command to resume, on any mesh. docs/sampling.md has results.
+LOG is tab-separated, with a header. Its first two columns are the user and the item, and its last is the
+time, as a number. Users with fewer than three items are dropped, and each other user's last item is held out.
+Repeat the command to resume, on any mesh. Give a --tune run its own --out. docs/sampling.md has results.
 """
 
 import argparse
@@ -28,12 +29,14 @@ class Recommender(nnx.Module):
             if head == "cosine"
             else HypRegressionPoincareBusemann(Poincare(), DIM, items, rngs=rngs)
         )
+        # A learned weight for each place in the window. It starts at 1 / √age, where the newest has age 1.
         self.recency = nnx.Param(jnp.ones((WINDOW, DIM)) / jnp.arange(WINDOW, 0, -1)[:, None] ** 0.5)
         self.mix = nnx.Sequential(nnx.LayerNorm(DIM, rngs=rngs), nnx.Linear(DIM, DIM, rngs=rngs))
 
     def __call__(self, recent: jax.Array) -> jax.Array:
         """The head's input for each row of items, which has the newest last and is padded with −1."""
         rows = self.items.lookup("kernel", recent)  # The table that scores the items also embeds them.
+        # `mix` gives vectors about √DIM long, so this scale puts them about 1 from the origin.
         return hypdist.lift(self.items, self.mix((rows * self.recency[...]).sum(axis=1)), scale=DIM**-0.5)
 
 
@@ -99,7 +102,7 @@ histories = histories[:, :-1] if args.tune else histories
 seen, held_out = histories[:, :-1], histories[:, -1]
 counts = np.bincount(seen[seen >= 0], minlength=num_items)
 windows = np.lib.stride_tricks.sliding_window_view(seen, WINDOW + 1, axis=1)  # Recent items, then the next.
-windows = windows[windows[:, :, -2] >= 0]
+windows = windows[windows[:, :, -2] >= 0]  # Keep those with at least one item before the label.
 
 
 def build() -> tuple[Recommender, nnx.Optimizer]:
@@ -118,7 +121,8 @@ with jax.set_mesh(hypdist.make_mesh(*map(int, args.mesh.split("x")))):
         hypdist.save(args.out / str(epoch), (model, optimizer))
         print(f"epoch {epoch}: loss {np.mean(losses):.3f}")
 
-    # Each held-out item is ranked among all that its user has not seen. The baseline's logits are the counts.
+    # Each held-out item is ranked among all that its user has not seen. The baseline's head is a
+    # one-column matrix of the counts, and its input is 1, so each item's logit is its count.
     ranks = hypdist.label_ranks(model.items, model(jnp.asarray(seen[:, -WINDOW:])), held_out, exclude=seen)
     by_count = hypdist.label_ranks(counts[:, None] * 1.0, np.ones((len(seen), 1)), held_out, exclude=seen)
     ours, baseline = report(args.head, ranks), report("popularity", by_count)

@@ -39,7 +39,7 @@ from hypdist.sharding.layout import Tree
 from hypdist.sharding.peers import is_leader, on_leader
 
 _NOTES = "hypdist.json"
-"""The file in which a `Checkpointable` keeps `storage.notes`."""
+"""The file in which a `Checkpointable` keeps each array's checksum and each table's unpadded length."""
 
 _NUMBERS = (bool, int, float, np.generic)
 
@@ -81,13 +81,13 @@ def restore(path: str | os.PathLike[str], like: Tree) -> Tree:
     """Loads what `save` wrote, on the mesh of `like`, whatever mesh it was saved on.
 
     Each process reads its own shards, so all must call this. Tables and their optimizer state are padded
-    anew. Every array on a device is checked against its checksum.
+    to fit the new mesh. Every JAX array is checked against its checksum; NumPy arrays and numbers are not.
 
     Args:
         path: The folder that `save` wrote.
-        like: A pytree like the saved one, built under the new mesh. It is not changed. Build it with
-            `nnx.eval_shape`, and it takes no memory; then call this under `jax.set_mesh` too. It may leave
-            out entries of a saved dictionary, such as the optimizer.
+        like: A pytree like the saved one, built under the new mesh. It is not changed. If you build it
+            with `nnx.eval_shape`, it takes no memory, but `restore` must then run under `jax.set_mesh` too.
+            It may leave out entries of a saved dictionary, such as the optimizer.
 
     Returns:
         A copy of `like` with the saved values.
@@ -122,7 +122,8 @@ class Checkpointable(Generic[Tree]):
     It is a `StatefulCheckpointable` of Orbax's `v1` API.
 
     Args:
-        tree: The pytree to save, or one like it to load, as `restore` takes.
+        tree: The pytree to save. To load, pass what `restore` takes as `like`, and make this wrapper under
+            the new mesh.
 
     Attributes:
         tree: That pytree. Loading replaces it with a copy that has the saved values.
@@ -159,7 +160,7 @@ class Checkpointable(Generic[Tree]):
         return finish()
 
     async def load(self, directory: epath.Path) -> Awaitable[None]:
-        """Orbax calls this. It leaves nothing for the background, where Orbax would reword every error."""
+        """Orbax calls this. It loads everything before returning, as Orbax rewords background errors."""
         if not (directory / _NOTES).exists():
             raise UsageError(f"{directory} was not saved from a hypdist.Checkpointable")
         notes = json.loads((directory / _NOTES).read_text())
@@ -222,7 +223,8 @@ class _Flat:
                 raise UsageError(f"{name} has only a shape, and no values to save")
         arrays: dict[str, Any] = arrays_of(self._values)
         for name, array in arrays.items():
-            # Of an array that each process has for itself, such as a random key, Orbax saves only a host's.
+            # With several processes, Orbax can save a process's own array, such as a random key, only as a
+            # NumPy array.
             is_own = jax.process_count() > 1 and getattr(array, "is_fully_addressable", False)
             if is_own or isinstance(array, _NUMBERS):
                 arrays[name] = np.asarray(array)
@@ -258,7 +260,11 @@ class _Flat:
 
 
 def _sharding(name: str, leaf: jax.Array | jax.ShapeDtypeStruct, holder: object) -> Sharding:
-    """Where a restored array goes: where `leaf` is, or else on the set mesh, as `holder` is annotated."""
+    """The sharding to restore an array with: `leaf`'s own, if that fixes its devices.
+
+    Otherwise the array goes on the current mesh. It is split as `leaf` says, or else as the `out_sharding` of
+    `holder` does, which is the variable that wraps it.
+    """
     sharding, mesh = leaf.sharding, jax.sharding.get_mesh()
     if isinstance(sharding, NamedSharding):
         if isinstance(sharding.mesh, Mesh):
