@@ -70,6 +70,18 @@ def test_the_terms_are_those_of_the_definition(texts, options):
     terms, rows = Analyzer(*options)(texts)
     found = [terms.take(ids).to_pylist() for ids in np.split(rows.values, rows.starts[1:-1])]
     assert found == [defined(text, *options) for text in texts]
+    assert found == [*map(Analyzer(*options).of_one, texts)]
+
+
+def test_a_few_texts_get_the_same_features_as_many():
+    analyzer, texts = Analyzer(2, 3, 1, True, True), ["Straße -5", "", "東京都 tower", "unknown"]
+    names = analyzer(texts[:3]).terms.to_pylist()[::-2]
+    known, idf = {name: i for i, name in enumerate(names)}, np.linspace(1, 9, len(names), dtype=np.float32)
+    weights, ids = analyzer.weighted(texts, known, idf)
+    of_many, ids_of_many = analyzer.weighted(texts * 50, known, idf)
+    assert weights.lengths().tolist() == of_many.lengths()[:4].tolist() and len(ids) > 10
+    np.testing.assert_array_equal(ids, ids_of_many[: len(ids)], strict=True)
+    np.testing.assert_array_equal(weights.values, of_many.values[: len(ids)], strict=True)
 
 
 def test_keys_too_large_for_32_bits():

@@ -40,6 +40,11 @@ A syllable, which is a character of an `UNSPACED` script, is a word on its own, 
 becomes a symbol or a gap.
 """
 
+_WORDLIKE = _LETTER, _MARK, _SYLLABLE
+
+_FEW_CHARACTERS = 1000
+"""Up to about this much text, plain Python is quicker than the hundred or so calls of Arrow and NumPy."""
+
 _TEXT = pa.large_string()
 
 
@@ -62,6 +67,13 @@ class Found(NamedTuple):
         if len(unknown := np.flatnonzero(ids < 0)):
             ids, starts = ids[ids >= 0], starts - np.searchsorted(unknown, starts)
         return Ragged(idf.take(ids), starts).normalized(), ids
+
+
+class _Word(NamedTuple):
+    spelling: str
+    kind: int
+    touches: bool
+    """Whether there is no gap between it and the word before."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +140,52 @@ class Analyzer:
         positions = (keys & ((1 << bits) - 1)).astype(np.int32, copy=False)
         return Found(terms.take(order), Ragged(positions, starts))
 
+    def weighted(
+        self, texts: Sequence[str], known: Mapping[str, int], idf: np.ndarray
+    ) -> tuple[Ragged, np.ndarray]:
+        """`Found.weighted` for these texts' terms, by whichever way is quicker."""
+        if len(texts) + sum(map(len, texts)) > _FEW_CHARACTERS:
+            return self(texts).weighted(known, idf)
+        ids = Ragged.of(
+            [[known[term] for term in self.of_one(text) if term in known] for text in texts], np.int32
+        )
+        return Ragged(idf.take(ids.values), ids.starts).normalized(), ids.values
+
+    def of_one(self, text: str) -> list[str]:
+        """One text's distinct terms, sorted. They are those that a call finds, but found in plain Python."""
+        words = self._words_of_one(unicodedata.normalize("NFC", text).lower())
+        spellings = [word.spelling for word in words]
+        terms = {OPENING + spelling for spelling in spellings[: self.opening_words]}
+        stretch = 0  # How many adjacent syllables end here.
+        for end, (spelling, kind, touches) in enumerate(words, 1):
+            stretch = (stretch * touches + 1) if kind == _SYLLABLE else 0
+            longest = max(min(self.ngrams, end), min(_UNSPACED_RUN, stretch), 1)
+            terms.update(" ".join(spellings[end - size : end]) for size in range(1, longest + 1))
+            if kind == _LETTER:
+                marked = f"<{spelling}>"
+                for size in range(2, self.char_ngrams + 1):
+                    terms.update([CHARACTERS + marked[i : i + size] for i in range(len(marked) - size + 1)])
+        return sorted(terms)
+
+    def _words_of_one(self, lowered: str) -> list[_Word]:
+        """By the rules of `_words`."""
+        kinds = [_GAP, *map(self._kind, lowered), _GAP]
+        starts: list[tuple[int, int]] = [(0, _GAP)]  # Where each word or gap begins, and its kind.
+        for place, (before, kind, after) in enumerate(zip(kinds, kinds[1:], kinds[2:], strict=False)):
+            current = starts[-1][1]
+            if kind == _DASH:
+                kind = _SYMBOL if (before in _WORDLIKE) != (after in _WORDLIKE) else _GAP
+            elif kind == _MARK and current == _GAP:
+                kind = _LETTER
+            if kind != _MARK and (kind != current or kind > _LETTER):
+                starts.append((place, kind))
+        starts.append((len(lowered), _GAP))
+        return [
+            _Word(lowered[start:stop], kind, touches=before != _GAP)
+            for (_, before), (start, kind), (stop, _) in zip(starts, starts[1:], starts[2:], strict=False)
+            if kind != _GAP
+        ]
+
     def _kind(self, character: str) -> int:
         category = unicodedata.category(character)
         if category[0] == "M" and (self.symbols or (self.marks and character < "\U00010000")):
@@ -150,7 +208,7 @@ class Analyzer:
         kinds = table.take(codes)
         # A dash is a sign where it touches a word on one side only, as in A- and -5.
         if len(dashes := np.flatnonzero(kinds == _DASH)):
-            before, after = (np.isin(kinds[dashes + side], (_LETTER, _MARK, _SYLLABLE)) for side in (-1, 1))
+            before, after = (np.isin(kinds[dashes + side], _WORDLIKE) for side in (-1, 1))
             kinds[dashes] = np.where(before != after, _SYMBOL, _GAP)
         marks = np.flatnonzero(kinds == _MARK)
         if len(marks):  # A mark takes the kind of its base: the last character before it that is no mark.

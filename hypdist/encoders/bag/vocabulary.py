@@ -177,7 +177,7 @@ class Vocabulary(Featurizer):
         return Analyzer(self.ngrams, self.char_ngrams, self.opening_words, self.marks, self.symbols)
 
     def encode(self, chunk: Corpus) -> tuple[Ragged, np.ndarray]:
-        return self._weighted(self._analyzer(chunk)(chunk.texts()))
+        return self._analyzer(chunk).weighted(chunk.texts(), *self._ids_and_idf)
 
     def encode_cached(self, cache: Cache, corpus: Corpus) -> Iterator[tuple[Ragged, np.ndarray]]:
         """`encode` for this process's chunks of a corpus that is in the cache."""
