@@ -35,6 +35,7 @@ from hypdist.data.cache import Cache
 from hypdist.data.classes import Classes
 from hypdist.inference.classifier import Classifier
 from hypdist.inference.ranker import Ranker
+from hypdist.model.placing import grown
 from hypdist.sharding.mesh import with_auto_axes
 from tools import peers
 from tools.timing import print_table
@@ -111,7 +112,10 @@ def peer_queries(train: Path, folder: Path, texts: Sequence[str]) -> dict[str, Q
             scratch.mkdir()
             peers.train(peer, features, [[label] for label in range(len(rows))], len(rows), scratch)
             scratch.rename(folder / peer)
-    forest, tree = omikuji.Model.load(str(folder / "omikuji/model")), PLT(str(folder / "napkinxc/model"))
+    forest, tree = (
+        omikuji.Model.load(str(folder / "omikuji/model")),
+        PLT(str(folder / "napkinxc/model"), threads=1),
+    )
     tree.load()
     return {
         "omikuji": lambda i: forest.predict(peers.pairs(vectorizer.transform([texts[i]]))[0], top_k=5),
@@ -166,9 +170,10 @@ def made_up_model(kernel: np.ndarray, folder: Path) -> Classifier:
     record = job_of(config).record
     loss = dataclasses.replace(record.spec.model.loss, logit_scale=LOGIT_SCALE)
     spec = dataclasses.replace(record.spec, model=dataclasses.replace(record.spec.model, loss=loss))
-    record = dataclasses.replace(record, spec=spec, classes=Classes(range(classes)))
+    record = dataclasses.replace(record, spec=spec)
     with jax.set_mesh(mesh := with_auto_axes(hypdist.make_mesh(1, 1))):
-        model = record.new_model(None)
+        model = grown(record.new_model(None), classes)  # Drawing so many rows would take far more memory.
+    record = dataclasses.replace(record, classes=Classes(range(classes)))
     scalars = {
         name: SCALAR_SPREAD * rng.standard_normal(classes, np.float32) for name in ("bias", "log_scale")
     }

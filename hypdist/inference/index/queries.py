@@ -20,6 +20,7 @@ from hypdist.inference.index.host import HostPoints, points_of_activations
 from hypdist.inference.index.search import RANK
 from hypdist.inference.programs import Structure
 from hypdist.inference.ranker import Ranker
+from hypdist.inference.shortcut import best_ids
 from hypdist.losses.ranking import normalized_top_k
 
 COUNT = 2048
@@ -28,8 +29,10 @@ LEAST_GIVEN = 200
 """Half of them tune the index, and fewer could not show that it misses one class in a hundred."""
 
 _BATCH_SIZE = 256
+_ALIKE = 4
+"""A made-up query mixes this many classes that point the same way, of some thousands that are drawn."""
 _STRAY = 0.5
-"""The weight of the second class in a made-up query, against the first one's 1."""
+"""The weight of an unrelated class in it, against their 1."""
 _RADII = np.geomspace(0.25, 8, 8)
 """The distances from the origin that made-up queries try, if the encoder has no fixed one."""
 
@@ -64,14 +67,22 @@ def given(ranker: Ranker, datasets: Iterable[Dataset]) -> np.ndarray:
 
 
 def made_up(ranker: Ranker) -> np.ndarray:
-    """Outputs that the encoder might give: each points at a class, and strays towards another."""
-    rng, snapshot = np.random.default_rng(0), ranker.snapshot
-    ids = rng.integers(len(ranker.record.classes), size=2 * COUNT, dtype=np.int32)
+    """Outputs that the encoder might give, from the sure to the doubtful.
+
+    Each lies somewhere between a class and others like it, and strays towards an unrelated class. Queries
+    that only pointed at classes would leave too little probability outside the shortlist to test its sum.
+    """
+    rng, snapshot, classes = np.random.default_rng(0), ranker.snapshot, len(ranker.record.classes)
+    ids = rng.choice(classes, min(classes, 2 * COUNT), replace=False).astype(np.int32)
     with jax.set_mesh(ranker.mesh):
         vectors = np.asarray(_vectors(snapshot.structure, snapshot.arrays, ids))[: len(ids)]
     # The noise gives a direction to a class that has none.
-    first, second = np.split(unit_rows(vectors) + rng.normal(0, 1e-4, vectors.shape), 2)
-    directions = unit_rows(first + _STRAY * second).astype(np.float32)
+    pool = unit_rows(unit_rows(vectors) + rng.normal(0, 1e-4, vectors.shape)).astype(np.float32)
+    own, unrelated = pool[rng.integers(len(pool), size=(2, COUNT))]
+    alike = np.stack([pool[best_ids(pool @ one, _ALIKE)].sum(axis=0) for one in own]) - own
+    doubt = rng.uniform(size=(COUNT, 1))
+    between = unit_rows((1 - doubt) * own + doubt * unit_rows(alike))
+    directions = unit_rows(between + _STRAY * unrelated).astype(np.float32)
     if length := ranker.model.spec.encoder.output_length():
         return length * directions
     lengths = _typical_length(ranker, directions) * rng.uniform(2 / 3, 4 / 3, (COUNT, 1))
