@@ -14,6 +14,7 @@ import argparse
 import csv
 import dataclasses
 import functools
+import gc
 import json
 import random
 import re
@@ -52,9 +53,10 @@ LOGIT_SCALE = 12.0
 AGREEMENT = ["same best class", "recall@5", "difference of the best score"]
 
 Query = Callable[[int], object]
+Clock = Callable[[], float]
 
 
-def seconds_a_query(calls: Mapping[str, Query], count: int, turn: int = 25) -> dict[str, float]:
+def seconds_a_query(calls: Mapping[str, Query], count: int, clock: Clock, turn: int = 25) -> dict[str, float]:
     """The median times of queries 0 to `count`. They take turns, so that all meet the same noise.
 
     A turn has several queries, or each would find the processor's caches full of another contender's data.
@@ -63,9 +65,9 @@ def seconds_a_query(calls: Mapping[str, Query], count: int, turn: int = 25) -> d
     for start in range(0, count, turn):
         for name, call in calls.items():
             for query in range(start, min(start + turn, count)):
-                started = time.perf_counter()
+                started = clock()
                 call(query)
-                times[name].append(time.perf_counter() - started)
+                times[name].append(clock() - started)
     return {name: statistics.median(found) for name, found in times.items()}
 
 
@@ -124,7 +126,7 @@ def peer_queries(train: Path, folder: Path, texts: Sequence[str]) -> dict[str, Q
     }
 
 
-def geonames(run: Path, folder: Path, rows: int, timed: int) -> None:
+def geonames(run: Path, folder: Path, rows: int, timed: int, clock: Clock) -> None:
     data, export = run.parent / "cities500-data", folder / "geonames"
     # Every other held-out row. The rest are for choosing the index's rules.
     held_out = [text for _, text in labelled_texts(data / "valid.tsv")]
@@ -143,7 +145,7 @@ def geonames(run: Path, folder: Path, rows: int, timed: int) -> None:
         "index": lambda i: indexed.predict([texts[i]]),
         "exact": lambda i: exact.predict([texts[i]]),
     }
-    times = seconds_a_query(calls | peer_queries(data / "train.tsv", folder, texts), timed)
+    times = seconds_a_query(calls | peer_queries(data / "train.tsv", folder, texts), timed, clock)
     table = ([name, f"{1e3 * one:.3f}", f"{times['index'] / one:.3f}"] for name, one in times.items())
     print_table("One warm query, with featurising", ["", "ms", "the index's time ÷ it"], table)
 
@@ -198,18 +200,19 @@ def export_made_up(classes: int, export: Path, rows: int) -> dict[str, Any]:
         classifier = made_up_model(kernel, Path(scratch))
     del kernel
     table_bytes = sum(one.nbytes for one in jax.block_until_ready(classifier.model.head.table()).values())
+    gc.collect()  # Or copies from making the table would count as the model's, and hide the export's peak.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, started = resident_bytes("VmRSS"), time.process_time()
     classifier.export(export, index=True)
     seconds, memory = time.process_time() - started, resident_bytes("VmHWM") - before
-    return {"queries": queries, "seconds": seconds, "memory": memory, "table": table_bytes}
+    return {"queries": queries, "seconds": seconds, "before": before, "memory": memory, "table": table_bytes}
 
 
 def predict_one(classifier: Classifier, vectors: np.ndarray, row: int) -> object:
     return classifier.predict(vectors[row : row + 1])
 
 
-def growth(folder: Path, sizes: Sequence[int], rows: int, timed: int) -> None:
+def growth(folder: Path, sizes: Sequence[int], rows: int, timed: int, clock: Clock) -> None:
     calls: dict[str, Query] = {}
     figures = {}
     for classes in sizes:
@@ -223,12 +226,12 @@ def growth(folder: Path, sizes: Sequence[int], rows: int, timed: int) -> None:
         figures[name] = [
             *formatted(agreement(indexed, exact, built["queries"][:rows])),
             f"{built['seconds']:,.0f}",
-            f"{built['memory'] / 2**20:,.0f}",
+            *(f"{built[field] / 2**20:,.0f}" for field in ("before", "memory")),
             f"{built['memory'] / built['table']:.2f}",
         ]
-    times = seconds_a_query(calls, timed)
+    times = seconds_a_query(calls, timed, clock)
     first = next(iter(times.values()))
-    costs = ["export, CPU s", "its peak above the model, MiB", "÷ the table"]
+    costs = ["export, CPU s", "MiB before it", "its peak above that", "÷ the table"]
     print_table(
         f"Made-up tables at dim {DIM}, on {rows:,} queries",
         ["classes", "a query, ms", "÷ the first", *AGREEMENT, *costs],
@@ -246,12 +249,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         verb.add_argument("folder", type=Path)
         verb.add_argument("--rows", type=int, default=rows, help="how many queries are compared")
         verb.add_argument("--timed", type=int, default=1000, help="how many are timed")
+        verb.add_argument("--cpu-time", action="store_true", help="for a busy machine; run it on one core")
     args = parser.parse_args(argv)
+    clock = time.process_time if args.cpu_time else time.perf_counter
     args.folder.mkdir(parents=True, exist_ok=True)
     if args.verb == "geonames":
-        geonames(args.run, args.folder, args.rows, args.timed)
+        geonames(args.run, args.folder, args.rows, args.timed, clock)
     else:
-        growth(args.folder, args.classes, args.rows, args.timed)
+        growth(args.folder, args.classes, args.rows, args.timed, clock)
 
 
 if __name__ == "__main__":
