@@ -6,7 +6,6 @@ import json
 import shutil
 import subprocess
 import sys
-import types
 
 import jax
 import numpy as np
@@ -133,15 +132,14 @@ def test_an_answer_depends_on_neither_its_batch_nor_other_threads(pair):
     assert_same(alone, together, tolerance=1e-3)
 
 
-def test_faiss_gets_the_same_bits_for_a_row_in_any_batch(pair, monkeypatch):
+def test_faiss_gets_the_same_bits_for_a_row_in_any_batch(pair):
     """It rounds its scores coarsely, so a last bit can change a shortlist, and with it the softmax's sum."""
     search, space = pair[0]._ranker.index.search, np.random.default_rng(0).normal(size=(20, DIM))
     coordinates = np.column_stack([space, np.sqrt(1 + np.square(space).sum(axis=1))]).astype(np.float32)
     points = host.HostPoints(coordinates, np.full((20, 1), 1e-6, np.float32))
-    echo = types.SimpleNamespace(search=lambda vectors, *_, **__: (None, vectors))
-    monkeypatch.setattr(search, "_index", echo)
-    alone = [search.shortlist(points.take([row]), 1, 1)[0] for row in range(20)]
-    np.testing.assert_array_equal(search.shortlist(points, 1, 1), alone)
+    alone = zip(*(search._promising(points.take([row]), 9) for row in range(20)), strict=True)
+    for together, parts in zip(search._promising(points, 9), alone, strict=True):
+        np.testing.assert_array_equal(together, np.concatenate(parts))
 
 
 def test_a_text_with_no_known_term_gets_the_exact_classes(pair):
@@ -366,6 +364,7 @@ def test_a_damaged_index_is_refused(export, tmp_path, name):
         ("entries", lambda entries: entries[1:]),
         ("codebook", lambda codebook: codebook[:, 1:]),
         ("projection", lambda projection: projection[:, 1:]),
+        ("reaches", lambda reaches: reaches[1:]),
         ("sample", lambda sample: sample + CLASSES),
     ],
 )

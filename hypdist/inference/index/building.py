@@ -28,8 +28,8 @@ LEAST_RECALL = 0.99
 MOST_SCORE_DIFFERENCE = 0.01
 """The limit on the mean difference between its best score and the exact one."""
 
-_MISSED = (1 - LEAST_RECALL) / 5
-"""The share that tuning lets the choice of lists miss, and again the shortlist. The rest is a margin."""
+_MISSED_BY_LISTS, _MISSED_BY_SHORTLIST = 0.003, 0.001
+"""What tuning allows, of the share that `LEAST_RECALL` leaves. The rest is a margin for other queries."""
 _LEAST_SHORTLIST, _MOST_SHORTLIST = 128, 4096
 _SAMPLE_SIZES = (1024, 2048, 4096, 8192, 16384, 32768)
 _BATCH_SIZE = 32
@@ -95,15 +95,15 @@ def build(ranker: Ranker, datasets: Iterable[Dataset] | None = None) -> Built | 
 
 
 def _least_effort(search: Search, tuning: Queries, classes: int) -> Effort:
-    """The fewest lists, and then the shortest shortlist, that each miss `_MISSED` of the best classes."""
+    """The fewest lists, and then the shortest shortlist, that find enough of the best classes."""
     longest, probes = min(classes, _MOST_SHORTLIST), 1
     while True:
         is_found = search.shortlist(tuning.points, longest, probes)[:, None] == tuning.ids[:, :, None]
-        if is_found.any(axis=2).mean() >= 1 - _MISSED or probes == search.kind.lists:
+        if is_found.any(axis=2).mean() >= 1 - _MISSED_BY_LISTS or probes == search.kind.lists:
             break
-        probes = min(math.ceil(1.4 * probes), search.kind.lists)
+        probes = min(math.ceil(1.25 * probes), search.kind.lists)
     places = is_found.nonzero()[2]
-    needed = 1 + int(np.quantile(places, 1 - _MISSED)) if len(places) else longest
+    needed = 1 + int(np.quantile(places, 1 - _MISSED_BY_SHORTLIST)) if len(places) else longest
     return Effort(min(classes, max(_LEAST_SHORTLIST, needed)), probes)
 
 

@@ -22,6 +22,7 @@ from hypdist.inference.programs import Structure
 from hypdist.inference.ranker import Ranker
 from hypdist.inference.shortcut import best_ids
 from hypdist.losses.ranking import normalized_top_k
+from hypdist.terminal import progress
 
 COUNT = 2048
 """How many queries are made up, and the most that are taken of those given."""
@@ -102,11 +103,13 @@ def _typical_length(ranker: Ranker, directions: np.ndarray) -> float:
 def _ranked(ranker: Ranker, activations: np.ndarray) -> list[np.ndarray]:
     snapshot, k = ranker.snapshot, min(RANK, len(ranker.record.classes))
     sharpness, parts = np.float32(ranker.answerer.score_map.sharpness), []
-    for start in range(0, len(activations), _BATCH_SIZE):
-        batch = np.resize(activations[start : start + _BATCH_SIZE], (_BATCH_SIZE, activations.shape[1]))
-        with jax.set_mesh(ranker.mesh):
+    count, dim = activations.shape
+    with jax.set_mesh(ranker.mesh), progress(count) as report:
+        for start in range(0, count, _BATCH_SIZE):
+            report(start, f"ranking exactly: {start:,} of {count:,} queries")
+            batch = np.resize(activations[start : start + _BATCH_SIZE], (_BATCH_SIZE, dim))
             parts.append(jax.device_get(_rank(snapshot.structure, k, sharpness, snapshot.arrays, batch)))
-    return [np.concatenate(column)[: len(activations)] for column in zip(*parts, strict=True)]
+    return [np.concatenate(column)[:count] for column in zip(*parts, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=0)

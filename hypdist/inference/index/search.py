@@ -1,7 +1,8 @@
 """Shortlisting classes with faiss.
 
-k-means splits the classes' vectors (see `tangent`) into lists. A search reads the few lists whose centres
-score highest, and keeps their best classes. A large table's vectors are product-quantised to 4-bit codes.
+k-means splits the classes' vectors (see `tangent`) into lists. A search reads the few lists whose best
+class may score highest, and keeps their best classes. A large table's vectors are product-quantised to
+4-bit codes.
 """
 
 from __future__ import annotations
@@ -80,6 +81,8 @@ class Lists(NamedTuple):
     """(dim + 3, width): maps a row's vector into the space of the lists."""
     centres: np.ndarray
     """(lists, width)."""
+    reaches: np.ndarray
+    """(lists,): about how far a list's best class scores above its centre, for a row's vector of length 1."""
     codebook: np.ndarray
     """(codes, 16, width / codes): the values that each code can take. It is empty if there are no codes."""
     entries: np.ndarray
@@ -93,14 +96,19 @@ class Lists(NamedTuple):
         count = min(table.classes, _TRAINING_CLASSES_A_LIST * kind.lists)
         training = class_vectors(table.take(np.random.default_rng(0).choice(table.classes, count, False)))
         mean = training.mean(axis=0)  # Taking it from every class keeps their order, and saves digits.
+        training = (training - mean) @ for_classes
 
-        # A class joins the list of the nearest centre, though a search wants the centres that score highest.
         centres = library.IndexFlatL2(kind.width)
         encoder = _empty_index(centres, kind)
         encoder.cp.spherical = False  # A vector's length matters.
         encoder.cp.niter = _KMEANS_ROUNDS
         encoder.cp.min_points_per_centroid = 1  # Or faiss prints a warning for a small table.
-        encoder.train((training - mean) @ for_classes)
+        encoder.train(training)
+        squares, homes = (one[:, 0] for one in centres.search(training, 1))
+        members = np.maximum(np.bincount(homes, minlength=kind.lists), 1)
+        variances = np.bincount(homes, squares, kind.lists) / (members * kind.width)
+        # The largest of n normal draws is about √(2 ln n) standard deviations.
+        reaches = np.sqrt(2 * math.log(table.classes / kind.lists) * variances.clip(0), dtype=np.float32)
 
         entries, done = np.empty((table.classes, encoder.sa_code_size()), np.uint8), 0
         with progress(table.classes) as report:
@@ -111,7 +119,7 @@ class Lists(NamedTuple):
                 report(done, f"indexing: {done:,} of {table.classes:,} classes")
         values = library.vector_to_array(encoder.pq.centroids) if kind.codes else np.empty(0, np.float32)
         codebook = values.reshape(kind.codes, 2**_CODE_BITS, kind.width // max(kind.codes, 1))
-        return cls(for_rows, centres.reconstruct_n(0, kind.lists), codebook, entries)
+        return cls(for_rows, centres.reconstruct_n(0, kind.lists), reaches, codebook, entries)
 
     @property
     def kind(self) -> Kind:
@@ -126,6 +134,7 @@ class Lists(NamedTuple):
         index = _empty_index(centres, kind)
         if (
             self.projection.shape[1:] != (kind.width,)
+            or self.reaches.shape != (kind.lists,)
             or self.codebook.size != (2**_CODE_BITS * kind.width if kind.codes else 0)
             or self.entries.shape[1:] != (index.sa_code_size(),)
         ):
@@ -146,17 +155,38 @@ class Search:
 
     def __init__(self, lists: Lists, tangent: Tangent, link: HostLink) -> None:
         self.kind, self.tangent, self.link = lists.kind, tangent, link
-        self._projection, self._index = lists.projection, lists.to_faiss()
+        self._index = lists.to_faiss()
+        self._projection, self._centres, self._reaches = (
+            one.astype(np.float32) for one in (lists.projection, lists.centres, lists.reaches)
+        )
 
     def shortlist(self, points: HostPoints, size: int, probes: int) -> np.ndarray:
         """The ids (rows, size) of the best classes in the `probes` best lists, best first, padded with −1."""
-        # The parameters go with the call, and not on the index, so that threads may share it.
-        # With more probes than lists, faiss's fast scan gives wrong classes and no error.
-        parameters = faiss().SearchParametersIVF(nprobe=min(probes, self.kind.lists))
+        library, probes = faiss(), min(probes, self.kind.lists)
+        vectors, lists, at_centres = self._promising(points, probes)
+        scores, ids = np.empty((len(vectors), size), np.float32), np.empty((len(vectors), size), np.int64)
+        # Only this form of the call takes parameters, which threads that share an index need.
+        pointers = map(library.swig_ptr, (lists, at_centres, scores, ids))
+        parameters = library.SearchParametersIVF(nprobe=probes)
+        self._index.search_preassigned_c(
+            len(vectors), library.swig_ptr(vectors), size, *pointers, False, parameters
+        )
+        return ids
+
+    def _promising(self, points: HostPoints, probes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows' vectors, the lists (rows, probes) to read for them, and those lists' centres' scores.
+
+        faiss would choose lists by their centres alone, and pass over wide ones that hold a good class.
+        """
         # Row by row, since a whole batch's product rounds by the batch's size, which can change a shortlist.
         vectors = (self.tangent.row_vectors(points, self.link)[:, None] @ self._projection)[:, 0]
         # faiss must not meet a NaN. Scoring the shortlist brings it back, and then it is reported.
-        return self._index.search(np.where(np.isfinite(vectors), vectors, 1), size, params=parameters)[1]
+        vectors = np.where(np.isfinite(vectors), vectors, 1).astype(np.float32)
+        at_centres = (vectors[:, None] @ self._centres.T)[:, 0]
+        promise = at_centres + np.sqrt(np.square(vectors).sum(axis=1, keepdims=True)) * self._reaches
+        rows, lists = np.arange(len(vectors))[:, None], np.argpartition(-promise, probes - 1)[:, :probes]
+        lists = lists[rows, np.argsort(-promise[rows, lists])].astype(np.int64)
+        return vectors, lists, at_centres[rows, lists]
 
 
 def _empty_index(centres: Any, kind: Kind) -> Any:
