@@ -30,6 +30,7 @@ from hypdist.kernels import links
 from hypdist.runs import checksums
 from hypdist.runs.folder import RunFolder
 from hypdist.sharding.mesh import with_auto_axes
+from tests import pictures
 from tests.cases import ALL, swept
 from tests.pictures import pixels, write_folder
 from tests.processes import HYPDIST, PIPES, succeed
@@ -67,6 +68,8 @@ def untrained(folder, classes=CLASSES, mesh=(1, 1), own=None, **changes):
     weights = {name: 0.02 * rng.normal(size=old.shape) for name, old in model.head.get_weights().items()}
     weights |= {name: np.moveaxis(one, 0, model.head.class_dims[name]) for name, one in rows.items()}
     model.head.set_weights(weights)
+    if dim <= 3:  # The bag's output then has no fixed length. Untrained, it is too short to favour any class.
+        model.encoder.embedding[...] *= 1000
     return Classifier(Ranker(model, record, record.inputs(own.featurize, Cache()), mesh))
 
 
@@ -270,7 +273,7 @@ def test_every_encoder(tmp_path, encoder):
         changes = {"encoder": str(write_model(tmp_path / "bert"))}
     elif encoder == "images":
         changes = {"train": write_folder(tmp_path / "images", 4)}
-        examples = [pixels(seed % 4, seed) for seed in range(20)]
+        examples = [pixels(pictures.CLASSES[seed % 4], seed) for seed in range(20)]
     elif encoder == "own":
         table = dict(zip(TEXTS, np.random.default_rng(0).normal(0, 0.2, (len(TEXTS), DIM)), strict=True))
         own = {

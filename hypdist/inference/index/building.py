@@ -16,7 +16,7 @@ from hypdist.inference.index.files import Built
 from hypdist.inference.index.host import DeviceTable, host_link
 from hypdist.inference.index.queries import Queries
 from hypdist.inference.index.scoring import Scorer
-from hypdist.inference.index.search import RANK, Effort, Kind, Lists, Search, faiss
+from hypdist.inference.index.search import FEW_CLASSES, RANK, Effort, Kind, Lists, Search, faiss
 from hypdist.inference.index.tangent import Tangent
 from hypdist.inference.ranker import Ranker
 from hypdist.model.scores import Evidence, ScoreMap
@@ -96,7 +96,9 @@ def build(ranker: Ranker, datasets: Iterable[Dataset] | None = None) -> Built | 
 
 def _least_effort(search: Search, tuning: Queries, classes: int) -> Effort:
     """The fewest lists, and then the shortest shortlist, that find enough of the best classes."""
-    longest, probes = min(classes, _MOST_SHORTLIST), 1
+    longest = min(classes, _MOST_SHORTLIST)
+    # Even where these queries need fewer, since real ones may lie further from every class.
+    probes = math.ceil(search.kind.lists * min(FEW_CLASSES / classes, 1))
     while True:
         is_found = search.shortlist(tuning.points, longest, probes)[:, None] == tuning.ids[:, :, None]
         if is_found.any(axis=2).mean() >= 1 - _MISSED_BY_LISTS or probes == search.kind.lists:

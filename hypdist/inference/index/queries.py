@@ -86,7 +86,8 @@ def made_up(ranker: Ranker) -> np.ndarray:
     directions = unit_rows(between + _STRAY * unrelated).astype(np.float32)
     if length := ranker.model.spec.encoder.output_length():
         return length * directions
-    lengths = _typical_length(ranker, directions) * rng.uniform(2 / 3, 4 / 3, (COUNT, 1))
+    # Short outputs count too: the classes' biases rank them, and so their best classes lie in other lists.
+    lengths = _typical_length(ranker, directions) * 2 ** rng.uniform(-3, 1, (COUNT, 1))
     return (lengths * directions).astype(np.float32)
 
 

@@ -23,8 +23,8 @@ RANK = 5
 
 _SHORTLISTED_A_RANK = 4
 """A shortlist is at least this many times as long as the ranking that is asked for."""
-_FEW_CLASSES = 2**12
-"""Up to this many classes make one list, and are not quantised."""
+FEW_CLASSES = 2**12
+"""Up to this many classes make one list, and are not quantised. Reading fewer saves next to no time."""
 _TRAINING_CLASSES_A_LIST = 64
 _KMEANS_ROUNDS = 10
 _CODE_BITS = 4
@@ -46,7 +46,7 @@ class Kind(NamedTuple):
     @classmethod
     def suited_to(cls, classes: int, dim: int) -> Kind:
         size = dim + 3
-        if classes <= _FEW_CLASSES:
+        if classes <= FEW_CLASSES:
             return cls(1, size, 0)
         # With √classes lists, ranking the centres costs about as much as reading one list.
         lists, width = math.isqrt(classes), size + size % 2
