@@ -96,6 +96,10 @@ def plan(vocabulary: int, dim: int, batch: int, length: int) -> None:
 
 
 def train(vocabulary: int, dim: int, batch: int, length: int) -> None:
+    if vocabulary < batch * (length + 1):
+        raise SystemExit(
+            "the made-up text repeats no word, so --vocabulary must be at least batch × (length + 1)"
+        )
     text = np.random.default_rng(0).choice(vocabulary, (batch, length + 1), replace=False)
     with jax.set_mesh(mesh_of(jax.devices())):
         model, optimizer = jax.jit(lambda: build(vocabulary, dim))()  # Under jit, it is created sharded.

@@ -4,7 +4,7 @@
 
 LOG is tab-separated, with a header. Its first two columns are the user and the item, and its last is the
 time, as a number. Users with fewer than three items are dropped, and each other user's last item is held out.
-Repeat the command to resume, on any mesh. Give a --tune run its own --out. docs/sampling.md has results.
+Repeat the command to resume, on any mesh. docs/sampling.md has results.
 """
 
 import argparse
@@ -98,7 +98,8 @@ if args.simulate:
 
 histories = read_histories(args.log)
 num_items = int(histories.max()) + 1
-histories = histories[:, :-1] if args.tune else histories
+if args.tune:  # Its checkpoints go apart, as an ordinary run has trained on the items that it holds out.
+    histories, args.out = histories[:, :-1], args.out / "tuning"
 seen, held_out = histories[:, :-1], histories[:, -1]
 counts = np.bincount(seen[seen >= 0], minlength=num_items)
 windows = np.lib.stride_tricks.sliding_window_view(seen, WINDOW + 1, axis=1)  # Recent items, then the next.

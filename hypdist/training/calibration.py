@@ -126,7 +126,7 @@ class Calibrator:
         return dataclasses.replace(self.data, kept=self.data.rows(set_aside(spec, len(self.data))))
 
     def begin(self, state: nnx.State, step: int) -> nnx.State:
-        """The state to train on from `step`, with any class terms filled from the rows that are not set aside.
+        """The state to train from at `step`, with any class terms filled from the rows not set aside.
 
         A run that was cut short and then extended has put those rows in its terms, so this takes them out.
         """
