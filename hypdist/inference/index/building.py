@@ -29,7 +29,10 @@ MOST_SCORE_DIFFERENCE = 0.01
 """The limit on the mean difference between its best score and the exact one."""
 
 _MISSED_BY_LISTS, _MISSED_BY_SHORTLIST = 0.003, 0.001
-"""What tuning allows, of the share that `LEAST_RECALL` leaves. The rest is a margin for other queries."""
+"""The shares of the best classes that tuning may lose to too few probes, and to too short a shortlist.
+
+Their sum is well under 1 − `LEAST_RECALL`, which leaves a margin for queries that it was not tuned on.
+"""
 _LEAST_SHORTLIST, _MOST_SHORTLIST = 128, 4096
 _SAMPLE_SIZES = (1024, 2048, 4096, 8192, 16384, 32768)
 _BATCH_SIZE = 32
@@ -39,8 +42,11 @@ class Measurement(NamedTuple):
     """An index's answers, against the exact ones."""
 
     recall: float
+    """The share of the exact `RANK` best classes that it finds. A class with an equal logit counts too."""
     same_best: float
+    """The share of queries whose first class has the exact best logit."""
     score_difference: float
+    """The mean absolute difference between its best score and the exact one, after the `ScoreMap`."""
 
 
 def build(ranker: Ranker, datasets: Iterable[Dataset] | None = None) -> Built | None:
@@ -95,9 +101,10 @@ def build(ranker: Ranker, datasets: Iterable[Dataset] | None = None) -> Built | 
 
 
 def _least_effort(search: Search, tuning: Queries, classes: int) -> Effort:
-    """The fewest lists, and then the shortest shortlist, that find enough of the best classes."""
+    """The fewest lists to read, and then the shortest shortlist, that find enough of the best classes."""
     longest = min(classes, _MOST_SHORTLIST)
-    # Even where these queries need fewer, since real ones may lie further from every class.
+    # Read lists that hold about `FEW_CLASSES` classes at least, even if the tuning queries need fewer.
+    # Real queries may lie further from every class.
     probes = math.ceil(search.kind.lists * min(FEW_CLASSES / classes, 1))
     while True:
         is_found = search.shortlist(tuning.points, longest, probes)[:, None] == tuning.ids[:, :, None]
@@ -112,7 +119,7 @@ def _least_effort(search: Search, tuning: Queries, classes: int) -> Effort:
 def _least_sample(
     table: DeviceTable, search: Search, effort: Effort, tuning: Queries, score_map: ScoreMap
 ) -> Scorer:
-    """The scorer with the smallest sample whose scores are well within `MOST_SCORE_DIFFERENCE`."""
+    """The scorer with the smallest sample that is within half of `MOST_SCORE_DIFFERENCE`, or the largest."""
     drawn = np.random.default_rng(0).choice(table.classes, min(table.classes, _SAMPLE_SIZES[-1]), False)
     shortlists = search.shortlist(tuning.points, *effort)
     for size in _SAMPLE_SIZES:

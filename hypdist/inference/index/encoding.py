@@ -14,7 +14,7 @@ from hypdist.inference.programs import Snapshot
 from hypdist.model.module import Model
 
 Batches = Callable[[Dataset], Iterator[tuple[np.ndarray, Any, Any]]]
-"""`Ranker.batches`."""
+"""The type of `Ranker.batches`, which yields each batch's rows, features and excluded classes."""
 
 
 class PointFinder:
@@ -45,7 +45,12 @@ class PointFinder:
                 yield rows[part], points.take(part)
 
     def _along(self, vectors: np.ndarray) -> HostPoints:
-        """Lifting treats all directions alike, so a point is the origin, or the one on the axis, turned."""
+        """The points for encoder outputs that lie along `vectors`, computed without JAX.
+
+        Every output is zero or has the encoder's fixed length, and the map from outputs to points treats all
+        directions alike. So a zero vector gives the origin, and any other gives the second of `_two_points`,
+        turned from the first axis to the vector's direction.
+        """
         lengths = np.sqrt(np.square(vectors).sum(axis=1, keepdims=True))
         points = self._two_points.take((lengths[:, 0] != 0).astype(int))
         points.coordinates[:, :-1] = points.coordinates[:, :1] * vectors / np.maximum(lengths, 1e-12)

@@ -1,4 +1,8 @@
-"""The terms of logit = scale · link(X · W) + offset as NumPy arrays, and how to get them from a model."""
+"""The terms of logit = scale · link(X · W) + offset as NumPy arrays, and how to get them from a model.
+
+X and W each have `dim` space coordinates and one time coordinate, as on the hyperboloid. A Euclidean head
+sets time to 0. X · W is the ordinary dot product: any Minkowski sign is already in W.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ class HostPoints(NamedTuple):
     coordinates: np.ndarray
     """(rows, dim + 1): space, and then time."""
     floor: np.ndarray
-    """(rows, 1): as in `Link.floor`."""
+    """(rows, 1): the least X · W that rounding can resolve. Log and acosh links raise lower ones to it."""
 
     def take(self, rows: np.ndarray | slice) -> HostPoints:
         return HostPoints(self.coordinates[rows], self.floor[rows])
@@ -46,7 +50,7 @@ class HostPoints(NamedTuple):
 
 
 class HostPlanes(NamedTuple):
-    """Some classes' `Planes`, with the model's logit scale multiplied in."""
+    """Some classes' W, scale and offset (`Planes`). The last two include the model's logit scale."""
 
     vectors: np.ndarray
     """(..., dim + 1): W's space, and then its time."""
@@ -93,7 +97,7 @@ class DeviceTable:
         self._block = power_of_two(min(self.classes, _BLOCK_NUMBERS // self._dim))
 
     def take(self, ids: np.ndarray) -> HostPlanes:
-        """As `HostPlanes.take`."""
+        """Copies these classes to the host. The leading axes of the result have the shape of `ids`."""
         flat = ids.ravel()
         planes = HostPlanes(
             np.empty((len(flat), self._dim + 1), np.float32), *np.empty((2, len(flat)), np.float32)
@@ -129,7 +133,7 @@ def points_of_features(snapshot: Snapshot, mesh: Mesh, features: EncoderInput) -
 
 
 def points_of_activations(snapshot: Snapshot, mesh: Mesh, activations: np.ndarray) -> HostPoints:
-    """For the encoder's output, (rows, dim)."""
+    """The points for activations (rows, dim), which are the encoder's output."""
     with jax.set_mesh(mesh):
         return HostPoints(*map(np.asarray, _of_activations(snapshot.structure, snapshot.arrays, activations)))
 

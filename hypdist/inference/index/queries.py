@@ -31,15 +31,15 @@ LEAST_GIVEN = 200
 
 _BATCH_SIZE = 256
 _ALIKE = 4
-"""A made-up query mixes this many classes that point the same way, of some thousands that are drawn."""
+"""A made-up query mixes this many classes: one from a random pool, and the nearest to it in direction."""
 _STRAY = 0.5
-"""The weight of an unrelated class in it, against their 1."""
+"""The weight of an unrelated class that is then added, where the mix has weight 1."""
 _RADII = np.geomspace(0.25, 8, 8)
 """The distances from the origin that made-up queries try, if the encoder has no fixed one."""
 
 
 class Queries(NamedTuple):
-    """Points, and the first three fields of their exact `Ranked`."""
+    """Points, with their `RANK` best classes from scoring every class. The fields are as in `Scorer.rank`."""
 
     points: HostPoints
     log_p: np.ndarray
@@ -68,7 +68,7 @@ def given(ranker: Ranker, datasets: Iterable[Dataset]) -> np.ndarray:
 
 
 def made_up(ranker: Ranker) -> np.ndarray:
-    """Outputs that the encoder might give, from the sure to the doubtful.
+    """`COUNT` outputs that the encoder might give. Some have a clear best class, and others do not.
 
     Each lies somewhere between a class and others like it, and strays towards an unrelated class. Queries
     that only pointed at classes would leave too little probability outside the shortlist to test its sum.

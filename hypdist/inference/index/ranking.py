@@ -58,13 +58,13 @@ class Index:
         return current
 
     def covers(self, dataset: Dataset, k: int) -> bool:
-        """Whether it can rank k classes for these rows."""
+        """Whether it can rank k classes for these rows. If not, `Ranker` scores every class."""
         return k + _most_excluded(dataset) <= MOST_RANKED and self.is_current()
 
     def rank(
         self, dataset: Dataset, k: int, sharpness: float, batches: Batches
     ) -> Iterator[tuple[np.ndarray, tuple[np.ndarray, ...]]]:
-        """Each batch's rows, and the first three fields of their `Ranked`."""
+        """Each batch's rows, and their (log_p, ids, logsumexp) as `Scorer.rank` gives them."""
         longest = self.effort.widened(k, _rounded_up(_most_excluded(dataset))).shortlist
         added = 0 if self.scorer.added is None else len(self.scorer.added.scale)
         size = math.ceil(

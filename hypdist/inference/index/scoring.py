@@ -10,7 +10,7 @@ import numpy as np
 from hypdist.inference.index.host import DeviceTable, HostLink, HostPlanes, HostPoints
 
 CAP_RANK = 16
-"""A sampled class stands for others only up to the logit of the class at this rank."""
+"""In the estimated sum, each sampled logit is capped at the row's logit at this rank of its shortlist."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,19 @@ class Scorer:
         sharpness: float,
         excluded: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The first three fields of `Ranked`, given shortlists and exclusions that are padded with −1."""
+        """Each row's k best classes, best first, as in `hypdist.inference.answers.Ranked`.
+
+        Args:
+            points: The rows' points.
+            ids: Their shortlists (rows, size), padded with −1.
+            k: How many classes to give for a row.
+            sharpness: The inverse temperature, which multiplies the logits.
+            excluded: The classes (rows, width) to leave out of the ranking and the sum, padded with −1.
+
+        Returns:
+            log_p (rows, k), the classes' log-softmax; their ids (rows, k), padded with −1; and logsumexp
+            (rows, 1), the estimated log of the softmax's sum over all the classes.
+        """
         rows = np.arange(len(ids))[:, None]
         logits = self.table.take(np.maximum(ids, 0)).logits(points, self.link)
         logits[ids < 0] = -np.inf
@@ -66,7 +78,11 @@ class Scorer:
 
     @functools.cached_property
     def _sampled(self) -> HostPlanes:
-        """One more class comes last, whose column takes the writes for all that are not in the sample."""
+        """The sampled classes, and then a spare one that is never summed.
+
+        `rank` masks shortlisted and excluded classes by writing −∞ to their `_columns`. Those that are not in
+        the sample all map to the spare column, so the write needs no filter.
+        """
         return self.table.take(np.append(self.sample, 0))
 
     @functools.cached_property

@@ -24,7 +24,7 @@ RANK = 5
 _SHORTLISTED_A_RANK = 4
 """A shortlist is at least this many times as long as the ranking that is asked for."""
 FEW_CLASSES = 2**12
-"""Up to this many classes make one list, and are not quantised. Reading fewer saves next to no time."""
+"""A table of at most this many classes is one unquantised list. Reading fewer saves next to no time."""
 _TRAINING_CLASSES_A_LIST = 64
 _KMEANS_ROUNDS = 10
 _CODE_BITS = 4
@@ -39,7 +39,7 @@ class Kind(NamedTuple):
 
     lists: int
     width: int
-    """Of a vector, with padding."""
+    """The length of an indexed vector: dim + 3, rounded up to an even number if there are codes."""
     codes: int
     """How many 4-bit codes stand for a vector, or 0 to store it as it is."""
 
@@ -69,7 +69,11 @@ class Effort(NamedTuple):
     """How many lists it reads."""
 
     def widened(self, k: int, excluded: int) -> Effort:
-        """For a row that asks for k classes, and excludes so many. Those may well be its best."""
+        """The effort for a row that asks for k classes and excludes `excluded` others.
+
+        Excluded classes may well be the row's best, and take places on its shortlist. The shortlist and the
+        probes grow by the same factor, which is at least 1.
+        """
         growth = max(math.sqrt(1 + excluded / RANK), _SHORTLISTED_A_RANK * (k + excluded) / self.shortlist)
         return Effort(math.ceil(growth * self.shortlist), math.ceil(growth * self.probes))
 
@@ -190,7 +194,10 @@ class Search:
 
 
 def _empty_index(centres: Any, kind: Kind) -> Any:
-    """Its codes are those of a vector minus its list's centre, so they need only tell one list apart."""
+    """An untrained faiss index of this kind.
+
+    Any codes quantise a vector minus its list's centre, so they need only tell apart the classes of one list.
+    """
     library = faiss()
     metric = library.METRIC_INNER_PRODUCT
     if kind.codes:
