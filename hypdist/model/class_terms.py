@@ -22,8 +22,8 @@ from jax.sharding import PartitionSpec as P
 from hypdist.data.features import unit_rows
 from hypdist.data.ragged import Ragged
 from hypdist.sharding.draws import Initializer
-from hypdist.sharding.layout import pad_rows
 from hypdist.sharding.mesh import MODEL
+from hypdist.sharding.rows import take_rows
 from hypdist.sharding.table import ShardedTable
 
 
@@ -65,7 +65,8 @@ class ClassTerms(ShardedTable):
 @functools.partial(jax.jit, static_argnums=0)
 def _read(graph: nnx.GraphDef, state: nnx.State, classes: Array) -> dict[str, Array]:
     table = nnx.merge(graph, state)
-    rows = table.rows(pad_rows(classes, table.layout().class_shards, -1))
+    # `ShardedTable.rows` would turn the ids into floats, to mark absent rows with NaN.
+    rows = {name: take_rows(table.layout(), array, 0, classes) for name, array in table.table().items()}
     return jax.lax.with_sharding_constraint({name: one[: len(classes)] for name, one in rows.items()}, P())
 
 

@@ -44,12 +44,13 @@ def test_a_bfloat16_run_learns_resumes_exports_and_starts_another(tmp_path, opti
 
 @pytest.mark.slow
 def test_plan_shows_about_half_the_bytes(capsys):
-    def held(dtype):
-        main(f"plan --classes 100000 --dim 128 --batch-size 8 --table-dtype {dtype} --json".split())
+    def held(dtype, terms="--class-terms 0"):
+        main(f"plan --classes 100000 --dim 128 --batch-size 8 --table-dtype {dtype} {terms} --json".split())
         answer = json.loads(capsys.readouterr().out)
         return answer["parameters_bytes"] + answer["optimizer_state_bytes"]
 
-    assert held("bfloat16") / held("float32") == pytest.approx(66 / 130, abs=1e-3)
+    assert held("bfloat16") / (wide := held("float32")) == pytest.approx(66 / 130, abs=1e-3)
+    assert held("float32", terms="") - wide == 100_000 * (8 * 128 + 4)  # The default class terms.
 
 
 def test_points_stay_float32(tmp_path):
