@@ -26,12 +26,12 @@ def test_the_bytes_are_those_of_a_real_run(tmp_path, capsys, monkeypatch, option
 
     def measure(self, *_):
         for owner in ("model", "optimizer"):
-            arrays = [leaf for leaf in jax.tree.leaves(self.state[owner]) if leaf.ndim]
+            arrays = [leaf for leaf in jax.tree.leaves(self.state[owner]) if leaf.size > 2]
             held[owner] = sum(array.addressable_shards[0].data.nbytes for array in arrays)
         return True
 
     monkeypatch.setattr(loop.Loop, "run", measure)
-    hypdist.train(config(tmp_path, mesh="2x4", **options))
+    hypdist.train(config(tmp_path, mesh="2x4", valid=tmp_path / "train.tsv", **options))  # With class terms.
     given = " ".join(f"--{name} {value}" for name, value in options.items())
     answer = json.loads(
         plan(capsys, f"--classes 10 --features 19 --dim 4 --batch-size 22 --mesh 2x4 --json {given}")
