@@ -54,8 +54,11 @@ class Rescorer:
     ) -> Ranked:
         """The ranking with the bonuses. It must have `RESCORED` classes a row, or all that there are."""
         signals = self.signals(bags, ids, rows, ranked.ids[:, :RESCORED])
+        bonuses = np.zeros_like(ranked.log_p)
+        bonuses[:, :RESCORED] = np.sum(signals * (float(sharpness) * self.factors), axis=-1)
         with np.errstate(invalid="ignore"):  # Scores that are not finite are reported with the answers.
-            log_p, growth = raised(ranked.log_p, np.sum(signals * (float(sharpness) * self.factors), axis=-1))
+            log_p, growth = raised(ranked.log_p, bonuses)
+            log_p = np.minimum(log_p - growth, 0)
         order = np.argsort(-log_p, axis=1, kind="stable")
         return ranked._replace(
             log_p=np.take_along_axis(log_p, order, axis=1),
@@ -65,16 +68,13 @@ class Rescorer:
 
 
 def raised(log_p: Floats, bonuses: Floats, xp: Any = np) -> tuple[Floats, Floats]:
-    """The ranked classes' log-probabilities once the first of them have these bonuses, less a row's least.
+    """`log_p` with the first `RESCORED` bonuses, less a row's least; and the logsumexp's growth.
 
-    It also returns how much the logsumexp grows. `xp` is NumPy or jax.numpy.
+    Their difference is the new log-probabilities. Both arguments are (rows, k). `xp` is NumPy or jax.numpy.
     """
-    count = bonuses.shape[1]
-    old, rest = log_p[:, :count], log_p[:, count:]
-    new = old + bonuses - xp.min(bonuses, axis=1, keepdims=True)
+    is_rescored = (np.arange(log_p.shape[1]) < RESCORED).astype(np.float32)[None]
+    new = log_p + (bonuses - xp.min(bonuses[:, :RESCORED], axis=1, keepdims=True)) * is_rescored
     # The total probability grows from 1 by Σ (exp(new) − exp(old)). `peak` keeps that from overflowing.
-    peak = xp.maximum(xp.max(new, axis=1, keepdims=True), 0)
-    gained = xp.sum(xp.exp(new - peak) - xp.exp(old - peak), axis=1, keepdims=True)
-    growth = peak + xp.log(xp.exp(-peak) + gained)
-    whole = xp.concatenate([new, rest], axis=1) if rest.shape[1] else new
-    return xp.minimum(whole - growth, 0), growth
+    peak = xp.maximum(xp.max(new, axis=1, keepdims=True), 0.0)
+    gained = xp.sum(xp.exp(new - peak) - xp.exp(log_p - peak), axis=1, keepdims=True)
+    return new, peak + xp.log(xp.exp(-peak) + gained)

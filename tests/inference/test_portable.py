@@ -156,6 +156,8 @@ def test_the_example_serves_external_data_without_jax(tmp_path, monkeypatch, enc
         as_sentence_model(model, {"pooling_mode": "cls", "include_prompt": False})
         options = {"encoder": write_files(model, tokenizer_config={"truncation_side": "left"})}
     settings = {"class_texts": texts, "exclude_own_class": True, "steps": 3, "mesh": "1x1"}
+    if "dim" in options:  # The bag then has class terms.
+        settings["valid"] = config(tmp_path).train
     classifier = hypdist.train(
         hypdist.Config(train=config(tmp_path).train, out=tmp_path / "run", **settings, **options)
     )

@@ -18,7 +18,7 @@ from hypdist.inference.rescoring import RESCORED, Rescorer
 from hypdist.inference.shortcut import Shortcut
 from hypdist.runs.folder import RunFolder
 from hypdist.training.class_terms import fitted_factors
-from tests.inference.test_portable import RUNTIMES, assert_same, bags
+from tests.inference.test_portable import RUNTIMES, bags, run
 from tests.small_run import config, pretend_saved, write_rows
 
 CLASSES = 120
@@ -179,8 +179,11 @@ def test_any_depth_mesh_or_export_gives_the_same_answers(trained, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_a_program_for_another_runtime_has_them_too(trained, tmp_path, runtime):
-    trained[1].export(tmp_path, to=runtime)
-    assert_same(trained[1], TEXTS, tmp_path, **bags(tmp_path, TEXTS))
+    trained[1].export(tmp_path, to=runtime, top_k=RESCORED + 4)
+    scores, ids = map(np.asarray, run(tmp_path, **bags(tmp_path, TEXTS)))
+    expected = trained[1].predict(TEXTS, top_k=RESCORED + 4)
+    assert [trained[1].labels[i] for i in ids[:, 0]] == [one.labels[0] for one in expected]
+    np.testing.assert_allclose(scores, [one.scores for one in expected], rtol=1e-2, atol=1e-7)
 
 
 @pytest.mark.slow

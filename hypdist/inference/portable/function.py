@@ -86,8 +86,8 @@ class Function:
         formula = Formula(model.head.link)
         logits = formula.logits(formula.queries(model.head.points(x, c), x[:, 0]), planes)[0]
         if "excluded" in given:
-            classes = np.arange(len(planes.time), dtype=np.int32)
-            logits = jnp.where(jnp.any(given["excluded"][:, :, None] == classes, axis=1), _EXCLUDED, logits)
+            every = np.arange(len(planes.time), dtype=np.int32)
+            logits = jnp.where(jnp.any(given["excluded"][:, :, None] == every, axis=1), _EXCLUDED, logits)
         logits *= self.score_map.sharpness * model.spec.loss.logit_scale
         least = 2 if model.class_terms is None else RESCORED  # The best's score may depend on the second's.
         depth = min(max(self.k, least), len(planes.time))
@@ -95,10 +95,11 @@ class Function:
         log_mass = jnp.log(jnp.sum(jnp.exp(logits - best[:, :1]), axis=1, keepdims=True))
         log_p, logsumexp = best - best[:, :1] - log_mass, best[:, :1] + log_mass
         if model.class_terms is not None:
-            rescored = jnp.where(best > _EXCLUDED / 1e10, ids, ids[:, :1])[:, :RESCORED]
-            bonuses = _bonuses(model.class_terms, given["ids"], given["values"], rescored)
+            classes = jnp.where(best > _EXCLUDED / 1e10, ids, ids[:, :1])  # As `Rescorer.signals` pads.
+            bonuses = _bonuses(model.class_terms, given["ids"], given["values"], classes)
             log_p, growth = raised(log_p, self.score_map.sharpness * bonuses, jnp)
             log_p, order = jax.lax.top_k(log_p, depth)
+            log_p = jnp.minimum(log_p - growth, 0.0)  # With an integer, jax2onnx goes on in float64.
             ids, logsumexp = jnp.take_along_axis(ids, order, axis=1), logsumexp + growth
         has_own = jnp.zeros_like(log_mass)
         if "excluded" in given:
@@ -110,10 +111,9 @@ class Function:
 def _bonuses(table: ClassTerms, ids: Array, values: Array, classes: Array) -> Array:
     """As in hypdist.inference.rescoring, for a padded `Bag` and each of its rows' best `classes`."""
     terms, weights, sizes = (jnp.take(array, classes, axis=0) for array in table.table().values())
-
-    def cosines(ids: Array, values: Array, terms: Array, weights: Array) -> Array:
-        dense = jnp.zeros(table.num_features).at[ids].add(values)
-        return jnp.sum(jnp.take(dense, terms) * weights, axis=-1)
-
-    factors = table.factors[...]
-    return factors[0] * jax.vmap(cosines)(ids, values / norm(values), terms, weights) + factors[1] * sizes
+    # The rows are made dense in one long vector, as jax2onnx converts only the plainest scatter.
+    starts = table.num_features * jax.lax.broadcasted_iota(jnp.int32, (ids.shape[0], 1), 0)
+    dense = jnp.zeros((ids.shape[0], table.num_features)).reshape(-1)
+    dense = dense.at[(starts + ids).reshape(-1)].add((values / norm(values)).reshape(-1))
+    cosines = jnp.sum(jnp.take(dense, starts[:, :, None] + terms, axis=0) * weights, axis=-1)
+    return table.factors[0] * cosines + table.factors[1] * sizes
