@@ -97,7 +97,7 @@ class Shortcut:
         return self._json("texts") if self._has_texts else None
 
     def predict(self, texts: Sequence[str], k: int, threshold: float) -> Iterator[Prediction]:
-        weights, ids = self._analyze(texts).weighted(self._term_ids, self._idf)
+        weights, ids = self._analyze.weighted(texts, self._term_ids, self._idf)
         size, depth = 1 + _LOGITS // len(self.answerer.labels), self.answerer.depth(k)
         sharpness = self.answerer.score_map.sharpness
         for rows in np.split(np.arange(len(texts)), range(size, len(texts), size)):

@@ -35,8 +35,9 @@ class ClassTerms(ShardedTable):
     Attributes:
         ids: The features, (classes, width).
         weights: Their weights, which have length 1. Padding has weight 0.
-        sizes: How large each class is, (classes,): ln(1 + its training rows, but at least one).
-        factors: Those of a row's cosine with the centroid and of the class's size, in the class's bonus.
+        sizes: How large each class is, (classes,): ln(1 + n) for n training rows. No rows count as one.
+        factors: Two numbers. A class's bonus is the first times a row's cosine with its centroid, plus the
+            second times its size.
     """
 
     class_dims: ClassVar[dict[str, int]] = {"ids": 0, "weights": 0, "sizes": 0}

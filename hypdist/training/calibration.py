@@ -132,17 +132,14 @@ class Calibrator:
         """
         if step and step >= self.aside_until:
             return state
-        aside = self.aside()
-        return self._with_terms(
-            state, np.empty(0, int) if aside is None else aside.rows(np.arange(len(aside)))
-        )
+        return self._with_terms(state, without=self.aside())
 
     def before_saving(self, state: nnx.State) -> nnx.State:
         """Fits the class terms' factors on any validation rows, so that each checkpoint has its own."""
         return state if self.valid is None else self._with_factors(state, self._validation_rows(MOST))
 
     def take_rows_back(self, state: nnx.State, refresher: Refresher | None) -> nnx.State:
-        """Fits both on the rows that were set aside, just before they rejoin training.
+        """Fits the factors and the calibration on the rows set aside, just before they rejoin training.
 
         A class with no other rows and no text has learned nothing yet, so it is then pointed at the encoder's
         output for its first row.
@@ -169,7 +166,7 @@ class Calibrator:
             state = refresher.preview(state, seen, fitted)
         else:
             state = fitted(state)
-        state = self._with_terms(state, without=np.empty(0, int))
+        state = self._with_terms(state, without=None)
         if not is_unseen.any():
             return state
         parts = nnx.merge(self.blueprint.graph, state)
@@ -198,12 +195,13 @@ class Calibrator:
         some = _some(len(valid), most, self.job.record.spec.data.seed)
         return dataclasses.replace(valid, kept=valid.rows(some))
 
-    def _with_terms(self, state: nnx.State, without: np.ndarray) -> nnx.State:
+    def _with_terms(self, state: nnx.State, without: Dataset | None) -> nnx.State:
         parts = nnx.merge(self.blueprint.graph, state)
         if (table := parts["model"].class_terms) is None:
             return state
         assert isinstance(self.data, Dataset)
-        class_terms.fill(table, self.job.record, self.data, self.texts, without)
+        left_out = np.empty(0, int) if without is None or without.kept is None else without.kept
+        class_terms.fill(table, self.job.record, self.data, self.texts, left_out)
         return jax.device_put(nnx.state(parts), self.blueprint.shardings)
 
     def _with_factors(self, state: nnx.State, rows: Dataset) -> nnx.State:
@@ -215,15 +213,13 @@ class Calibrator:
             table.factors.set_value(factors)
             return jax.device_put(nnx.state(parts), self.blueprint.shardings)
 
-        model = self.blueprint.model(having(np.zeros(2, np.float32)))
-        return having(
-            class_terms.best_factors(
-                Ranker(model, self.job.record, self.job.inputs, self.blueprint.mesh), rows
-            )
-        )
+        head_alone = self._ranker(having(np.zeros(2, np.float32)))
+        return having(class_terms.best_factors(head_alone, rows))
+
+    def _ranker(self, state: nnx.State, step: int | None = None) -> Ranker:
+        record = dataclasses.replace(self.job.record, step=step)
+        return Ranker(self.blueprint.model(state), record, self.job.inputs, self.blueprint.mesh)
 
     def _fit(self, state: nnx.State, rows: Dataset, step: int) -> None:
-        record = dataclasses.replace(self.job.record, step=step)
-        ranker = Ranker(self.blueprint.model(state), record, self.job.inputs, self.blueprint.mesh)
-        calibration = calibrating.fit(ranker, [rows], prepared=False)
+        calibration = calibrating.fit(self._ranker(state, step), [rows], prepared=False)
         on_leader(lambda: self.job.folder.write_calibration(calibration))
